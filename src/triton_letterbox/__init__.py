@@ -1,0 +1,24 @@
+"""Encoded images in, detector-ready tensors out.
+
+The names in `__all__` are the public interface. The submodules are internal.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from triton_letterbox.batch import Batch
+from triton_letterbox.errors import ImageError
+
+if TYPE_CHECKING:
+    from triton_letterbox.letterbox import Letterbox
+
+__all__ = ["Batch", "ImageError", "Letterbox"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the client can share Batch without loading any codec.
+    if name == "Letterbox":
+        from triton_letterbox.letterbox import Letterbox
+
+        return Letterbox
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,89 @@
+"""Finding a GPU, loading the CUDA libraries, and owning device memory."""
+
+import ctypes
+import functools
+import importlib.util
+import logging
+from pathlib import Path
+from typing import Any
+
+from triton_letterbox.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+INSTALL_HINT = "install triton-letterbox with the extra cu12 or cu13, to match the driver"
+_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+
+
+def gpu_count() -> int:
+    """GPUs that the driver offers this process. Needs no CUDA package and makes no context."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        if Path("/dev/nvidiactl").exists():
+            log.warning("a GPU is present, but its driver library libcuda.so.1 does not load")
+        return 0
+    count = ctypes.c_int()
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    if status not in (0, _NO_DEVICE):
+        log.warning("the NVIDIA driver is installed but unusable (CUDA error %d)", status)
+    return count.value
+
+
+@functools.cache
+def load_cupy() -> Any:
+    """CuPy, able to compile kernels with the NVRTC from pip, which CuPy 13 does not look for."""
+    try:
+        import cupy
+    except ImportError as error:
+        raise SetupError(f"CuPy does not import ({error}): {INSTALL_HINT}") from error
+    major = cupy.cuda.driver.get_build_version() // 1000
+    nvidia = importlib.util.find_spec("nvidia")
+    for folder in (nvidia and nvidia.submodule_search_locations) or []:
+        for name in (f"libnvrtc-builtins.so.{major}.*", f"libnvrtc.so.{major}"):
+            for library in Path(folder).glob(f"*/lib/{name}"):
+                ctypes.CDLL(str(library))
+    return cupy
+
+
+class Gpu:
+    """One CUDA device. Every thread works on it inside `with gpu.selected():`."""
+
+    def __init__(self, index: int | None) -> None:
+        """Open GPU `index`, or the calling thread's current one."""
+        count = gpu_count()
+        if (index or 0) >= count:
+            raise SetupError(f"there is no GPU {index or 0}: this process sees {count}")
+        self.cupy = load_cupy()
+        try:
+            self.index: int = self.cupy.cuda.runtime.getDevice() if index is None else index
+            self.uuid: str = self.cupy.cuda.runtime.getDeviceProperties(self.index)["uuid"].hex()
+        except RuntimeError as error:
+            raise SetupError(f"CuPy cannot use the GPU ({error}): {INSTALL_HINT}") from error
+
+    def selected(self) -> Any:
+        return self.cupy.cuda.Device(self.index)
+
+    def new_stream(self) -> Any:
+        return self.cupy.cuda.Stream(non_blocking=True)
+
+
+class DeviceBuffer:
+    """Working memory that is kept between batches, outside CuPy's pool so that it really frees."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._cuda = gpu.cupy.cuda
+        self._memory: Any = None
+
+    def reserve(self, size: int) -> int:
+        """The address of at least `size` bytes, of any content. Raises MemoryError."""
+        if self._memory is None or self._memory.size < size:
+            self._memory = None
+            try:
+                self._memory = self._cuda.Memory(size + size // 8)
+            except self._cuda.runtime.CUDARuntimeError as error:
+                raise MemoryError(f"cannot allocate {size:,} bytes on the GPU: {error}") from error
+        return int(self._memory.ptr)
+
+    def release(self) -> None:
+        self._memory = None

@@ -1,0 +1,42 @@
+"""What a decoder is given and what it answers.
+
+Jobs and outcomes are plain data, and a decoder shares no state with the engine.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+from triton_letterbox.errors import Code, ImageError
+from triton_letterbox.geometry import Placement
+from triton_letterbox.headers import Header
+from triton_letterbox.pictures import Picture
+
+
+class Job(NamedTuple):
+    data: memoryview
+    header: Header
+    placement: Placement
+
+
+class Declined(NamedTuple):
+    """The next decoder may try. If there is none, this is the image's error."""
+
+    code: Code
+    message: str
+
+
+# An ImageError is a rejection. It is final, because the next decoder might accept half a file.
+Outcome = Picture | Declined | ImageError
+
+
+class Decoder(Protocol):
+    name: str
+
+    def decode(self, jobs: Sequence[Job]) -> AbstractContextManager[list[Outcome]]:
+        """One outcome per job. The pictures are finished, and valid until the context ends.
+
+        Safe to call from several threads.
+        """
+
+    def close(self) -> None: ...

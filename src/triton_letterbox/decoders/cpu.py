@@ -1,0 +1,36 @@
+"""The decoder that takes every supported file, on a pool of threads."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from triton_letterbox.decoders import Job, Outcome, codecs
+from triton_letterbox.errors import ImageError
+from triton_letterbox.render.cpu import resize
+
+
+def _decode_one(job: Job) -> Outcome:
+    data, header, placement = job
+    try:
+        pixels, orientation = codecs.decode(data, header)
+        height, width = pixels.shape[:2]
+        if ((height, width) if orientation > 4 else (width, height)) != header.upright_size:
+            return ImageError("corrupt", f"the {header.format} decodes to another size than it gives")
+        # Resizing here means that only one full-size picture per thread is ever alive.
+        return resize(pixels, orientation, placement)
+    except Exception as error:  # codecs raise all kinds on damaged files
+        return codecs.as_image_error(error, header)
+
+
+class CpuDecoder:
+    name = "cpu"
+
+    def __init__(self, threads: int) -> None:
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="letterbox-cpu")
+
+    @contextmanager
+    def decode(self, jobs: Sequence[Job]) -> Iterator[list[Outcome]]:
+        yield list(self._pool.map(_decode_one, jobs))
+
+    def close(self) -> None:
+        self._pool.shutdown()

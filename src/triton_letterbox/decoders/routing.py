@@ -1,0 +1,89 @@
+"""Starting the decoders that the settings name, and passing each image along them."""
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from triton_letterbox.cuda import Gpu
+from triton_letterbox.decoders import Declined, Decoder, Job
+from triton_letterbox.decoders.capped import CappedDecoder
+from triton_letterbox.decoders.cpu import CpuDecoder
+from triton_letterbox.decoders.nvimgcodec import NvImageCodec
+from triton_letterbox.errors import ImageError, SetupError
+from triton_letterbox.pictures import Picture
+from triton_letterbox.settings import Settings
+from triton_letterbox.slots import DecoderSlots
+
+log = logging.getLogger(__name__)
+
+_MOST_THREADS = 16
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's CPU limit."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):  # no such file, or the quota is "max"
+        return cores or 1
+    return min(cores or 1, math.ceil(quota / period))
+
+
+def _thread_count(asked: int) -> int:
+    threads = min(asked, _MOST_THREADS, usable_cores())
+    if threads < asked and asked != Settings.decoder_threads:
+        log.warning(
+            "decoder_threads=%d is cut to %d: each thread keeps buffers of its own, and more than "
+            "%d or than the usable cores cost memory without adding speed",
+            asked,
+            threads,
+            _MOST_THREADS,
+        )
+    return threads
+
+
+def start_decoders(settings: Settings, gpu: Gpu | None, slot_owner_pid: int) -> list[Decoder]:
+    """The decoders of `settings` that can run here, in order. Raises SetupError if none can."""
+    threads = _thread_count(settings.decoder_threads)
+    decoders: list[Decoder] = []
+    reason = "it needs a GPU"
+    for name in settings.decoders:
+        if name == "cpu":
+            decoders.append(CpuDecoder(threads))
+        elif gpu is not None:
+            slots = DecoderSlots(slot_owner_pid, gpu.uuid)
+            cap = settings.max_decoders_per_gpu
+            try:
+                capped = CappedDecoder(lambda: NvImageCodec(gpu, threads), slots, cap)
+            except RuntimeError as error:
+                reason = str(error)
+                log.warning("nvimgcodec is left out of the decoders: %s", reason)
+                continue
+            if capped.alive or "cpu" in settings.decoders:
+                decoders.append(capped)
+            reason = f"this GPU has its max_decoders_per_gpu={cap}"
+    if not decoders:
+        raise SetupError(f"decoders={settings.text('decoders')} cannot run ({reason}): add cpu")
+    return decoders
+
+
+def route(
+    decoders: Sequence[Decoder], jobs: dict[int, Job], held: ExitStack
+) -> dict[int, tuple[str, Picture | ImageError]]:
+    """For each job, the last decoder to see it and the result. Pictures last as long as `held`."""
+    results: dict[int, tuple[str, Picture | ImageError]] = {}
+    for decoder in decoders:
+        if not jobs:
+            break
+        outcomes = held.enter_context(decoder.decode(list(jobs.values())))
+        declined = {}
+        for index, outcome in zip(jobs, outcomes, strict=True):
+            if isinstance(outcome, Declined):
+                declined[index] = jobs[index]
+                outcome = ImageError(*outcome)
+            results[index] = decoder.name, outcome
+        jobs = declined
+    return results

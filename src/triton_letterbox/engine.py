@@ -1,0 +1,123 @@
+"""Bytes to header to plan to decode to render. Knows nothing of Triton."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_letterbox import cuda, geometry, headers
+from triton_letterbox.decoders import Job
+from triton_letterbox.decoders.routing import route, start_decoders
+from triton_letterbox.errors import ImageError, SetupError
+from triton_letterbox.pictures import Picture
+from triton_letterbox.presets import DTYPES
+from triton_letterbox.render import Canvases, Renderer
+from triton_letterbox.render.cpu import CpuRenderer
+from triton_letterbox.render.gpu import GpuRenderer
+from triton_letterbox.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# A batch with more than this is decoded and rendered in several passes, since a GPU decoder keeps
+# the memory of its largest call. 32 photographs of 12 megapixels are one pass.
+PASS_PIXELS = 400_000_000
+PASS_IMAGES = 64
+
+
+class Report(NamedTuple):
+    """Everything about a batch but its pixels, one row per image."""
+
+    shift: NDArray[np.float32]
+    scale: NDArray[np.float32]
+    source_size: NDArray[np.int32]
+    errors: list[ImageError | None]
+    decoders: list[str | None]
+
+
+def _open_device(settings: Settings) -> tuple[cuda.Gpu | None, Renderer]:
+    if settings.device == "cpu" or (settings.device == "auto" and not cuda.gpu_count()):
+        return None, CpuRenderer(settings)
+    _, _, index = settings.device.partition(":")
+    try:
+        gpu = cuda.Gpu(int(index) if index else None)
+        with gpu.selected():
+            return gpu, GpuRenderer(settings, gpu)
+    except SetupError as error:
+        if settings.device != "auto":
+            raise
+        log.warning("a GPU is present, but the CPU is used: %s", error)
+        return None, CpuRenderer(settings)
+
+
+def _passes(jobs: Sequence[Job | ImageError]) -> Iterator[range]:
+    start = pixels = 0
+    for index, job in enumerate(jobs):
+        size = job.header.width * job.header.height if isinstance(job, Job) else 0
+        if index > start and (pixels + size > PASS_PIXELS or index - start == PASS_IMAGES):
+            yield range(start, index)
+            start, pixels = index, 0
+        pixels += size
+    if jobs:
+        yield range(start, len(jobs))
+
+
+class Engine:
+    """`process` is safe to call from several threads. `close` must wait for them."""
+
+    def __init__(self, settings: Settings, slot_owner_pid: int) -> None:
+        """Engines that name the same `slot_owner_pid` share the cap on decoders."""
+        self.settings = settings
+        self.gpu, self._renderer = _open_device(settings)
+        with self._selected():
+            self._decoders = start_decoders(settings, self.gpu, slot_owner_pid)
+
+    def _selected(self) -> AbstractContextManager[Any]:
+        return self.gpu.selected() if self.gpu else nullcontext()
+
+    def allocate(self, count: int, *, images: bool = True, preview: bool = False) -> Canvases:
+        height, width = self.settings.height, self.settings.width
+        empty = self._renderer.empty
+        with self._selected():
+            return Canvases(
+                empty((count, 3, height, width), DTYPES[self.settings.dtype]) if images else None,
+                empty((count, height, width, 3), np.uint8) if preview else None,
+            )
+
+    def _plan(self, data: memoryview) -> Job | ImageError:
+        settings = self.settings
+        try:
+            header = headers.peek(data, settings.max_pixels, settings.max_bytes)
+        except ImageError as error:
+            return ImageError(error.code, error.message)  # a traceback would keep the file alive
+        placement = geometry.place(*header.upright_size, settings.width, settings.height)
+        return Job(data[: header.length], header, placement)
+
+    def process(self, files: Sequence[memoryview], canvases: Canvases) -> Report:
+        """Fill one row of `canvases` per file. Every file is decoded, even if nothing is drawn."""
+        plans = [self._plan(data) for data in files]
+        errors = [plan if isinstance(plan, ImageError) else None for plan in plans]
+        decoders: list[str | None] = [None] * len(plans)
+        placements: list[geometry.Placement | None] = [None] * len(plans)
+        for rows in _passes(plans):
+            jobs = {index: plan for index in rows if isinstance(plan := plans[index], Job)}
+            with self._selected(), ExitStack() as held:
+                pictures: list[Picture | None] = [None] * len(rows)
+                for index, (decoder, result) in route(self._decoders, jobs, held).items():
+                    decoders[index] = decoder
+                    if isinstance(result, ImageError):
+                        errors[index] = result
+                    else:
+                        pictures[index - rows.start] = result
+                        placements[index] = result.placement
+                if canvases.images is not None or canvases.preview is not None:
+                    self._renderer.render(pictures, canvases.rows(rows.start, rows.stop))
+        return Report(*geometry.shift_scale_size(placements), errors, decoders)
+
+    def close(self) -> None:
+        with self._selected():
+            for decoder in self._decoders:
+                decoder.close()
+            self._renderer.close()

@@ -1,0 +1,59 @@
+"""The tag directory that TIFF files and EXIF blocks share."""
+
+import struct
+from collections.abc import Collection
+
+import numpy as np
+from numpy.typing import NDArray
+
+ORIENTATION = 274
+
+_WHOLE_NUMBER_BYTES = {1: 1, 3: 2, 4: 4, 16: 8}  # by field type: BYTE, SHORT, LONG, LONG8
+
+
+def read_tags(data: memoryview, wanted: Collection[int]) -> dict[int, NDArray[np.uint64]]:
+    """The wanted whole-number tags of the first directory, in classic TIFF or BigTIFF.
+
+    Raises struct.error or OverflowError where the directory or a value lies outside `data`.
+    """
+    order = "<" if data[:2] == b"II" else ">"
+    if struct.unpack_from(order + "H", data, 2)[0] == 43:
+        word, word_bytes, count_code, count_bytes = "Q", 8, "Q", 8
+    else:
+        word, word_bytes, count_code, count_bytes = "I", 4, "H", 2
+    (start,) = struct.unpack_from(order + word, data, word_bytes)
+    (entries,) = struct.unpack_from(order + count_code, data, start)
+    entry = struct.Struct(f"{order}HH{word}{word}")
+    found = {}
+    for index in range(entries):
+        at = start + count_bytes + index * entry.size
+        tag, kind, count, offset = entry.unpack_from(data, at)
+        if tag == 0 and kind == 0:  # zero padding, where the rest of the directory should be
+            break
+        if tag in wanted and kind in _WHOLE_NUMBER_BYTES and count:
+            item = _WHOLE_NUMBER_BYTES[kind]
+            if count * item <= word_bytes:
+                offset = at + entry.size - word_bytes
+            if offset + count * item > len(data):
+                raise struct.error("a value lies outside the data")
+            found[tag] = np.frombuffer(data, f"{order}u{item}", count, offset)
+            if len(found) == len(wanted):
+                break
+    return {tag: values.astype(np.uint64) for tag, values in found.items()}
+
+
+def orientation_of(tags: dict[int, NDArray[np.uint64]]) -> int:
+    value = int(tags[ORIENTATION][0]) if ORIENTATION in tags else 1
+    return value if 1 <= value <= 8 else 1
+
+
+def exif_orientation(block: memoryview) -> int:
+    """The orientation in an EXIF block. A missing or unreadable one is 1, as in OpenCV."""
+    if block[:6] == b"Exif\0\0":
+        block = block[6:]
+    if block[:2] not in (b"II", b"MM"):
+        return 1
+    try:
+        return orientation_of(read_tags(block, {ORIENTATION}))
+    except (struct.error, OverflowError):
+        return 1

@@ -1,0 +1,78 @@
+"""JPEG 2000 (ITU-T T.800), as a JP2 file or a raw codestream."""
+
+import struct
+from collections.abc import Iterator
+
+from triton_letterbox.errors import ImageError
+from triton_letterbox.headers.header import Header, check_size, cut_short
+
+_START = b"\xff\x4f\xff\x51"  # SOC, then SIZ
+_SOT, _EOC = 0xFF90, b"\xff\xd9"
+_PLAIN_COMPONENT = b"\x07\x01\x01"  # 8 bits, unsigned, not subsampled
+_PLAIN_COLOUR = {1: b"\x01\0\0\0\0\0\x11", 3: b"\x01\0\0\0\0\0\x10"}  # enumerated grey and sRGB
+
+
+def _boxes(data: memoryview, at: int, end: int) -> Iterator[tuple[bytes, int, int]]:
+    """Type, start and end of each box's payload."""
+    while at + 8 <= end:
+        size, kind = struct.unpack_from(">I4s", data, at)
+        start = at + 8
+        if size == 1:
+            (size,), start = struct.unpack_from(">Q", data, start), start + 8
+        box_end = at + size if size else end
+        if box_end < start:
+            raise ImageError("corrupt", f"bad JPEG 2000 box at byte {at}")
+        yield kind, start, box_end
+        at = box_end
+
+
+def _codestream_end(data: memoryview, start: int, length: int) -> int:
+    """Hop over the main header and the tile-parts to the end marker."""
+    at = start + 2
+    while at + 2 <= length:
+        if data[at : at + 2] == _EOC:
+            return at + 2
+        marker, size = struct.unpack_from(">HH", data, at)
+        if marker == _SOT:
+            (tile_bytes,) = struct.unpack_from(">I", data, at + 6)
+            at = at + tile_bytes if tile_bytes else max(length - 2, at + 1)  # 0: to the end
+        elif marker >> 8 == 0xFF:
+            at += 2 + size
+        elif at + 2 < length:
+            raise ImageError("corrupt", f"no JPEG 2000 marker at byte {at}")
+        else:
+            break
+    raise cut_short("JPEG 2000", length, "the end marker")
+
+
+def read(data: memoryview, length: int, max_pixels: int) -> Header:
+    start, end = 0, length
+    description = None
+    if data[:4] != _START:
+        for kind, start, end in _boxes(data, 0, length):
+            if kind == b"jp2h":
+                description = {k: data[a:b] for k, a, b in _boxes(data, start, min(end, length))}
+            elif kind == b"jp2c":
+                break
+        else:
+            raise cut_short("JPEG 2000", length, "the codestream")
+    if start + 42 > length:
+        raise cut_short("JPEG 2000", length, "the end of its header")
+    marker, right, bottom, left, top, count = struct.unpack_from(">4s4x4I16xH", data, start)
+    if marker != _START:
+        raise ImageError("corrupt", "the JPEG 2000 codestream does not start with SOC and SIZ")
+    check_size("JPEG 2000", right - left, bottom - top, max_pixels)
+    end = _codestream_end(data, start, min(end, length))
+    ordinary = (
+        count in _PLAIN_COLOUR
+        and left == top == 0
+        and data[start + 42 : start + 42 + 3 * count] == _PLAIN_COMPONENT * count
+        and (
+            description is None
+            or (
+                description.get(b"colr") == _PLAIN_COLOUR[count]
+                and not description.keys() & {b"pclr", b"cdef"}
+            )
+        )
+    )
+    return Header("JPEG 2000", right - left, bottom - top, 1, end, ordinary)

@@ -1,0 +1,35 @@
+"""WebP: the size in the first RIFF chunk, and the EXIF chunk."""
+
+import struct
+
+from triton_letterbox.errors import ImageError
+from triton_letterbox.headers.header import Header, check_size, cut_short
+from triton_letterbox.headers.ifd import exif_orientation
+
+
+def read(data: memoryview, length: int, max_pixels: int) -> Header:
+    riff_size, kind = struct.unpack_from("<4xI4x4s", data)
+    if kind == b"VP8 ":
+        width, height = (side & 0x3FFF for side in struct.unpack_from("<HH", data, 26))
+    elif kind == b"VP8L":
+        (bits,) = struct.unpack_from("<I", data, 21)
+        width, height = (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
+    elif kind == b"VP8X":
+        sides = struct.unpack_from("3s3s", data, 24)
+        width, height = (int.from_bytes(side, "little") + 1 for side in sides)
+    else:
+        raise ImageError("corrupt", f"the WebP starts with an unknown chunk, {kind!r}")
+    check_size("WebP", width, height, max_pixels)
+    end = 8 + riff_size
+    if end > len(data):
+        raise cut_short("WebP", length, f"the {end} bytes that its header gives")
+    orientation, at = 1, 12
+    while at + 8 <= end:
+        kind, size = struct.unpack_from("<4sI", data, at)
+        if at >= length:
+            raise cut_short("WebP", length, "its last chunk")
+        if kind == b"EXIF":
+            orientation = exif_orientation(data[at + 8 : at + 8 + size])
+            break
+        at += 8 + size + size % 2
+    return Header("WebP", width, height, orientation, end, ordinary=False)

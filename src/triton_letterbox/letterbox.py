@@ -1,0 +1,58 @@
+"""The engine as a Python callable."""
+
+import os
+import threading
+from collections.abc import Iterable
+
+from triton_letterbox.batch import Batch, Encoded, byte_views
+from triton_letterbox.engine import Engine
+from triton_letterbox.settings import Settings
+
+
+class Letterbox:
+    """Turns encoded images into a detector's input, in this process.
+
+    Takes the settings of docs/reference.md as keyword arguments. It raises ValueError for a bad
+    setting, and RuntimeError if the device or the decoders asked for cannot run.
+
+        with Letterbox(width=640, height=640) as letterbox:
+            batch = letterbox([jpeg_bytes, png_bytes])
+    """
+
+    def __init__(self, **settings: object) -> None:
+        self._engine = Engine(Settings.parse(settings), slot_owner_pid=os.getpid())
+        self._state = threading.Condition()
+        self._calls = 0
+        self._closed = False
+
+    def __call__(self, files: Iterable[Encoded]) -> Batch:
+        """Preprocess a batch. Safe from several threads, and the result is the caller's to keep.
+
+        A bad image raises nothing: `errors` says which and why.
+        """
+        views = byte_views(files)
+        with self._state:
+            if self._closed:
+                raise RuntimeError("this Letterbox is closed")
+            self._calls += 1
+        try:
+            canvases = self._engine.allocate(len(views))
+            report = self._engine.process(views, canvases)
+        finally:
+            with self._state:
+                self._calls -= 1
+                self._state.notify_all()
+        return Batch(canvases.images, report.shift, report.scale, report.source_size, report.errors)
+
+    def close(self) -> None:
+        """Wait for the calls in progress, then free the decoders, their slots and their memory."""
+        with self._state:
+            self._closed = True
+            self._state.wait_for(lambda: self._calls == 0)
+            self._engine.close()
+
+    def __enter__(self) -> "Letterbox":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

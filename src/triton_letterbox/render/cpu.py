@@ -1,0 +1,53 @@
+"""Rendering with OpenCV and NumPy: the reference for the kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_letterbox.geometry import Placement
+from triton_letterbox.pictures import HostPicture, Picture
+from triton_letterbox.presets import DTYPES, PRESETS
+from triton_letterbox.render import Canvases
+from triton_letterbox.settings import Settings
+
+# cv2.flip's code for each EXIF orientation, applied after 5 to 8 have been transposed.
+_FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
+
+
+def resize(pixels: NDArray[Any], orientation: int, placement: Placement) -> HostPicture:
+    """Turn RGB pixels upright, then resize. The other order would round differently."""
+    if orientation > 4:
+        pixels = cv2.transpose(pixels)
+    if orientation in _FLIPS:
+        pixels = cv2.flip(pixels, _FLIPS[orientation])
+    pixels = cv2.resize(pixels, (placement.width, placement.height), interpolation=cv2.INTER_LINEAR)
+    return HostPicture(placement, pixels)
+
+
+class CpuRenderer:
+    def __init__(self, settings: Settings) -> None:
+        preset = PRESETS[settings.preset]
+        self._blank = np.full((settings.height, settings.width, 3), preset.fill, np.uint8)
+        self._levels = preset.levels(DTYPES[settings.dtype])
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+        return np.empty(shape, dtype)
+
+    def render(self, pictures: Sequence[Picture | None], canvases: Canvases) -> None:
+        for row, picture in enumerate(pictures):
+            canvas = self._blank.copy()
+            if picture is not None:
+                assert isinstance(picture, HostPicture)
+                at = picture.placement
+                canvas[at.top : at.top + at.height, at.left : at.left + at.width] = picture.pixels
+            if canvases.preview is not None:
+                canvases.preview[row] = canvas
+            if canvases.images is not None:
+                for channel, plane in enumerate(canvases.images[row]):
+                    self._levels[channel].take(canvas[..., channel], out=plane, mode="clip")
+
+    def close(self) -> None:
+        """Nothing is held."""

@@ -1,0 +1,97 @@
+"""Rendering a whole batch with one launch of letterbox.cu."""
+
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_letterbox.cuda import INSTALL_HINT, DeviceBuffer, Gpu
+from triton_letterbox.errors import SetupError
+from triton_letterbox.pictures import DevicePicture, HostPicture, Picture
+from triton_letterbox.presets import DTYPES, PRESETS
+from triton_letterbox.render import Canvases, descriptors
+from triton_letterbox.settings import Settings
+
+_BLOCK_X, _BLOCK_Y = 64, 4
+_ELEMENTS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int"}
+
+
+def kernel_source(dtype: np.dtype[Any]) -> str:
+    source = resources.files(__package__).joinpath("letterbox.cu").read_text()
+    return f"typedef {_ELEMENTS[dtype.itemsize]} ELEMENT;\n#line 1\n{source}"
+
+
+class _Lane:
+    """The stream and upload buffer of one call in progress."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._runtime = gpu.cupy.cuda.runtime
+        self.stream = gpu.new_stream()
+        self.buffer = DeviceBuffer(gpu)
+        self.caller_done = gpu.cupy.cuda.Event(disable_timing=True)
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        # From pageable memory, so the array has been read by the time that this returns.
+        kind = self._runtime.memcpyHostToDevice
+        self._runtime.memcpyAsync(address, array.ctypes.data, array.nbytes, kind, self.stream.ptr)
+
+
+class GpuRenderer:
+    """Safe to call from several threads, each with the GPU selected."""
+
+    def __init__(self, settings: Settings, gpu: Gpu) -> None:
+        self._gpu = gpu
+        preset, dtype = PRESETS[settings.preset], DTYPES[settings.dtype]
+        self._levels = preset.levels(dtype)
+        fill = int.from_bytes(bytes(preset.fill), "little")
+        self._constants = tuple(map(np.int32, (settings.width, settings.height, fill)))
+        self._grid = (-(-settings.width // _BLOCK_X), -(-settings.height // _BLOCK_Y))
+        self._idle: list[_Lane] = []
+        try:
+            self._kernel = gpu.cupy.RawModule(code=kernel_source(dtype)).get_function("letterbox")
+        except Exception as error:
+            raise SetupError(f"CuPy cannot build a kernel ({error}): {INSTALL_HINT}") from error
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        return self._gpu.cupy.empty(shape, dtype)
+
+    def render(self, pictures: Sequence[Picture | None], canvases: Canvases) -> None:
+        try:
+            lane = self._idle.pop()
+        except IndexError:
+            lane = _Lane(self._gpu)
+        try:
+            self._launch(lane, pictures, canvases)
+        finally:
+            lane.stream.synchronize()
+            self._idle.append(lane)
+
+    def _launch(self, lane: _Lane, pictures: Sequence[Picture | None], canvases: Canvases) -> None:
+        # The buffer holds the descriptors, the levels, then the pictures from the host.
+        table_bytes = len(pictures) * descriptors.ROW_BYTES
+        host_bytes = sum(p.pixels.nbytes for p in pictures if isinstance(p, HostPicture))
+        table = lane.buffer.reserve(table_bytes + self._levels.nbytes + host_bytes)
+        levels = table + table_bytes
+        free = levels + self._levels.nbytes
+        rows = []
+        for picture in pictures:
+            if isinstance(picture, HostPicture):
+                at, pixels = picture
+                lane.upload(free, pixels)
+                picture = DevicePicture(at, free, at.width, at.height, orientation=1)
+                free += pixels.nbytes
+            rows.append(descriptors.describe(picture) if picture else descriptors.PADDING_ROW)
+        lane.upload(table, np.frombuffer(b"".join([*rows, self._levels.tobytes()]), np.uint8))
+
+        # CuPy's pool may have handed out memory that work on the caller's stream still reads.
+        lane.caller_done.record()
+        lane.stream.wait_event(lane.caller_done)
+        outputs = (0 if array is None else array.data.ptr for array in canvases)
+        arguments = (*map(np.uint64, (table, levels, *outputs)), *self._constants)
+        with lane.stream:
+            self._kernel((*self._grid, len(pictures)), (_BLOCK_X, _BLOCK_Y), arguments)
+
+    def close(self) -> None:
+        self._idle.clear()
