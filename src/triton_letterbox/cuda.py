@@ -12,13 +12,14 @@ from triton_letterbox.errors import SetupError
 log = logging.getLogger(__name__)
 
 INSTALL_HINT = "install triton-letterbox with the extra cu12 or cu13, to match the driver"
+_DRIVER = "libcuda.so.1"
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 
 
 def gpu_count() -> int:
     """GPUs that the driver offers this process. Needs no CUDA package and makes no context."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL(_DRIVER)
     except OSError:
         if Path("/dev/nvidiactl").exists():
             log.warning("a GPU is present, but its driver library libcuda.so.1 does not load")
@@ -28,6 +29,14 @@ def gpu_count() -> int:
     if status not in (0, _NO_DEVICE):
         log.warning("the NVIDIA driver is installed but unusable (CUDA error %d)", status)
     return count.value
+
+
+def _uuid(index: int) -> str:
+    driver = ctypes.CDLL(_DRIVER)
+    device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
+    if driver.cuDeviceGet(ctypes.byref(device), index) or driver.cuDeviceGetUuid_v2(uuid, device):
+        raise SetupError(f"the driver does not identify GPU {index}")
+    return uuid.raw.hex()
 
 
 @functools.cache
@@ -56,10 +65,11 @@ class Gpu:
             raise SetupError(f"there is no GPU {index or 0}: this process sees {count}")
         self.cupy = load_cupy()
         try:
-            self.index: int = self.cupy.cuda.runtime.getDevice() if index is None else index
-            self.uuid: str = self.cupy.cuda.runtime.getDeviceProperties(self.index)["uuid"].hex()
+            current: int = self.cupy.cuda.runtime.getDevice()
         except RuntimeError as error:
             raise SetupError(f"CuPy cannot use the GPU ({error}): {INSTALL_HINT}") from error
+        self.index = current if index is None else index
+        self.uuid = _uuid(self.index)
 
     def selected(self) -> Any:
         return self.cupy.cuda.Device(self.index)
@@ -80,7 +90,7 @@ class DeviceBuffer:
         if self._memory is None or self._memory.size < size:
             self._memory = None
             try:
-                self._memory = self._cuda.Memory(size + size // 8)
+                self._memory = self._cuda.Memory(size + size // 8)  # room, so it seldom regrows
             except self._cuda.runtime.CUDARuntimeError as error:
                 raise MemoryError(f"cannot allocate {size:,} bytes on the GPU: {error}") from error
         return int(self._memory.ptr)

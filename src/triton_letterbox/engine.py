@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_letterbox import cuda, geometry, headers
-from triton_letterbox.decoders import Job
+from triton_letterbox.decoders import MOST_JOBS, Job
 from triton_letterbox.decoders.routing import route, start_decoders
 from triton_letterbox.errors import ImageError, SetupError
 from triton_letterbox.pictures import Picture
-from triton_letterbox.presets import DTYPES
 from triton_letterbox.render import Canvases, Renderer
 from triton_letterbox.render.cpu import CpuRenderer
 from triton_letterbox.render.gpu import GpuRenderer
@@ -21,10 +20,9 @@ from triton_letterbox.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# A batch with more than this is decoded and rendered in several passes, since a GPU decoder keeps
+# A batch with more pixels is decoded and rendered in several passes, since a GPU decoder keeps
 # the memory of its largest call. 32 photographs of 12 megapixels are one pass.
 PASS_PIXELS = 400_000_000
-PASS_IMAGES = 64
 
 
 class Report(NamedTuple):
@@ -56,7 +54,7 @@ def _passes(jobs: Sequence[Job | ImageError]) -> Iterator[range]:
     start = pixels = 0
     for index, job in enumerate(jobs):
         size = job.header.width * job.header.height if isinstance(job, Job) else 0
-        if index > start and (pixels + size > PASS_PIXELS or index - start == PASS_IMAGES):
+        if index > start and (pixels + size > PASS_PIXELS or index - start == MOST_JOBS):
             yield range(start, index)
             start, pixels = index, 0
         pixels += size
@@ -78,13 +76,8 @@ class Engine:
         return self.gpu.selected() if self.gpu else nullcontext()
 
     def allocate(self, count: int, *, images: bool = True, preview: bool = False) -> Canvases:
-        height, width = self.settings.height, self.settings.width
-        empty = self._renderer.empty
         with self._selected():
-            return Canvases(
-                empty((count, 3, height, width), DTYPES[self.settings.dtype]) if images else None,
-                empty((count, height, width, 3), np.uint8) if preview else None,
-            )
+            return self._renderer.allocate(count, images, preview)
 
     def _plan(self, data: memoryview) -> Job | ImageError:
         settings = self.settings

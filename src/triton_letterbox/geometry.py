@@ -17,7 +17,9 @@ class Placement(NamedTuple):
     height: int
 
 
-def place(source_width: int, source_height: int, canvas_width: int, canvas_height: int) -> Placement:
+def place(
+    source_width: int, source_height: int, canvas_width: int, canvas_height: int
+) -> Placement:
     """Fit and centre as Ultralytics does: ties to even, odd padding at the right and bottom.
 
     1920 x 1080 on a 640 x 640 canvas becomes 640 x 360 at (0, 140).

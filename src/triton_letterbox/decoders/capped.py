@@ -8,14 +8,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from triton_letterbox.decoders import Declined, Job, Outcome
-from triton_letterbox.decoders.nvimgcodec import NvImageCodec, accepts
+from triton_letterbox.decoders.nvimgcodec import NvImageCodec
+from triton_letterbox.headers.header import cut_short
+from triton_letterbox.headers.jpeg import END_MARKER
 from triton_letterbox.slots import DecoderSlots
 
 log = logging.getLogger(__name__)
 
 _RETRY_S = 1.0
-_UNUSUAL = Declined("unsupported", "this kind of file needs cpu among the decoders")
 _NONE_ALIVE = Declined("out_of_memory", "no nvImageCodec decoder is available on this GPU")
+
+
+def _unusual(job: Job) -> Declined:
+    if job.header.format == "JPEG" and job.data[-2:] != END_MARKER:
+        return Declined(*cut_short("JPEG", len(job.data), "the end marker").args)
+    return Declined("unsupported", f"this {job.header.format} needs cpu among the decoders")
 
 
 class CappedDecoder:
@@ -74,15 +81,14 @@ class CappedDecoder:
 
     @contextmanager
     def decode(self, jobs: Sequence[Job]) -> Iterator[list[Outcome]]:
-        accepted = [accepts(job.header) for job in jobs]
-        decoder = self._borrow() if any(accepted) else None
+        ours = [job for job in jobs if job.header.ordinary]
+        decoder = self._borrow() if ours else None
         if decoder is None:
-            yield [_NONE_ALIVE if taken else _UNUSUAL for taken in accepted]
+            yield [_NONE_ALIVE if job.header.ordinary else _unusual(job) for job in jobs]
             return
         try:
-            ours = [job for job, taken in zip(jobs, accepted, strict=True) if taken]
             outcomes = iter(decoder.decode(ours))
-            yield [next(outcomes) if taken else _UNUSUAL for taken in accepted]
+            yield [next(outcomes) if job.header.ordinary else _unusual(job) for job in jobs]
         finally:
             with self._returned:
                 self._idle.append(decoder)

@@ -15,7 +15,9 @@ def _decode_one(job: Job) -> Outcome:
         pixels, orientation = codecs.decode(data, header)
         height, width = pixels.shape[:2]
         if ((height, width) if orientation > 4 else (width, height)) != header.upright_size:
-            return ImageError("corrupt", f"the {header.format} decodes to another size than it gives")
+            return ImageError(
+                "corrupt", f"the {header.format} decodes to another size than it gives"
+            )
         # Resizing here means that only one full-size picture per thread is ever alive.
         return resize(pixels, orientation, placement)
     except Exception as error:  # codecs raise all kinds on damaged files

@@ -1,7 +1,6 @@
 """One nvImageCodec decoder, and the GPU memory that it decodes into."""
 
 import functools
-import logging
 import os
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -11,15 +10,12 @@ import numpy as np
 import simplejpeg
 
 from triton_letterbox.cuda import INSTALL_HINT, DeviceBuffer, Gpu
-from triton_letterbox.decoders import Declined, Job, Outcome
+from triton_letterbox.decoders import MOST_JOBS, Declined, Job, Outcome
 from triton_letterbox.errors import SetupError
-from triton_letterbox.headers import Header
 from triton_letterbox.pictures import DevicePicture
 
-log = logging.getLogger(__name__)
-
-_ALIGNMENT = 256
-_FIRST_BATCH = 32
+# Each picture gets a whole number of cells, so that few different regions ever need wrapping.
+_CELL_PIXELS = 1 << 18
 _FAILED = Declined("corrupt", "nvImageCodec could not decode the file")
 
 
@@ -33,10 +29,6 @@ def _load_library() -> Any:
     return nvimgcodec
 
 
-def accepts(header: Header) -> bool:
-    return header.ordinary
-
-
 class NvImageCodec:
     """For one thread at a time, with the GPU selected."""
 
@@ -44,6 +36,7 @@ class NvImageCodec:
         self._library = library = _load_library()
         self._stream = gpu.new_stream()
         self._buffer = DeviceBuffer(gpu)
+        self._targets: dict[tuple[int, int], Any] = {}
         self._params = library.DecodeParams(apply_exif_orientation=False)
         kinds = library.BackendKind
         self._decoder = library.Decoder(
@@ -58,9 +51,14 @@ class NvImageCodec:
         self._prime()
 
     def _prime(self) -> None:
+        """Decode a full batch first.
+
+        The size of a decoder's first batch fixes for good how many images of a call go to the JPEG
+        engines. The rest take a path that is several times slower and gives other pixels.
+        """
         sample = simplejpeg.encode_jpeg(np.zeros((64, 64, 3), np.uint8))
         images = self._decoder.decode(
-            [self._library.CodeStream(sample) for _ in range(_FIRST_BATCH)],
+            [self._library.CodeStream(sample) for _ in range(MOST_JOBS)],
             params=self._params,
             cuda_stream=self._stream.ptr,
         )
@@ -68,41 +66,64 @@ class NvImageCodec:
         if any(image is None for image in images):
             raise SetupError(f"nvImageCodec cannot decode a plain JPEG: {INSTALL_HINT}")
 
+    def _target(self, address: int, pixels: int) -> Any:
+        """A region of our buffer as one long row, which the library reshapes to what it decodes."""
+        if (address, pixels) not in self._targets:
+            region = {
+                "shape": (1, pixels, 3),
+                "typestr": "|u1",
+                "data": (address, False),
+                "version": 2,
+            }
+            self._targets[address, pixels] = self._library.as_image(
+                SimpleNamespace(__cuda_array_interface__=region), cuda_stream=self._stream.ptr
+            )
+        return self._targets[address, pixels]
+
     def decode(self, jobs: Sequence[Job]) -> list[Outcome]:
         """The pictures stay valid until the next call."""
-        offsets, total = [], 0
-        for job in jobs:
-            offsets.append(total)
-            total += -(-3 * job.header.width * job.header.height // _ALIGNMENT) * _ALIGNMENT
+        sizes = [
+            -(-job.header.width * job.header.height // _CELL_PIXELS) * _CELL_PIXELS for job in jobs
+        ]
         try:
-            base = self._buffer.reserve(total)
+            address = self._buffer.reserve(3 * sum(sizes))
         except MemoryError as error:
             return [Declined("out_of_memory", str(error))] * len(jobs)
-        stream = self._stream.ptr
-        sources = [self._library.CodeStream(np.frombuffer(job.data, np.uint8)) for job in jobs]
-        targets = self._library.as_images(
-            [
-                SimpleNamespace(
-                    __cuda_array_interface__={
-                        "shape": (job.header.height, job.header.width, 3),
-                        "typestr": "|u1",
-                        "data": (base + offset, False),
-                        "version": 2,
-                    }
-                )
-                for job, offset in zip(jobs, offsets, strict=True)
-            ],
-            cuda_stream=stream,
-        )
-        images = self._decoder.decode(sources, images=targets, params=self._params, cuda_stream=stream)
-        self._stream.synchronize()
+        if len(self._targets) > 64 * MOST_JOBS:
+            self._targets.clear()
+        pictures, targets = [], []
+        for (_, header, at), pixels in zip(jobs, sizes, strict=True):
+            pictures.append(
+                DevicePicture(at, address, header.width, header.height, header.orientation)
+            )
+            targets.append(self._target(address, pixels))
+            address += 3 * pixels
+        decoded = self._decode_into(jobs, targets)
         return [
-            _FAILED
-            if image is None
-            else DevicePicture(at, base + offset, header.width, header.height, header.orientation)
-            for (_, header, at), offset, image in zip(jobs, offsets, images, strict=True)
+            picture if good else _FAILED for picture, good in zip(pictures, decoded, strict=True)
+        ]
+
+    def _decode_into(self, jobs: Sequence[Job], targets: list[Any]) -> list[bool]:
+        """Which of the jobs came out, at the size that their header gave."""
+        try:
+            images = self._decoder.decode(
+                [self._library.CodeStream(np.frombuffer(job.data, np.uint8)) for job in jobs],
+                images=targets,
+                params=self._params,
+                cuda_stream=self._stream.ptr,
+            )
+        except (RuntimeError, ValueError):  # one file can fail the call, without saying which
+            if len(jobs) == 1:
+                return [False]
+            return [self._decode_into([j], [t])[0] for j, t in zip(jobs, targets, strict=True)]
+        finally:
+            self._stream.synchronize()  # the JPEG engines do not follow stream order
+        return [
+            image is not None and image.shape == (job.header.height, job.header.width, 3)
+            for job, image in zip(jobs, images, strict=True)
         ]
 
     def close(self) -> None:
         self._decoder = None
+        self._targets.clear()
         self._buffer.release()

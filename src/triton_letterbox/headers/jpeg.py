@@ -10,14 +10,18 @@ from triton_letterbox.headers.ifd import exif_orientation
 
 END_MARKER = b"\xff\xd9"
 
-_DHT, _SOI, _EOI, _SOS, _APP1, _APP14 = 0xC4, 0xD8, 0xD9, 0xDA, 0xE1, 0xEE
+_SOI, _EOI, _SOS, _APP1, _APP14 = 0xD8, 0xD9, 0xDA, 0xE1, 0xEE
 _SEQUENTIAL = {0xC0, 0xC1}
 _PROGRESSIVE = {0xC2, 0xCA}
 _HUFFMAN_DCT = {0xC0, 0xC1, 0xC2}
 _FRAMES = {0xC0, 0xC1, 0xC2, 0xC3, 0xC5, 0xC6, 0xC7, 0xC9, 0xCA, 0xCB, 0xCD, 0xCE, 0xCF}
 _WITH_LENGTH = {*range(0xC0, 0xD0), *range(0xDA, 0xFF)}
-# Sampling factors of Y, Cb and Cr in 4:4:4, 4:2:2 and 4:2:0.
-_ORDINARY_SAMPLING = {b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11"}
+_UNREAD = frozenset(_WITH_LENGTH - _FRAMES - {_SOS, _APP1, _APP14})
+# Sampling factors of grey, 4:4:4, 4:2:2, 4:2:0 and 4:4:0. NVIDIA's JPEG engines garble grey files
+# that give other factors.
+_ORDINARY_SAMPLING = {b"\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11", b"\x12\x11\x11"}
+# libjpeg does not interpolate chroma planes that are up to 2 wide, and nvJPEG does.
+_NARROWEST_ORDINARY = 5
 _ALL_COEFFICIENTS = (1 << 64) - 1
 
 _SEGMENT = struct.Struct(">BBH").unpack_from
@@ -27,9 +31,13 @@ _NEXT_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]").search
 
 
 def _segments(data: memoryview, at: int, length: int) -> Iterator[tuple[int, int, int]]:
-    """Marker, start and end of each segment's payload, passing over scan data and stray bytes."""
+    """Marker, start and end of each payload of interest, passing over scan data and stray bytes."""
+    last = length - 4
     while True:
-        lead, marker, size = _SEGMENT(data, at) if at + 4 <= length else (0, 0, 0)
+        lead, marker, size = _SEGMENT(data, at) if at <= last else (0, 0, 0)
+        if lead == 0xFF and marker in _UNREAD:
+            at += 2 + size
+            continue
         if lead != 0xFF or marker not in _WITH_LENGTH:
             found = _NEXT_MARKER(data, at, length)
             if not found:
@@ -41,10 +49,10 @@ def _segments(data: memoryview, at: int, length: int) -> Iterator[tuple[int, int
                 return
             if marker == _SOI:
                 raise ImageError("corrupt", f"a second JPEG starts at byte {at}, inside the first")
-            if at + 4 > length:
+            if at > last:
                 return
             size = _SEGMENT(data, at)[2]
-        end = at + 2 + max(size, 2)
+        end = at + 2 + size
         if end > length:
             return
         yield marker, at + 4, end
@@ -54,13 +62,11 @@ def _segments(data: memoryview, at: int, length: int) -> Iterator[tuple[int, int
 def read(data: memoryview, length: int, max_pixels: int) -> Header:
     process = width = height = precision = orientation = 0
     components = b""
-    has_tables, is_ycbcr = False, True
+    is_ycbcr = True
     for marker, start, end in _segments(data, 2, length):
         if marker == _SOS:
             break
-        if marker == _DHT:
-            has_tables = True
-        elif marker in _FRAMES:
+        if marker in _FRAMES:
             if process or end - start < 9 or end - start != 6 + 3 * data[start + 5]:
                 raise ImageError("corrupt", f"bad JPEG frame header at byte {start - 4}")
             process, components = marker, bytes(data[start + 6 : end])
@@ -82,10 +88,14 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
     whole = single_scan and data[length - 2 : length] == END_MARKER
     if not whole:
         length, whole = _follow_scans(data, start - 4, length, process, ids)
-    plain_colour = len(ids) == 1 or (
-        is_ycbcr and ids != b"RGB" and components[1::3] in _ORDINARY_SAMPLING
+    ordinary = (
+        whole
+        and process in _HUFFMAN_DCT
+        and precision == 8
+        and components[1::3] in _ORDINARY_SAMPLING
+        and (len(ids) == 1 or (is_ycbcr and ids != b"RGB"))
+        and width >= _NARROWEST_ORDINARY
     )
-    ordinary = whole and has_tables and plain_colour and precision == 8 and process in _HUFFMAN_DCT
     return Header("JPEG", width, height, orientation or 1, length, ordinary)
 
 

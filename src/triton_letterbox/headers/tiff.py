@@ -12,7 +12,7 @@ _PLAIN_COLOUR = {(1, 1), (2, 3)}  # photometric and samples: grey from black, an
 # Tag, its default, and the values that an ordinary file has.
 _PLAIN_LAYOUT = {
     258: (1, {8}),  # bits per sample
-    259: (1, {1, 5, 8}),  # compression: none, LZW, deflate
+    259: (1, {1}),  # uncompressed: nvTIFF returns damaged LZW and deflate data as a picture
     266: (1, {1}),  # bit order
     284: (1, {1}),  # interleaved
     339: (1, {1}),  # unsigned

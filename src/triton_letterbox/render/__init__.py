@@ -1,9 +1,11 @@
 """Resize, orient, pad, normalise and transpose, to the same bytes on the GPU and the CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from triton_letterbox.pictures import Picture
+from triton_letterbox.presets import DTYPES
+from triton_letterbox.settings import Settings
 
 
 class Canvases(NamedTuple):
@@ -11,14 +13,26 @@ class Canvases(NamedTuple):
 
     images: Any  # [N, 3, H, W]
     preview: Any  # [N, H, W, 3], RGB bytes
+    writable: Any = None  # on a GPU, the CUDA event after which the arrays may be written
 
     def rows(self, start: int, stop: int) -> "Canvases":
-        return Canvases(*(None if array is None else array[start:stop] for array in self))
+        images, preview = (None if array is None else array[start:stop] for array in self[:2])
+        return Canvases(images, preview, self.writable)
+
+
+def new_arrays(
+    empty: Callable[..., Any], settings: Settings, count: int, images: bool, preview: bool
+) -> tuple[Any, Any]:
+    height, width = settings.height, settings.width
+    return (
+        empty((count, 3, height, width), DTYPES[settings.dtype]) if images else None,
+        empty((count, height, width, 3), DTYPES["uint8"]) if preview else None,
+    )
 
 
 class Renderer(Protocol):
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        """A new array that `render` can fill."""
+    def allocate(self, count: int, images: bool, preview: bool) -> Canvases:
+        """New arrays that `render` can fill."""
 
     def render(self, pictures: Sequence[Picture | None], canvases: Canvases) -> None:
         """Fill one row for each picture, with padding for None. All is done when this returns."""

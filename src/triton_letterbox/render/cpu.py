@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from triton_letterbox.geometry import Placement
 from triton_letterbox.pictures import HostPicture, Picture
 from triton_letterbox.presets import DTYPES, PRESETS
-from triton_letterbox.render import Canvases
+from triton_letterbox.render import Canvases, new_arrays
 from triton_letterbox.settings import Settings
 
 # cv2.flip's code for each EXIF orientation, applied after 5 to 8 have been transposed.
@@ -29,12 +29,13 @@ def resize(pixels: NDArray[Any], orientation: int, placement: Placement) -> Host
 
 class CpuRenderer:
     def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         preset = PRESETS[settings.preset]
         self._blank = np.full((settings.height, settings.width, 3), preset.fill, np.uint8)
         self._levels = preset.levels(DTYPES[settings.dtype])
 
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
-        return np.empty(shape, dtype)
+    def allocate(self, count: int, images: bool, preview: bool) -> Canvases:
+        return Canvases(*new_arrays(np.empty, self._settings, count, images, preview))
 
     def render(self, pictures: Sequence[Picture | None], canvases: Canvases) -> None:
         for row, picture in enumerate(pictures):

@@ -24,5 +24,15 @@ def describe(picture: DevicePicture) -> bytes:
     # Two divisions, as in OpenCV: width / at.width can differ in the last bit.
     scale_x, scale_y = 1 / (at.width / width), 1 / (at.height / height)
     return _ROW.pack(
-        origin, step_x, step_y, scale_x, scale_y, width, height, at.left, at.top, at.width, at.height
+        origin,
+        step_x,
+        step_y,
+        scale_x,
+        scale_y,
+        width,
+        height,
+        at.left,
+        at.top,
+        at.width,
+        at.height,
     )

@@ -11,7 +11,7 @@ from triton_letterbox.cuda import INSTALL_HINT, DeviceBuffer, Gpu
 from triton_letterbox.errors import SetupError
 from triton_letterbox.pictures import DevicePicture, HostPicture, Picture
 from triton_letterbox.presets import DTYPES, PRESETS
-from triton_letterbox.render import Canvases, descriptors
+from triton_letterbox.render import Canvases, descriptors, new_arrays
 from triton_letterbox.settings import Settings
 
 _BLOCK_X, _BLOCK_Y = 64, 4
@@ -30,7 +30,6 @@ class _Lane:
         self._runtime = gpu.cupy.cuda.runtime
         self.stream = gpu.new_stream()
         self.buffer = DeviceBuffer(gpu)
-        self.caller_done = gpu.cupy.cuda.Event(disable_timing=True)
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
         # From pageable memory, so the array has been read by the time that this returns.
@@ -42,7 +41,7 @@ class GpuRenderer:
     """Safe to call from several threads, each with the GPU selected."""
 
     def __init__(self, settings: Settings, gpu: Gpu) -> None:
-        self._gpu = gpu
+        self._gpu, self._settings = gpu, settings
         preset, dtype = PRESETS[settings.preset], DTYPES[settings.dtype]
         self._levels = preset.levels(dtype)
         fill = int.from_bytes(bytes(preset.fill), "little")
@@ -54,8 +53,13 @@ class GpuRenderer:
         except Exception as error:
             raise SetupError(f"CuPy cannot build a kernel ({error}): {INSTALL_HINT}") from error
 
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        return self._gpu.cupy.empty(shape, dtype)
+    def allocate(self, count: int, images: bool, preview: bool) -> Canvases:
+        cupy = self._gpu.cupy
+        arrays = new_arrays(cupy.empty, self._settings, count, images, preview)
+        # CuPy's pool may hand out memory that work queued on the caller's stream has yet to read.
+        writable = cupy.cuda.Event(disable_timing=True)
+        writable.record()
+        return Canvases(*arrays, writable)
 
     def render(self, pictures: Sequence[Picture | None], canvases: Canvases) -> None:
         try:
@@ -84,11 +88,8 @@ class GpuRenderer:
                 free += pixels.nbytes
             rows.append(descriptors.describe(picture) if picture else descriptors.PADDING_ROW)
         lane.upload(table, np.frombuffer(b"".join([*rows, self._levels.tobytes()]), np.uint8))
-
-        # CuPy's pool may have handed out memory that work on the caller's stream still reads.
-        lane.caller_done.record()
-        lane.stream.wait_event(lane.caller_done)
-        outputs = (0 if array is None else array.data.ptr for array in canvases)
+        lane.stream.wait_event(canvases.writable)
+        outputs = (0 if array is None else array.data.ptr for array in canvases[:2])
         arguments = (*map(np.uint64, (table, levels, *outputs)), *self._constants)
         with lane.stream:
             self._kernel((*self._grid, len(pictures)), (_BLOCK_X, _BLOCK_Y), arguments)

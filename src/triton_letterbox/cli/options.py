@@ -1,0 +1,41 @@
+"""Settings as command-line options."""
+
+import argparse
+import logging
+from dataclasses import fields
+
+from triton_letterbox import cuda
+from triton_letterbox.errors import SetupError
+from triton_letterbox.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("settings")
+    defaults = Settings()
+    for setting in fields(Settings):
+        group.add_argument(
+            *dict.fromkeys((f"--{setting.name.replace('_', '-')}", f"--{setting.name}")),
+            metavar="N" if isinstance(setting.default, int) else "TEXT",
+            help=f"{setting.metadata['meaning']} (default: {defaults.text(setting.name)})",
+        )
+
+
+def chosen_settings(options: argparse.Namespace) -> dict[str, str]:
+    """The settings that were given. Raises ValueError for a bad one."""
+    given = {setting.name: getattr(options, setting.name) for setting in fields(Settings)}
+    chosen = {name: value for name, value in given.items() if value is not None}
+    Settings.parse(chosen)
+    return chosen
+
+
+def for_this_machine(chosen: dict[str, str]) -> dict[str, str]:
+    """Under device=auto, keep Triton from placing the model on a GPU that we cannot use."""
+    if Settings.parse(chosen).device == "auto" and cuda.gpu_count():
+        try:
+            cuda.Gpu(0)
+        except SetupError as error:
+            log.warning("a GPU is present, but the CPU is used: %s", error)
+            return {**chosen, "device": "cpu"}
+    return chosen

@@ -1,0 +1,1 @@
+"""The Triton model, its configuration, and the launcher of the server."""

@@ -1,0 +1,54 @@
+"""Finding a Triton server to run: an installed one, or the one in the `server` extra."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+from triton_letterbox.errors import SetupError
+
+
+def _prepend(environment: dict[str, str], name: str, *folders: Path) -> None:
+    environment[name] = os.pathsep.join(filter(None, [*map(str, folders), environment.get(name)]))
+
+
+def _libpython_folder(version: str) -> Path:
+    name = f"libpython{version}.so.1.0"
+    library_folder = Path(sysconfig.get_config_var("LIBDIR") or "")
+    architecture = sysconfig.get_config_var("MULTIARCH") or ""
+    for folder in (library_folder, library_folder / architecture, Path(sys.base_prefix, "lib")):
+        if (folder / name).exists():
+            return folder
+    raise SetupError(
+        f"Triton's Python backend needs {name}, which this Python lacks: install your system's "
+        f"package libpython{version}, or use a Python built with --enable-shared"
+    )
+
+
+def server_command(scratch: Path) -> tuple[list[str], dict[str, str]]:
+    """The command and environment that run Triton with this Python's packages."""
+    environment = dict(os.environ)
+    _prepend(environment, "PATH", Path(sys.executable).parent)  # how the backend picks its Python
+    installed = shutil.which("tritonserver") or shutil.which("/opt/tritonserver/bin/tritonserver")
+    if installed:
+        return [installed], environment
+
+    package = importlib.util.find_spec("pytriton")
+    if package is None or package.origin is None:
+        raise SetupError(
+            "there is no tritonserver here: install triton-letterbox with the extra 'server', "
+            "or run in NVIDIA's Triton container"
+        )
+    bundle = Path(package.origin).parent / "tritonserver"
+    version = sysconfig.get_python_version()
+    # The wheel has a stub for each Python, and the backend wants the right one beside itself.
+    backend = scratch / "backends" / "python"
+    shutil.copytree(bundle / "backends" / "python", backend)
+    stub = bundle / "python_backend_stubs" / version / "triton_python_backend_stub"
+    Path(shutil.copy(stub, backend)).chmod(0o755)
+    libraries = bundle.parent.parent / "nvidia_pytriton.libs"
+    _prepend(environment, "LD_LIBRARY_PATH", _libpython_folder(version), libraries)
+    command = [str(bundle / "bin" / "tritonserver"), f"--backend-directory={backend.parent}"]
+    return command, environment

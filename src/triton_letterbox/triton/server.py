@@ -1,0 +1,132 @@
+"""Running Triton as a child process, with flags that keep its outputs right."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import urllib3
+
+from triton_letterbox import cuda
+from triton_letterbox.errors import SetupError
+from triton_letterbox.triton import hazards, install, repository
+
+# Runs its arguments after prctl(PR_SET_PDEATHSIG, SIGTERM). preexec_fn is unsafe beside threads.
+_DIE_WITH_PARENT = (
+    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
+)
+_STOP_WAIT_S = 40  # Triton gives the requests in flight 30
+_BATCHES_IN_POOL = 4
+_POOL_BYTES = (64 << 20, 2 << 30)  # least and most
+_HTTP_LIMIT = "--http-max-input-size"
+
+
+class Address(NamedTuple):
+    """Where a server listens. A port of 0 stands for any free one."""
+
+    host: str = "127.0.0.1"
+    http_port: int = 0
+    grpc_port: int = 0
+    metrics_port: int = 0
+
+    def url(self, scheme: str) -> str:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        port = self.grpc_port if scheme == "grpc" else self.http_port
+        return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+def _claim(address: Address) -> Address:
+    """Check that the ports are free, or we might mistake another server for ours."""
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    ports = []
+    with contextlib.ExitStack() as held:
+        for port in address[1:]:
+            try:
+                probe = held.enter_context(
+                    socket.create_server((address.host, port), family=family)
+                )
+            except (OSError, OverflowError) as error:
+                raise SetupError(f"cannot listen on {address.host} port {port}: {error}") from None
+            ports.append(probe.getsockname()[1])
+    return Address(address.host, *ports)
+
+
+def safe_flags(models: Path) -> list[str]:
+    """No pinned pool, and a CUDA pool for a few batches, past which Triton is slow but right."""
+    least, most = _POOL_BYTES
+    pool = min(max(_BATCHES_IN_POOL * repository.largest_batch_bytes(models), least), most)
+    pools = [f"--cuda-memory-pool-byte-size={gpu}:{pool}" for gpu in range(cuda.gpu_count())]
+    return [hazards.SAFE_FLAG, *pools]
+
+
+def _http_limit_flags(command: list[str], environment: dict[str, str]) -> list[str]:
+    """Leave the size limit to max_bytes. Triton has its own, of 64 MiB, from 25.06."""
+    usage = subprocess.run([*command, "--help"], env=environment, capture_output=True, check=False)
+    known = _HTTP_LIMIT.encode() in usage.stdout + usage.stderr
+    return [f"{_HTTP_LIMIT}={(2 << 30) - 1}"] if known else []
+
+
+class Server:
+    """A Triton process that ends with this object's context, or with the thread that made it."""
+
+    def __init__(
+        self, models: Path, address: Address, flags: Sequence[str], log: IO[bytes] | None = None
+    ) -> None:
+        self.address = _claim(address)
+        self._region_prefix = f"triton_letterbox_{uuid.uuid4().hex}_"
+        self._scratch = tempfile.TemporaryDirectory(prefix="triton-letterbox-")
+        command, environment = install.server_command(Path(self._scratch.name))
+        command += _http_limit_flags(command, environment)
+        command.append(f"--model-repository={models.resolve()}")
+        command.append(f"--backend-config=python,shm-region-prefix-name={self._region_prefix}")
+        for service, port in zip(("http", "grpc", "metrics"), self.address[1:], strict=True):
+            host = (
+                f"[{address.host}]" if service == "grpc" and ":" in address.host else address.host
+            )
+            command += [f"--{service}-address={host}", f"--{service}-port={port}"]
+        self.process = subprocess.Popen(
+            [sys.executable, "-I", "-c", _DIE_WITH_PARENT, *command, *flags],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # so that Ctrl-C reaches it once, through stop()
+        )
+
+    def wait_until_ready(self) -> bool:
+        """True once every model has loaded, and False if the server exits first."""
+        with urllib3.PoolManager(retries=False, timeout=2) as http:
+            while self.process.poll() is None:
+                with contextlib.suppress(urllib3.exceptions.HTTPError):
+                    url = self.address.url("http") + "/v2/health/ready"
+                    if http.request("GET", url).status == 200:
+                        return True
+                time.sleep(0.1)
+        return False
+
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_STOP_WAIT_S)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)  # model processes that outlived it
+            self.process.wait()
+            for region in Path("/dev/shm").glob(f"{self._region_prefix}*"):
+                region.unlink(missing_ok=True)
+            self._scratch.cleanup()
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()

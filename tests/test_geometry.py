@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from triton_letterbox import geometry
+
+
+@pytest.mark.parametrize(
+    ("source", "canvas", "left_top_width_height"),
+    [
+        pytest.param((1920, 1080), (640, 640), (0, 140, 640, 360), id="wide"),
+        pytest.param((1080, 1920), (640, 640), (140, 0, 360, 640), id="tall"),
+        pytest.param((640, 427), (640, 640), (0, 106, 640, 427), id="odd padding goes below"),
+        pytest.param((1280, 721), (640, 640), (0, 140, 640, 360), id="a tie goes to even"),
+        pytest.param((1, 1), (640, 384), (128, 0, 384, 384), id="enlarged"),
+        pytest.param((32738, 23), (640, 640), (0, 319, 640, 1), id="at least one row"),
+    ],
+)
+def test_placement(source, canvas, left_top_width_height):
+    assert geometry.place(*source, *canvas) == (*source, *left_top_width_height)
+
+
+@given(st.integers(1, 40_000), st.integers(1, 40_000), st.integers(1, 2000), st.integers(1, 2000))
+def test_the_picture_is_on_the_canvas_and_maps_back_to_the_whole_source(w, h, width, height):
+    at = geometry.place(w, h, width, height)
+    box = [at.left, at.top, at.left + at.width, at.top + at.height]
+    assert 0 <= box[0] < box[2] <= width
+    assert 0 <= box[1] < box[3] <= height
+    shift, scale, size = (rows[0] for rows in geometry.shift_scale_size([at]))
+    np.testing.assert_allclose(
+        geometry.boxes_to_source(box, shift, scale, size), [0, 0, w, h], 1e-6
+    )
+
+
+def test_boxes_are_clipped_and_the_input_is_left_alone():
+    boxes = np.array([[-5.0, 0, 320, 640], [10, 150, 20, 160]])
+    mapped = geometry.boxes_to_source(boxes, (0, 140), (1 / 3, 1 / 3), (1920, 1080))
+    assert mapped.tolist() == [[0, 0, 960, 1080], [30, 30, 60, 60]]
+    assert boxes[0, 0] == -5
+
+
+def test_no_boxes_and_misshapen_boxes():
+    assert geometry.boxes_to_source([], (0, 0), (1, 1), (9, 9)).shape == (0, 4)
+    with pytest.raises(ValueError, match=r"\[\.\.\., 4\], not \[2, 6\]"):
+        geometry.boxes_to_source(np.zeros((2, 6)), (0, 0), (1, 1), (9, 9))

@@ -1,0 +1,111 @@
+"""Which decoder takes which file on a GPU, and the cap within one process."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests.support import assert_row, half, jpeg, lossless, on_host, scene
+from triton_letterbox import Letterbox, cuda
+from triton_letterbox.decoders import routing
+from triton_letterbox.engine import Engine
+from triton_letterbox.settings import Settings
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def start():
+    engines = []
+
+    def start(**settings):
+        engines.append(Engine(Settings(device="cuda", **settings), os.getpid()))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.close()
+
+
+def decoders(engine, files):
+    report = engine.process([memoryview(file) for file in files], engine.allocate(len(files)))
+    assert not any(report.errors)
+    return report.decoders
+
+
+def without_huffman_tables(file):
+    """A frame of Motion JPEG, which relies on the standard tables."""
+    return file[: file.index(b"\xff\xc4")] + file[file.index(b"\xff\xda") :]
+
+
+def test_routes(start):
+    pixels = scene(90, 70)
+    ours = [jpeg(), jpeg(progressive=True), lossless("jp2", pixels), lossless("tiff", pixels)]
+    others = [lossless("png", pixels), jpeg()[:-2]]
+    assert decoders(start(), ours + others) == ["nvimgcodec"] * 4 + ["cpu"] * 2
+    assert decoders(start(decoders="cpu,nvimgcodec"), ours) == ["cpu"] * 4
+
+
+def test_what_nvimgcodec_fails_on_goes_to_the_cpu(start):
+    assert decoders(start(), [without_huffman_tables(jpeg()), jpeg()]) == ["cpu", "nvimgcodec"]
+
+
+def test_without_the_cpu_decoder():
+    files = [jpeg(), lossless("png", scene(9, 9)), half(jpeg()), half(jpeg()) + bytes(9999)]
+    with Letterbox(device="cuda", decoders="nvimgcodec") as letterbox:
+        batch = letterbox(files)
+    assert_row(batch, 0, files[0], 3)
+    assert [error.code for error in batch.errors[1:]] == ["unsupported", "truncated", "truncated"]
+
+
+def test_pixels_do_not_depend_on_the_place_in_a_batch():
+    with Letterbox(device="cuda", dtype="uint8") as letterbox:
+        alone = on_host(letterbox([jpeg()]).images)
+        assert (on_host(letterbox([jpeg()] * 150).images) == alone).all()
+
+
+def test_no_gpu_memory_for_decoding_sends_the_images_to_the_cpu(start, monkeypatch):
+    engine = start()
+    reserve = cuda.DeviceBuffer.reserve
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            cuda.DeviceBuffer, "reserve", lambda b, n: reserve(b, n if n < 9e6 else 1 << 42)
+        )
+        assert decoders(engine, [jpeg(3000, 2000)]) == ["cpu"]
+    assert decoders(engine, [jpeg(3000, 2000)]) == ["nvimgcodec"]
+
+
+def test_an_engine_without_a_slot_takes_one_that_comes_free(start):
+    first, second = start(max_decoders_per_gpu=1), start(max_decoders_per_gpu=1)
+    assert decoders(second, [jpeg()]) == ["cpu"]
+    with pytest.raises(RuntimeError, match="max_decoders_per_gpu=1"):
+        start(max_decoders_per_gpu=1, decoders="nvimgcodec")
+    first.close()
+    time.sleep(1.1)
+    assert decoders(second, [jpeg()]) == ["nvimgcodec"]
+
+
+def test_threads_share_the_capped_decoders(start, monkeypatch):
+    started = []
+    real = routing.NvImageCodec
+    monkeypatch.setattr(routing, "NvImageCodec", lambda *a: started.append(1) or real(*a))
+    engine = start(max_decoders_per_gpu=2)
+    with ThreadPoolExecutor(8) as pool:
+        used = list(pool.map(decoders, [engine] * 64, [[jpeg(1280, 720)] * 8] * 64))
+    assert set(np.ravel(used)) == {"nvimgcodec"}
+    assert len(started) == 2
+
+
+def test_close_frees_the_gpu_memory():
+    cupy = cuda.load_cupy()
+    files = [jpeg(4000, 3000)] * 8
+    free = []
+    for _ in range(3):
+        with Letterbox(device="cuda") as letterbox:
+            letterbox(files)
+            in_use = cupy.cuda.runtime.memGetInfo()[0]
+        free.append(cupy.cuda.runtime.memGetInfo()[0])
+    assert free[-1] - in_use >= 8 * 4000 * 3000 * 3
+    assert free[0] - free[-1] < 32 << 20
