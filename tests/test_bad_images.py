@@ -57,7 +57,7 @@ def test_batch_mates_and_the_next_call_are_unchanged(letterbox, name):
 @pytest.mark.parametrize("kind", JPEGS)
 def test_a_jpeg_cut_anywhere_is_truncated(small, kind, padding):
     file = JPEGS[kind]
-    markers = [match.start() for match in re.finditer(rb"\xff[\xc0-\xda]", file)]
+    markers = [match.start() for match in re.finditer(rb"\xff[\xc0-\xd8\xda]", file)]
     cuts = {*range(2, len(file) - 8, 97), *(at + n for at in markers[1:] for n in range(4))}
     batch = small([file[:cut] + bytes(padding) for cut in sorted(cuts)])
     assert set(codes(batch)) == {"truncated"}

@@ -57,7 +57,7 @@ def test_each_file_is_right_or_says_that_it_is_unsupported(letterbox, device, na
 @pytest.mark.parametrize("name", [name for name in ENTRIES if ENTRIES[name]["format"] == "JPEG"])
 def test_half_of_each_jpeg_is_truncated(letterbox, name):
     file = (CORPUS / name).read_bytes()
-    if "gainmap" in name:  # half of the file would be most of its first picture, or all
+    if "gainmap" in name or name.endswith(".mpo"):  # half might hold the whole first picture
         file = file[: file.rindex(b"\xff\xd8\xff")]
     cut = file[: len(file) // 2]
     errors = letterbox([cut, cut + bytes(len(file))]).errors

@@ -1,4 +1,4 @@
-"""The render kernel equals OpenCV on the same decoded pixels: on a GPU, and compiled for the CPU."""
+"""The kernel equals OpenCV on the same decoded pixels: on a GPU, and compiled for the CPU."""
 
 import ctypes
 import shutil

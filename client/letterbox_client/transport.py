@@ -64,10 +64,12 @@ class Http:
         self._url = f"http://{address}"
         self._path = f"/v2/models/{quote(model, safe='')}"
         timeout = urllib3.Timeout(connect=20, read=None)
-        self._pool = urllib3.PoolManager(maxsize=connections, block=True, timeout=timeout)
+        self._pool = urllib3.connection_from_url(
+            self._url, maxsize=connections, block=True, timeout=timeout
+        )
 
     def _call(self, method: str, action: str, **arguments: Any) -> Any:
-        url = f"{self._url}{self._path}/{action}"
+        url = f"{self._path}/{action}"
         # Once more on a fresh connection, in case the server had closed an idle one.
         retries = urllib3.Retry(total=1, allowed_methods=None)
         try:
@@ -103,7 +105,7 @@ class Http:
         return codec.parse_response_body(response.data, header_length=int(response.headers[length]))
 
     def close(self) -> None:
-        self._pool.clear()
+        self._pool.close()
 
 
 def connect(url: str, model: str, connections: int) -> Grpc | Http:

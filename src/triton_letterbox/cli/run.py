@@ -65,7 +65,9 @@ def _process(
     bad = []
     with (
         closing(results.Results(out, PRESETS[settings.preset])) as folder,
-        tqdm(total=len(paths), unit=" images") as progress,
+        tqdm(
+            total=len(paths), unit=" images", mininterval=0.1 if sys.stderr.isatty() else 10
+        ) as progress,
     ):
         for start in range(0, len(paths), _FILES_PER_CALL):
             group = paths[start : start + _FILES_PER_CALL]

@@ -30,6 +30,7 @@ _PILLOW_READERS: dict[str, Any] = {
     "TIFF": TiffImagePlugin.TiffImageFile,
     "JPEG 2000": Jpeg2KImagePlugin.Jpeg2KImageFile,
 }
+_JPEG_CUT = ("premature end", "marker 0xd9 instead of rst")
 _JPEG_DAMAGE = ("bad huffman code", "bad arithmetic code", "instead of rst", "inconsistent progr")
 _PNG_PIXEL_CHUNKS = {b"IHDR", b"PLTE", b"IDAT", b"IEND"}
 
@@ -54,7 +55,7 @@ def _jpeg(data: memoryview, header: Header) -> NDArray[Any]:
         return pixels
     except ValueError as error:
         complaint = str(error)
-    if "premature end" in complaint.lower():
+    if any(cut in complaint.lower() for cut in _JPEG_CUT):
         raise cut_short("JPEG", len(data) - (data[-1] == 0), "the last block")
     if any(damage in complaint.lower() for damage in _JPEG_DAMAGE):
         raise ImageError("corrupt", complaint)

@@ -103,11 +103,11 @@ class Server:
 
     def wait_until_ready(self) -> bool:
         """True once every model has loaded, and False if the server exits first."""
-        with urllib3.PoolManager(retries=False, timeout=2) as http:
+        # The pool closes its connection: Triton waits 30 s for an open one before it stops.
+        with urllib3.connection_from_url(self.address.url("http"), retries=0, timeout=2) as http:
             while self.process.poll() is None:
                 with contextlib.suppress(urllib3.exceptions.HTTPError):
-                    url = self.address.url("http") + "/v2/health/ready"
-                    if http.request("GET", url).status == 200:
+                    if http.request("GET", "/v2/health/ready").status == 200:
                         return True
                 time.sleep(0.1)
         return False

@@ -1,0 +1,117 @@
+"""A real Triton for the tests, and tritonclient's own calls to it."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import tritonclient.grpc
+import tritonclient.http
+
+from triton_letterbox import ImageError
+from triton_letterbox.triton import repository
+from triton_letterbox.triton.server import Address, Server, safe_flags
+
+APIS = {"grpc": tritonclient.grpc, "http": tritonclient.http}
+COMMAND = [sys.executable, "-m", "triton_letterbox"]
+EXPLICIT_LOADING = "--model-control-mode=explicit"
+
+
+def command(*arguments, **options):
+    """Run `triton-letterbox` to its end."""
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options
+    )
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "waited for a minute"
+        time.sleep(0.05)
+
+
+def add_model(models, name="letterbox", edits=(), **settings):
+    """The model that `init` writes, under any name, with (old, new) edits to its config.pbtxt."""
+    written = repository.write(models / ".new", settings)
+    config = written / "config.pbtxt"
+    for old, new in edits:
+        assert old in config.read_text()
+        config.write_text(config.read_text().replace(old, new))
+    written.rename(models / name)
+    shutil.rmtree(written.parent)
+
+
+def rows(files):
+    """Files as one UINT8 tensor, padded with zeros to the longest."""
+    length = max(map(len, files))
+    return np.stack([np.frombuffer(file.ljust(length, b"\0"), np.uint8) for file in files])
+
+
+def as_batch(result):
+    """A response with the fields of a Batch."""
+    names = ("images", "shift", "scale", "source_size", "status", "preview", "info")
+    batch = SimpleNamespace(**{name: result.as_numpy(name) for name in names})
+    if batch.info is None:
+        batch.errors = [None] * len(batch.status if batch.images is None else batch.images)
+    else:
+        batch.info = [json.loads(row[0]) for row in batch.info]
+        batch.errors = [i["code"] and ImageError(i["code"], i["message"]) for i in batch.info]
+    return batch
+
+
+class Triton:
+    def __init__(self, address, pid, log_path):
+        self.address, self._pid, self._log_path = address, pid, log_path
+
+    @property
+    def log(self):
+        return self._log_path.read_text(errors="replace")
+
+    def instances(self):
+        return psutil.Process(self._pid).children()
+
+    def client(self, scheme="grpc"):
+        url = self.address.url(scheme).removeprefix(f"{scheme}://")
+        return closing(APIS[scheme].InferenceServerClient(url))
+
+    def load(self, model):
+        with self.client() as client:
+            client.load_model(model)
+
+    def unload(self, model):
+        with self.client() as client:
+            client.unload_model(model)
+
+    def infer(
+        self, files, scheme="grpc", model="letterbox", name="image_bytes", outputs=(), **parameters
+    ):
+        """One request. `files` is a list, or the input tensor itself."""
+        api = APIS[scheme]
+        array = rows(files) if isinstance(files, list) else files
+        tensor = api.InferInput(name, array.shape, "BYTES" if array.dtype == object else "UINT8")
+        tensor.set_data_from_numpy(array)
+        requested = [api.InferRequestedOutput(output) for output in outputs] or None
+        with self.client(scheme) as client:
+            result = client.infer(model, [tensor], outputs=requested, parameters=parameters or None)
+        return as_batch(result)
+
+
+@contextmanager
+def serving(models, *flags, safe=True):
+    """Triton under the flags of `serve`, or else under its own defaults."""
+    log_path = models.with_suffix(".log")
+    flags = [*(safe_flags(models) if safe else []), *flags]
+    with log_path.open("wb") as log, Server(models, Address(), flags, log) as server:
+        triton = Triton(server.address, server.process.pid, log_path)
+        try:
+            assert server.wait_until_ready()
+            yield triton
+        except BaseException:
+            print(triton.log[-6000:])
+            raise
