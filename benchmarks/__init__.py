@@ -1,0 +1,1 @@
+"""Times `Letterbox` beside NVIDIA DALI. Run `python -m benchmarks --help`."""

@@ -97,7 +97,7 @@ def _pillow(data: memoryview, header: Header) -> NDArray[Any]:
         grey = (np.asarray(image) >> (bits - 8)).astype(np.uint8)
         if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0:
             grey = 255 - grey
-        return cv2.cvtColor(grey, cv2.COLOR_GRAY2RGB)
+        return np.dstack((grey, grey, grey))
 
 
 def as_image_error(error: Exception, header: Header) -> ImageError:

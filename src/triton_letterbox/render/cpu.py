@@ -24,7 +24,7 @@ def resize(pixels: NDArray[Any], orientation: int, placement: Placement) -> Host
     if orientation in _FLIPS:
         pixels = cv2.flip(pixels, _FLIPS[orientation])
     pixels = cv2.resize(pixels, (placement.width, placement.height), interpolation=cv2.INTER_LINEAR)
-    return HostPicture(placement, pixels)
+    return HostPicture(placement, np.asarray(pixels, np.uint8))
 
 
 class CpuRenderer:

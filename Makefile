@@ -1,0 +1,71 @@
+# Each target sets up what it needs, in virtual environments inside this folder.
+
+.PHONY: demo test lint format kernels test-install bench clean
+
+PYTHON ?= $(shell for python in python3 python3.12 python3.11 python3.10; do \
+	$$python -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' 2>/dev/null \
+	&& echo $$python && break; done)
+
+# cu13 needs driver 580 and compute capability 7.5. Set GPU_EXTRA to nothing for a CPU-only install.
+ifeq ($(origin GPU_EXTRA),undefined)
+GPU_EXTRA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader \
+	2>/dev/null | awk -F, '/^[0-9]/ { print (int($$1) >= 580 && $$2 >= 7.5 ? "cu13" : "cu12"); exit }')
+endif
+
+# A folder's name reaches the commands through the environment, so nothing in it is expanded.
+override IMAGES := $(value IMAGES)
+export IMAGES
+
+comma := ,
+VENV := .venv$(GPU_EXTRA:%=-%)
+BIN := $(VENV)/bin
+new_venv = $(or $(PYTHON),$(error Python 3.10 to 3.12 is needed: name it with PYTHON=)) -m venv $(@D)
+install = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/demo.py --images="$$IMAGES"
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+format: $(VENV)/installed-dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+kernels: .venv-kernels/installed
+	$(<D)/bin/python tools/compile_kernels.py
+
+test-install: $(VENV)/installed
+	tools/test-install $(BIN)/python
+
+bench: $(VENV)/installed-dali
+	$(BIN)/python -m benchmarks -- "$${IMAGES:?name a folder of photographs with IMAGES=}"
+
+clean:
+	rm -rf .venv .venv-cu12 .venv-cu13 .venv-kernels demo dist
+
+$(VENV)/installed: pyproject.toml
+	$(new_venv)
+	$(install) --editable '.[server$(GPU_EXTRA:%=$(comma)%)]'
+	touch $@
+
+# The copy of numpy 2 is for the test in which the model refuses it.
+$(VENV)/installed-dev: $(VENV)/installed
+	$(install) --editable '.[server,dev]'
+	$(install) --upgrade --no-deps --target $(VENV)/numpy2 'numpy>=2'
+	touch $@
+
+$(VENV)/installed-dali: $(VENV)/installed
+	$(if $(GPU_EXTRA),,$(error the benchmark needs a GPU))
+	$(install) 'nvidia-dali-cuda$(GPU_EXTRA:cu%=%)0>=2.4' 'numpy<2'
+	touch $@
+
+.venv-kernels/installed: pyproject.toml
+	$(new_venv)
+	$(install) --editable '.[cu13]' 'numpy<2'
+	touch $@
