@@ -4,6 +4,7 @@ import re
 import struct
 import zlib
 
+import cv2
 import numpy as np
 import pytest
 
@@ -80,10 +81,14 @@ def test_a_scan_that_ends_in_a_zero_byte_is_not_taken_for_padding(small):
     assert_row(batch, 1, file)
 
 
+@pytest.mark.parametrize("stray", [b"", b"\x01\x02"])
 @pytest.mark.parametrize("kind", JPEGS)
-def test_the_cpu_sees_a_cut_behind_an_end_marker(kind):
+def test_the_cpu_sees_a_cut_behind_an_end_marker(kind, stray):
+    file = JPEGS[kind].replace(b"\xff\xdb", stray + b"\xff\xdb", 1)
     with Letterbox(device="cpu") as letterbox:
-        assert codes(letterbox([JPEGS[kind][:-900] + b"\xff\xd9"])) == ["truncated"]
+        batch = letterbox([file, half(file) + b"\xff\xd9"])
+    assert_row(batch, 0, JPEGS[kind])
+    assert codes(batch) == [None, "truncated"]
 
 
 @pytest.mark.parametrize("kind", LOSSLESS)
@@ -106,6 +111,44 @@ def test_damage_in_a_compressed_tiff_is_corrupt(small):
     file = bytearray(lossless("tiff-lzw", scene(90, 70)))
     file[5000:5100] = b"\xff" * 100
     assert codes(small([file])) == ["corrupt"]
+
+
+def with_tiff_tags(file, values):
+    file = bytearray(file)
+    (start,) = struct.unpack_from("<I", file, 4)
+    for at in range(start + 2, start + 2 + 12 * file[start], 12):
+        if (tag := struct.unpack_from("<H", file, at)[0]) in values:
+            struct.pack_into("<I", file, at + 8, values[tag])
+    return file
+
+
+@pytest.mark.parametrize("tags", [{257: 140}, {257: 140, 278: 140}, {256: 91}, {278: 0}])
+def test_a_tiff_whose_strips_do_not_cover_it_is_corrupt(small, tags):
+    file = with_tiff_tags(lossless("tiff", scene(90, 70)), tags)
+    assert codes(small([file + b"x" * 50_000])) == ["corrupt"]
+
+
+@pytest.mark.parametrize(
+    ("offset", "value"),
+    [(24, 0), (28, 0), (32, 1), (12, 700), (43, 0)],
+    ids=["tile width", "tile height", "tile offset", "height", "sampling"],
+)
+def test_a_jpeg_2000_with_an_impossible_layout_is_corrupt(small, offset, value):
+    file = bytearray(lossless("j2k-tiled", scene(90, 70)))
+    struct.pack_into(">B" if offset > 40 else ">I", file, offset, value)
+    assert codes(small([file])) == ["corrupt"]
+
+
+def test_kinds_that_would_come_out_wrong_are_refused(small):
+    deep = cv2.imencode(".tiff", np.zeros((9, 9, 3), np.uint16), [259, 1])[1].tobytes()
+    files = [
+        with_tiff_tags(deep, {284: 2}),
+        with_tiff_tags(lossless("tiff", scene(9, 9)), {262: 6}),
+        cv2.imencode(".tiff", np.zeros((9, 9), np.int8))[1].tobytes(),
+        encode(scene(9, 9), "JPEG2000", signed=True),
+        encode(np.zeros((1, 1_000_001), np.uint8), "PNG"),
+    ]
+    assert codes(small(files)) == ["unsupported"] * len(files)
 
 
 def test_float_samples_are_refused_and_not_clipped(small):

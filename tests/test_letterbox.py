@@ -1,5 +1,6 @@
 """The Python interface."""
 
+import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -52,6 +53,18 @@ def test_threads_get_their_own_results_to_keep(device):
         batches = list(pool.map(letterbox, calls))
     for call, batch in zip(calls, batches, strict=True):
         np.testing.assert_array_equal(on_host(batch.images), [expected[file] for file in call])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_worker_can_use_its_parents_cpu_letterbox():
+    with Letterbox(device="cpu", decoder_threads=1) as letterbox:
+        letterbox([jpeg()])
+        worker = multiprocessing.get_context("fork").Process(
+            target=lambda: assert_row(letterbox([jpeg()]), 0, jpeg()), daemon=True
+        )
+        worker.start()
+        worker.join(30)
+    assert worker.exitcode == 0
 
 
 def test_closed(device):

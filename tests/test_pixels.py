@@ -105,3 +105,12 @@ def test_a_batch_in_several_passes_keeps_its_order(letterbox, device, monkeypatc
     batch = letterbox(files)
     for row, file in enumerate(files):
         assert_row(batch, row, file, TOLERANCE[device])
+
+
+@pytest.mark.parametrize("suffix", [".jp2", ".png", ".tiff"])
+def test_16_bit_colour_keeps_its_white(letterbox, suffix):
+    pixels = scene(80, 64)
+    pixels[:20] = 255
+    options = [cv2.IMWRITE_JPEG2000_COMPRESSION_X1000, 1000] if suffix == ".jp2" else []
+    file = cv2.imencode(suffix, pixels[..., ::-1].astype(np.uint16) * 257, options)[1].tobytes()
+    assert_row(letterbox([file]), 0, pixels)

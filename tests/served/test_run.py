@@ -69,7 +69,8 @@ def test_odd_names_stay_inside_the_folder_and_a_rerun_skips_its_own_output(
 
 def test_bad_files_are_listed_as_plain_text(tmp_path, triton):
     write(tmp_path / "in", {"\x1b[2J.jpg": b"", "big.jpg": jpeg(), "small.jpg": jpeg(8, 8)})
-    (tmp_path / "in" / "link.jpg").symlink_to("nowhere")
+    for name in ("link.jpg", ".hidden.jpg", "link.txt"):
+        (tmp_path / "in" / name).symlink_to("nowhere")
     url = triton.address.url("grpc")
     done = command("run", "in", "--out=out", "--url", url, "--max-bytes=2000", cwd=tmp_path)
     assert done.returncode == 1
@@ -83,6 +84,7 @@ def test_bad_files_are_listed_as_plain_text(tmp_path, triton):
     [
         (["missing.jpg"], "there is no file or folder 'missing.jpg'"),
         (["out"], "found no images in 'out'"),
+        (["a.jpg", "--device=cuda:99"], "there is no GPU 99"),
         (["a.jpg", "--dtype=int8"], "dtype must be one of"),
         (["a.jpg", "--url={url}", "--width=9"], "leave out width"),
         (["a.jpg", "--url={url}"], "grpc://127.0.0.1"),

@@ -11,6 +11,7 @@ import pytest
 from letterbox_client import Client
 from tests.served.harness import COMMAND, command, wait_for
 from tests.support import HAS_GPU, ROOT, SERVED_TOLERANCE, assert_row, jpeg
+from triton_letterbox.triton import repository
 
 ANY_PORTS = ["--http-port=0", "--grpc-port=0", "--metrics-port=0"]
 
@@ -62,6 +63,12 @@ def test_safe_flags_on_loopback_only():
         assert ("--cuda-memory-pool-byte-size=0:629145600" in server.cmdline()) == HAS_GPU
         listening = [c.laddr.ip for c in server.net_connections() if c.status == "LISTEN"]
         assert {ip.removeprefix("::ffff:") for ip in listening} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize(("device", "gpus"), [("auto", [0, 1]), ("cuda:1", [1]), ("cpu", [])])
+def test_pools_grow_only_on_the_models_gpus(tmp_path, device, gpus):
+    repository.write(tmp_path, {"device": device})
+    assert [gpu for gpu in (0, 1) if repository.largest_batch_bytes(tmp_path, gpu)] == gpus
 
 
 def test_settings_apply_to_a_stored_repository_without_changing_it(tmp_path):

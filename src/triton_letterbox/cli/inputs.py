@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -23,15 +24,16 @@ class Problem(NamedTuple):
 
 def _is_image(path: Path) -> bool:
     """By name, so that a broken image is reported, or else by content."""
-    if path.name.startswith(".") or (path.exists() and not path.is_file()):
-        return False
-    if _IMAGE_SUFFIX.fullmatch(path.suffix):
-        return True
+    named_so = _IMAGE_SUFFIX.fullmatch(path.suffix) is not None
     try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            return False
+        if named_so:
+            return True
         with path.open("rb") as file:
             return headers.sniff(file.read(headers.SIGNATURE_BYTES)) is not None
     except OSError:
-        return False
+        return named_so
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -55,13 +57,14 @@ def find(inputs: Sequence[Path], excluded: Sequence[Path]) -> tuple[list[Path], 
     """The files named, the images below the folders named, and how many files were passed over."""
     found, passed_over = [], 0
     for path in inputs:
-        if not path.exists():
+        if not os.path.lexists(path):
             raise ValueError(f"there is no file or folder {str(path)!r}")
         if not path.is_dir():
             found.append(path)
             continue
         for entry in _walk(path, {folder.resolve() for folder in excluded} - {path.resolve()}):
-            if not os.access(entry, os.R_OK) or _is_image(entry):
+            unlisted = os.path.isdir(entry)  # noqa: PTH112
+            if unlisted or (not entry.name.startswith(".") and _is_image(entry)):
                 found.append(entry)
             else:
                 passed_over += 1

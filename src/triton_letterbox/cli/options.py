@@ -31,11 +31,14 @@ def chosen_settings(options: argparse.Namespace) -> dict[str, str]:
 
 
 def for_this_machine(chosen: dict[str, str]) -> dict[str, str]:
-    """Under device=auto, keep Triton from placing the model on a GPU that we cannot use."""
-    if Settings.parse(chosen).device == "auto" and cuda.gpu_count():
+    """Keep Triton from placing the model on a GPU that we cannot use."""
+    kind, _, index = Settings.parse(chosen).device.partition(":")
+    if kind == "cuda" or (kind == "auto" and cuda.gpu_count()):
         try:
-            cuda.Gpu(0)
+            cuda.Gpu(int(index or 0))
         except SetupError as error:
+            if kind == "cuda":
+                raise
             log.warning("a GPU is present, but the CPU is used: %s", error)
             return {**chosen, "device": "cpu"}
     return chosen

@@ -22,7 +22,7 @@ from triton_letterbox.headers.header import cut_short
 from triton_letterbox.headers.ifd import ORIENTATION
 from triton_letterbox.headers.jpeg import END_MARKER
 
-# Named outright, so that no other plug-in sees the bytes and max_pixels is the only size limit.
+# Named outright, so that no other plug-in sees the bytes and Image.open's size limit is not met.
 _PILLOW_READERS: dict[str, Any] = {
     "JPEG": JpegImagePlugin.JpegImageFile,
     "WebP": WebPImagePlugin.WebPImageFile,
@@ -32,6 +32,8 @@ _PILLOW_READERS: dict[str, Any] = {
 }
 _JPEG_CUT = ("premature end", "marker 0xd9 instead of rst")
 _JPEG_DAMAGE = ("bad huffman code", "bad arithmetic code", "instead of rst", "inconsistent progr")
+_PROBE_BYTES = 4096
+_PNG_LONGEST_SIDE = 1_000_000  # libpng's limit
 _PNG_PIXEL_CHUNKS = {b"IHDR", b"PLTE", b"IDAT", b"IEND"}
 
 
@@ -40,7 +42,7 @@ def decode(data: memoryview, header: Header) -> tuple[NDArray[Any], int]:
     if header.format == "JPEG":
         return _jpeg(data, header), header.orientation
     if header.format == "PNG":
-        return _png(data), header.orientation
+        return _png(data, header), header.orientation
     # Pillow turns a TIFF upright by itself.
     return _pillow(data, header), 1 if header.format == "TIFF" else header.orientation
 
@@ -61,17 +63,33 @@ def _jpeg(data: memoryview, header: Header) -> NDArray[Any]:
         raise ImageError("corrupt", complaint)
     if not ended:  # the strict pass stopped early, so nothing shows that the data is complete
         raise cut_short("JPEG", len(data) - (data[-1] == 0), "the end marker")
-    return _pillow(data, header)  # harmless oddities, and samplings that simplejpeg lacks
+    return _odd_jpeg(data, header)
 
 
-def _png(data: memoryview) -> NDArray[Any]:
+def _odd_jpeg(data: memoryview, header: Header) -> NDArray[Any]:
+    """A JPEG with a harmless oddity, which stops the strict pass before it could see a cut.
+
+    Zeros before the end marker change the picture only if the decoder had run out of data.
+    """
+    pixels = _pillow(data, header)
+    longer = b"".join((bytes(data[:-2]).rstrip(b"\xff"), bytes(_PROBE_BYTES), END_MARKER))
+    if not np.array_equal(pixels, _pillow(memoryview(longer), header)):
+        raise cut_short("JPEG", len(data) - 2, "the last block")
+    return pixels
+
+
+def _png(data: memoryview, header: Header) -> NDArray[Any]:
     """libpng, which unlike Pillow checks the pixel chunks' checksums and counts the rows."""
+    if max(header.width, header.height) > _PNG_LONGEST_SIDE:
+        raise ImageError("unsupported", f"PNG with a side of over {_PNG_LONGEST_SIDE:,} pixels")
     kept = (data[start:end] for kind, start, end in png.chunks(data) if kind in _PNG_PIXEL_CHUNKS)
-    pixels = cv2.imdecode(
-        np.frombuffer(b"".join((png.SIGNATURE, *kept)), np.uint8), cv2.IMREAD_COLOR
-    )
+    return _opencv(memoryview(b"".join((png.SIGNATURE, *kept))), header)
+
+
+def _opencv(data: memoryview, header: Header) -> NDArray[Any]:
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
     if pixels is None:
-        raise ImageError("corrupt", "the PNG's pixel data is damaged")
+        raise ImageError("corrupt", f"the {header.format}'s pixel data does not decode")
     return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, dst=pixels)
 
 
@@ -91,6 +109,8 @@ def _pillow(data: memoryview, header: Header) -> NDArray[Any]:
             tags = image.tag_v2
             image.getexif()[ORIENTATION] = header.orientation  # or Pillow would also ask XMP
         if not image.mode.startswith("I;16"):
+            if header.deep:  # Pillow rounds the brightest samples up to 256, and so to black
+                return _opencv(data, header)
             return np.asarray(image.convert("RGB"))
         # Pillow's own conversion would clip deep grey to white.
         bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]

@@ -1,5 +1,6 @@
 """The decoder that takes every supported file, on a pool of threads."""
 
+import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -28,10 +29,17 @@ class CpuDecoder:
     name = "cpu"
 
     def __init__(self, threads: int) -> None:
-        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="letterbox-cpu")
+        self._threads = threads
+        self._start_pool()
+
+    def _start_pool(self) -> None:
+        self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="letterbox-cpu")
+        self._pid = os.getpid()
 
     @contextmanager
     def decode(self, jobs: Sequence[Job]) -> Iterator[list[Outcome]]:
+        if self._pid != os.getpid():  # forked, as in a data loader: the threads did not come along
+            self._start_pool()
         yield list(self._pool.map(_decode_one, jobs))
 
     def close(self) -> None:

@@ -34,6 +34,7 @@ class NvImageCodec:
 
     def __init__(self, gpu: Gpu, threads: int) -> None:
         self._library = library = _load_library()
+        self._runtime = gpu.cupy.cuda.runtime
         self._stream = gpu.new_stream()
         self._buffer = DeviceBuffer(gpu)
         self._targets: dict[tuple[int, int], Any] = {}
@@ -97,6 +98,11 @@ class NvImageCodec:
                 DevicePicture(at, address, header.width, header.height, header.orientation)
             )
             targets.append(self._target(address, pixels))
+            # What a damaged file leaves unwritten must not show an earlier picture. This cannot
+            # help a JPEG, which is copied here whole from the library's own buffers.
+            if header.format != "JPEG":
+                self._runtime.memsetAsync(address, 0, 3 * pixels, self._stream.ptr)
+                self._stream.synchronize()
             address += 3 * pixels
         decoded = self._decode_into(jobs, targets)
         return [

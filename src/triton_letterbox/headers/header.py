@@ -18,6 +18,7 @@ class Header(NamedTuple):
         length: how many of the file's bytes a decoder needs.
         ordinary: the file is complete and of a plain 8-bit grey or colour kind, on whose pixels
             decoders agree. The others need the rules of the CPU decoder.
+        deep: a JPEG 2000 has samples of more than 8 bits.
     """
 
     format: str
@@ -26,6 +27,7 @@ class Header(NamedTuple):
     orientation: int
     length: int
     ordinary: bool
+    deep: bool = False
 
     @property
     def upright_size(self) -> tuple[int, int]:

@@ -8,6 +8,8 @@ from triton_letterbox.headers.header import Header, check_size, cut_short
 
 _START = b"\xff\x4f\xff\x51"  # SOC, then SIZ
 _SOT, _EOC = 0xFF90, b"\xff\xd9"
+_SIZ = struct.Struct(">4sH2x8IH").unpack_from
+_SIGNED = 0x80
 _PLAIN_COMPONENT = b"\x07\x01\x01"  # 8 bits, unsigned, not subsampled
 _PLAIN_COLOUR = {1: b"\x01\0\0\0\0\0\x11", 3: b"\x01\0\0\0\0\0\x10"}  # enumerated grey and sRGB
 
@@ -26,15 +28,25 @@ def _boxes(data: memoryview, at: int, end: int) -> Iterator[tuple[bytes, int, in
         at = box_end
 
 
-def _codestream_end(data: memoryview, start: int, length: int) -> int:
+def _tiles_along(start: int, end: int, tile_start: int, tile_size: int) -> int:
+    if not tile_start <= start < tile_start + tile_size:  # nvImageCodec would divide by zero
+        raise ImageError("corrupt", "the JPEG 2000's first tile lies outside its picture")
+    return -(-(end - tile_start) // tile_size)
+
+
+def _codestream_end(data: memoryview, start: int, length: int, tiles: int) -> int:
     """Hop over the main header and the tile-parts to the end marker."""
     at = start + 2
+    seen: set[int] = set()
     while at + 2 <= length:
         if data[at : at + 2] == _EOC:
+            if len(seen) != tiles or max(seen) >= tiles:  # decoders leave a missing tile blank
+                raise ImageError("corrupt", f"the JPEG 2000 does not hold its {tiles} tiles")
             return at + 2
         marker, size = struct.unpack_from(">HH", data, at)
         if marker == _SOT:
-            (tile_bytes,) = struct.unpack_from(">I", data, at + 6)
+            tile, tile_bytes = struct.unpack_from(">HI", data, at + 4)
+            seen.add(tile)
             at = at + tile_bytes if tile_bytes else max(length - 2, at + 1)  # 0: to the end
         elif marker >> 8 == 0xFF:
             at += 2 + size
@@ -58,15 +70,23 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
             raise cut_short("JPEG 2000", length, "the codestream")
     if start + 42 > length:
         raise cut_short("JPEG 2000", length, "the end of its header")
-    marker, right, bottom, left, top, count = struct.unpack_from(">4s4x4I16xH", data, start)
-    if marker != _START:
+    marker, size, right, bottom, left, top, *tiling, count = _SIZ(data, start)
+    if marker != _START or size != 38 + 3 * count or not count:
         raise ImageError("corrupt", "the JPEG 2000 codestream does not start with SOC and SIZ")
     check_size("JPEG 2000", right - left, bottom - top, max_pixels)
-    end = _codestream_end(data, start, min(end, length))
+    tile_width, tile_height, tile_left, tile_top = tiling
+    across = _tiles_along(left, right, tile_left, tile_width)
+    down = _tiles_along(top, bottom, tile_top, tile_height)
+    end = _codestream_end(data, start, min(end, length), across * down)
+    components = bytes(data[start + 42 : start + 42 + 3 * count])  # bits - 1, and two samplings
+    if max(components[::3]) & _SIGNED:
+        raise ImageError("unsupported", "JPEG 2000 with signed samples")
+    if 0 in components[1::3] + components[2::3]:
+        raise ImageError("corrupt", "the JPEG 2000 gives a sampling step of 0")
     ordinary = (
         count in _PLAIN_COLOUR
         and left == top == 0
-        and data[start + 42 : start + 42 + 3 * count] == _PLAIN_COMPONENT * count
+        and components == _PLAIN_COMPONENT * count
         and (
             description is None
             or (
@@ -75,4 +95,5 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
             )
         )
     )
-    return Header("JPEG 2000", right - left, bottom - top, 1, end, ordinary)
+    deep = max(components[::3]) >= 8
+    return Header("JPEG 2000", right - left, bottom - top, 1, end, ordinary, deep)

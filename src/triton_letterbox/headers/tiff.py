@@ -2,44 +2,90 @@
 
 import struct
 
+import numpy as np
+from numpy.typing import NDArray
+
 from triton_letterbox.errors import ImageError
 from triton_letterbox.headers.header import Header, check_size, cut_short
 from triton_letterbox.headers.ifd import ORIENTATION, orientation_of, read_tags
 
-_WIDTH, _HEIGHT, _PHOTOMETRIC, _SAMPLES = 256, 257, 262, 277
-_PIECES = ((273, 279), (324, 325))  # offsets and byte counts, of strips and of tiles
+_WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC, _BIT_ORDER = 256, 257, 258, 259, 262, 266
+_SAMPLES, _STRIP_HEIGHT, _PLANAR, _TILE_WIDTH, _TILE_HEIGHT, _FORMAT = 277, 278, 284, 322, 323, 339
+_STRIPS, _TILES = (273, 279), (324, 325)  # offsets and byte counts
+_YCBCR, _OLD_JPEG = 6, 6  # a photometric, and a compression
 _PLAIN_COLOUR = {(1, 1), (2, 3)}  # photometric and samples: grey from black, and RGB
-# Tag, its default, and the values that an ordinary file has.
-_PLAIN_LAYOUT = {
-    258: (1, {8}),  # bits per sample
-    259: (1, {1}),  # uncompressed: nvTIFF returns damaged LZW and deflate data as a picture
-    266: (1, {1}),  # bit order
-    284: (1, {1}),  # interleaved
-    339: (1, {1}),  # unsigned
+_WANTED = {
+    *(_WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC, _BIT_ORDER, ORIENTATION, _SAMPLES),
+    *(_STRIP_HEIGHT, _PLANAR, _TILE_WIDTH, _TILE_HEIGHT, _FORMAT, *_STRIPS, *_TILES),
 }
-_WANTED = {_WIDTH, _HEIGHT, _PHOTOMETRIC, _SAMPLES, ORIENTATION, *_PLAIN_LAYOUT, *sum(_PIECES, ())}
+
+
+class _Tags(dict[int, NDArray[np.uint64]]):
+    def first(self, tag: int, default: int = 1) -> int:
+        return int(self[tag][0]) if tag in self else default
+
+
+def _check_kind(tags: _Tags) -> None:
+    """Refuse the kinds for which Pillow returns wrong pixels."""
+    if tags.first(_FORMAT) != 1:
+        raise ImageError("unsupported", "TIFF with signed or float samples")
+    if tags.first(_COMPRESSION) == 1 and tags.first(_SAMPLES) > 1:
+        if tags.first(_PHOTOMETRIC) == _YCBCR:  # in Pillow 11
+            raise ImageError("unsupported", "uncompressed TIFF in YCbCr")
+        if tags.first(_PLANAR) == 2 and tags.first(_BITS) != 8:
+            raise ImageError("unsupported", "uncompressed TIFF in planes of other than 8 bits")
+
+
+def _check_pieces(tags: _Tags, width: int, height: int, length: int) -> None:
+    """The strips or tiles must cover the picture, since decoders leave the rest as it was."""
+    tiled = _TILE_WIDTH in tags
+    offsets, counts = (tags.get(tag) for tag in (_TILES if _TILES[0] in tags else _STRIPS))
+    piece_width = tags.first(_TILE_WIDTH, width)
+    piece_height = (
+        tags.first(_TILE_HEIGHT) if tiled else min(tags.first(_STRIP_HEIGHT, height), height)
+    )
+    if offsets is None or not piece_width or not piece_height or not tags.first(_SAMPLES):
+        raise ImageError("corrupt", "the TIFF directory does not say where its pixels are")
+    planes = tags.first(_SAMPLES) if tags.first(_PLANAR) == 2 else 1
+    down = -(-height // piece_height)
+    pieces = -(-width // piece_width) * down * planes
+    is_raw = tags.first(_COMPRESSION) == 1
+    if len(offsets) < pieces or (is_raw and len(offsets) > pieces):
+        raise ImageError("corrupt", f"the TIFF has {len(offsets)} strips or tiles, not {pieces}")
+    if counts is None:
+        return
+    if len(offsets) != len(counts):
+        raise ImageError("corrupt", "the TIFF's offsets and byte counts differ in number")
+    if (offsets.astype(float) + counts).max() > length:
+        raise cut_short("TIFF", length, "the end of its pixels")
+    if is_raw:
+        rows = np.full(pieces, float(piece_height))
+        if not tiled:
+            rows[down - 1 :: down] = height - (down - 1) * piece_height
+        row_bits = piece_width * tags.first(_BITS) * tags.first(_SAMPLES) // planes
+        if (counts[:pieces] < rows * -(-row_bits // 8)).any():
+            raise ImageError("corrupt", "a strip or tile of the TIFF is shorter than its pixels")
 
 
 def read(data: memoryview, length: int, max_pixels: int) -> Header:
     try:
-        tags = read_tags(data, _WANTED)
+        tags = _Tags(read_tags(data, _WANTED))
     except (struct.error, OverflowError):
         raise cut_short("TIFF", length, "the end of its directory") from None
     if not tags:
         raise cut_short("TIFF", length, "its directory")
     if _WIDTH not in tags or _HEIGHT not in tags:
         raise ImageError("corrupt", "the TIFF directory gives no size")
-    width, height = int(tags[_WIDTH][0]), int(tags[_HEIGHT][0])
+    width, height = tags.first(_WIDTH), tags.first(_HEIGHT)
     check_size("TIFF", width, height, max_pixels)
-    for offsets, counts in _PIECES:
-        if offsets in tags and counts in tags:
-            if len(tags[offsets]) != len(tags[counts]):
-                raise ImageError("corrupt", "the TIFF's offsets and byte counts differ in number")
-            if int((tags[offsets] + tags[counts]).max()) > len(data):
-                raise cut_short("TIFF", len(data), "the end of its pixels")
-    colour = int(tags.get(_PHOTOMETRIC, [0])[0]), int(tags.get(_SAMPLES, [1])[0])
-    ordinary = colour in _PLAIN_COLOUR and all(
-        set(map(int, tags.get(tag, [default])[:3])) <= plain
-        for tag, (default, plain) in _PLAIN_LAYOUT.items()
+    _check_kind(tags)
+    if tags.first(_COMPRESSION) != _OLD_JPEG:  # which may keep its pixels elsewhere
+        _check_pieces(tags, width, height, len(data))
+    ordinary = (
+        (tags.first(_PHOTOMETRIC, 0), tags.first(_SAMPLES)) in _PLAIN_COLOUR
+        and set(map(int, tags.get(_BITS, [1])[:3])) == {8}
+        and tags.first(_COMPRESSION) == 1  # nvTIFF returns damaged LZW and deflate as a picture
+        and tags.first(_BIT_ORDER) == tags.first(_PLANAR) == 1
+        and (_TILES if _TILE_WIDTH in tags else _STRIPS)[1] in tags
     )
     return Header("TIFF", width, height, orientation_of(tags), len(data), ordinary)

@@ -121,13 +121,17 @@ def overlay(repository: Path, chosen: Mapping[str, Any], target: Path) -> None:
             link.symlink_to(entry.resolve())
 
 
-def largest_batch_bytes(repository: Path) -> int:
-    """The size of the largest full batch of `images` that any model in a repository declares."""
+def largest_batch_bytes(repository: Path, gpu: int) -> int:
+    """The size of the largest full batch of `images` that any model declares on one GPU."""
     largest = 0
     for path in repository.glob("*/config.pbtxt"):
         try:
             model = _read(path.parent)
         except SetupError:
+            continue
+        groups = model.instance_group or [model.instance_group.add()]
+        here = any(g.kind != g.KIND_CPU and (gpu in g.gpus or not g.gpus) for g in groups)
+        if not here or model.platform == "ensemble":
             continue
         for output in model.output:
             if output.name == "images":

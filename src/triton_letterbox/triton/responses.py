@@ -71,7 +71,7 @@ def respond(order: Order, rows: slice, canvases: Canvases, report: Report) -> An
     if not order.marks_errors and any(errors):
         return _failure([(index, error) for index, error in enumerate(errors) if error])
     tensors = []
-    for name in order.outputs:
+    for name in sorted(order.outputs):
         if name == "status":
             array = np.array([[STATUS[error.code] if error else 0] for error in errors], np.int32)
         elif name == "info":

@@ -62,9 +62,11 @@ def _claim(address: Address) -> Address:
 def safe_flags(models: Path) -> list[str]:
     """No pinned pool, and a CUDA pool for a few batches, past which Triton is slow but right."""
     least, most = _POOL_BYTES
-    pool = min(max(_BATCHES_IN_POOL * repository.largest_batch_bytes(models), least), most)
-    pools = [f"--cuda-memory-pool-byte-size={gpu}:{pool}" for gpu in range(cuda.gpu_count())]
-    return [hazards.SAFE_FLAG, *pools]
+    flags = [hazards.SAFE_FLAG]
+    for gpu in range(cuda.gpu_count()):
+        pool = min(max(_BATCHES_IN_POOL * repository.largest_batch_bytes(models, gpu), least), most)
+        flags.append(f"--cuda-memory-pool-byte-size={gpu}:{pool}")
+    return flags
 
 
 def _http_limit_flags(command: list[str], environment: dict[str, str]) -> list[str]:
