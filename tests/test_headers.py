@@ -82,7 +82,7 @@ def with_luma_sampling(file, factors):
     ("file", "ordinary"),
     [
         pytest.param(FILES["jpeg"], True, id="baseline"),
-        pytest.param(FILES["jpeg-progressive"], True, id="progressive"),
+        pytest.param(FILES["jpeg-progressive"], False, id="progressive"),
         pytest.param(FILES["jpeg"] + b"a video", True, id="bytes after the end"),
         pytest.param(FILES["jp2"], True, id="JPEG 2000"),
         pytest.param(FILES["tiff"], True, id="uncompressed TIFF"),

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import assert_row, half, jpeg, lossless, on_host, scene
 from triton_letterbox import Letterbox, cuda
-from triton_letterbox.decoders import routing
+from triton_letterbox.decoders import nvimgcodec, routing
 from triton_letterbox.engine import Engine
 from triton_letterbox.settings import Settings
 
@@ -42,14 +42,24 @@ def without_huffman_tables(file):
 
 def test_routes(start):
     pixels = scene(90, 70)
-    ours = [jpeg(), jpeg(progressive=True), lossless("jp2", pixels), lossless("tiff", pixels)]
-    others = [lossless("png", pixels), jpeg()[:-2]]
-    assert decoders(start(), ours + others) == ["nvimgcodec"] * 4 + ["cpu"] * 2
+    ours = [jpeg(), jpeg(subsampling=0), lossless("jp2", pixels), lossless("tiff", pixels)]
+    others = [lossless("png", pixels), jpeg()[:-2], jpeg(progressive=True)]
+    assert decoders(start(), ours + others) == ["nvimgcodec"] * 4 + ["cpu"] * 3
     assert decoders(start(decoders="cpu,nvimgcodec"), ours) == ["cpu"] * 4
 
 
 def test_what_nvimgcodec_fails_on_goes_to_the_cpu(start):
     assert decoders(start(), [without_huffman_tables(jpeg()), jpeg()]) == ["cpu", "nvimgcodec"]
+
+
+def test_a_gpu_without_jpeg_engines(start, monkeypatch):
+    monkeypatch.setattr(nvimgcodec, "_JPEG_BACKENDS", ("GPU_ONLY", "HYBRID_CPU_GPU"))
+    files = [jpeg(300 + 200 * n, 900, seed=n, subsampling=n % 3) for n in range(9)]
+    assert set(decoders(start(), files)) == {"nvimgcodec"}
+    with Letterbox(device="cuda") as letterbox:
+        batch = letterbox(files)
+    for row, file in enumerate(files):
+        assert_row(batch, row, file, 3)
 
 
 def test_without_the_cpu_decoder():

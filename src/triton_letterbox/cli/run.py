@@ -22,7 +22,7 @@ from triton_letterbox.triton.server import Address, Server, safe_flags
 
 _FILES_PER_CALL = 16
 _MODEL_WARNING = re.compile(r"^W\d{4} .*?\] \"?letterbox/\w+: (.*?)\"?$", re.M)
-_LOAD_FAILURE = re.compile(r"failed to load .*?Exception: (.*?)(?:\\n|\"?$)", re.M)
+_LOAD_FAILURE = re.compile(r"failed to load .*? version \d+: (?:\w+: )+(.*?)(?:\\n|\"?$)", re.M)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

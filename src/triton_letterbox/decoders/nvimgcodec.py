@@ -16,7 +16,10 @@ from triton_letterbox.pictures import DevicePicture
 
 # Each picture gets a whole number of cells, so that few different regions ever need wrapping.
 _CELL_PIXELS = 1 << 18
-_FAILED = Declined("corrupt", "nvImageCodec could not decode the file")
+_FAILED = Declined("unsupported", "nvImageCodec cannot decode this file: add cpu to the decoders")
+# A decoder uses only the first of these that works. They round differently, and given both, the
+# library moves a bad file's whole batch from the JPEG engines to the other.
+_JPEG_BACKENDS = ("HW_GPU_ONLY", "HYBRID_CPU_GPU")
 
 
 @functools.cache
@@ -39,33 +42,26 @@ class NvImageCodec:
         self._buffer = DeviceBuffer(gpu)
         self._targets: dict[tuple[int, int], Any] = {}
         self._params = library.DecodeParams(apply_exif_orientation=False)
-        kinds = library.BackendKind
-        self._decoder = library.Decoder(
-            device_id=gpu.index,
-            max_num_cpu_threads=threads,
-            backends=[
-                library.Backend(kind)
-                for kind in (kinds.HW_GPU_ONLY, kinds.GPU_ONLY, kinds.HYBRID_CPU_GPU)
-            ],
-            options=":fancy_upsampling=1",  # as libjpeg does; the default differs by version
-        )
-        self._prime()
+        for backend in _JPEG_BACKENDS:
+            self._decoder: Any = None  # never two alive in one slot
+            self._decoder = library.Decoder(
+                device_id=gpu.index,
+                max_num_cpu_threads=threads,
+                backends=[
+                    library.Backend(getattr(library.BackendKind, kind))
+                    for kind in (backend, "GPU_ONLY")  # the second is for JPEG 2000 and TIFF
+                ],
+                options=":fancy_upsampling=1",  # as libjpeg does; the default differs by version
+            )
+            if self._decodes_jpeg():
+                return
+        raise SetupError(f"nvImageCodec cannot decode a plain JPEG: {INSTALL_HINT}")
 
-    def _prime(self) -> None:
-        """Decode a full batch first.
-
-        The size of a decoder's first batch fixes for good how many images of a call go to the JPEG
-        engines. The rest take a path that is several times slower and gives other pixels.
-        """
-        sample = simplejpeg.encode_jpeg(np.zeros((64, 64, 3), np.uint8))
-        images = self._decoder.decode(
-            [self._library.CodeStream(sample) for _ in range(MOST_JOBS)],
-            params=self._params,
-            cuda_stream=self._stream.ptr,
-        )
+    def _decodes_jpeg(self) -> bool:
+        sample = self._library.CodeStream(simplejpeg.encode_jpeg(np.zeros((256, 256, 3), np.uint8)))
+        image = self._decoder.decode(sample, params=self._params, cuda_stream=self._stream.ptr)
         self._stream.synchronize()
-        if any(image is None for image in images):
-            raise SetupError(f"nvImageCodec cannot decode a plain JPEG: {INSTALL_HINT}")
+        return image is not None
 
     def _target(self, address: int, pixels: int) -> Any:
         """A region of our buffer as one long row, which the library reshapes to what it decodes."""
@@ -104,29 +100,38 @@ class NvImageCodec:
                 self._runtime.memsetAsync(address, 0, 3 * pixels, self._stream.ptr)
                 self._stream.synchronize()
             address += 3 * pixels
-        decoded = self._decode_into(jobs, targets)
+        decoded = self._decode_into(list(zip(jobs, targets, strict=True)))
         return [
             picture if good else _FAILED for picture, good in zip(pictures, decoded, strict=True)
         ]
 
-    def _decode_into(self, jobs: Sequence[Job], targets: list[Any]) -> list[bool]:
-        """Which of the jobs came out, at the size that their header gave."""
+    def _decode_into(self, work: list[tuple[Job, Any]]) -> list[bool]:
+        """Which jobs came out. One bad file can fail its whole call, so failures are bisected."""
+        good = self._call(work)
+        failed = [index for index, came_out in enumerate(good) if not came_out]
+        if len(failed) > 1:
+            for part in (failed[: len(failed) // 2], failed[len(failed) // 2 :]):
+                for index, came_out in zip(
+                    part, self._decode_into([work[i] for i in part]), strict=True
+                ):
+                    good[index] = came_out
+        return good
+
+    def _call(self, work: list[tuple[Job, Any]]) -> list[bool]:
         try:
             images = self._decoder.decode(
-                [self._library.CodeStream(np.frombuffer(job.data, np.uint8)) for job in jobs],
-                images=targets,
+                [self._library.CodeStream(np.frombuffer(job.data, np.uint8)) for job, _ in work],
+                images=[target for _, target in work],
                 params=self._params,
                 cuda_stream=self._stream.ptr,
             )
-        except (RuntimeError, ValueError):  # one file can fail the call, without saying which
-            if len(jobs) == 1:
-                return [False]
-            return [self._decode_into([j], [t])[0] for j, t in zip(jobs, targets, strict=True)]
+        except (RuntimeError, ValueError):
+            return [False] * len(work)
         finally:
             self._stream.synchronize()  # the JPEG engines do not follow stream order
         return [
             image is not None and image.shape == (job.header.height, job.header.width, 3)
-            for job, image in zip(jobs, images, strict=True)
+            for (job, _), image in zip(work, images, strict=True)
         ]
 
     def close(self) -> None:

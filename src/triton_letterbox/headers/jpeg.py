@@ -90,7 +90,7 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
         length, whole = _follow_scans(data, start - 4, length, process, ids)
     ordinary = (
         whole
-        and process in _HUFFMAN_DCT
+        and single_scan
         and precision == 8
         and components[1::3] in _ORDINARY_SAMPLING
         and (len(ids) == 1 or (is_ycbcr and ids != b"RGB"))
