@@ -2,14 +2,16 @@
 
 import ctypes
 import shutil
+import struct
 import subprocess
 
 import numpy as np
 import pytest
+import simplejpeg
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.support import ROOT, SIZES, noise, normalised, ultralytics, upright
+from tests.support import ROOT, SIZES, noise, normalised, opencv_decode, ultralytics, upright
 from triton_letterbox import cuda, geometry
 from triton_letterbox.pictures import DevicePicture
 from triton_letterbox.render import descriptors
@@ -18,12 +20,36 @@ from triton_letterbox.settings import Settings
 
 CANVASES = st.sampled_from([(640, 640), (640, 384), (97, 211), (1, 1)])
 ORIENTATIONS = st.integers(1, 8)
+CHROMAS = st.sampled_from([None, (1, 1), (2, 1), (2, 2), (1, 2)])
 
 
-def picture_at(address, pixels, orientation, canvas):
-    height, width = upright(pixels, orientation).shape[:2]
-    at = geometry.place(width, height, *canvas)
-    return DevicePicture(at, address, pixels.shape[1], pixels.shape[0], orientation)
+def jpeg_and_planes(width, height, across, down):
+    """A file of flat blocks, which pass through JPEG unchanged, and the planes that it holds."""
+    columns, rows = -(-width // (8 * across)), -(-height // (8 * down))
+    blocks = [noise(columns * across, rows * down), *(noise(columns, rows, n) for n in (1, 2))]
+    planes = [block[..., 0].repeat(8, 0).repeat(8, 1) for block in blocks]
+    file = bytearray(simplejpeg.encode_jpeg_yuv_planes(*planes, quality=100))
+    struct.pack_into(">HH", file, file.index(b"\xff\xc0") + 5, height, width)
+    memory = noise(width, height).reshape(3, height, width)
+    memory[0] = planes[0][:height, :width]
+    w, h = -(-width // across), -(-height // down)
+    memory[1:, :h, :w] = [plane[:h, :w] for plane in planes[1:]]
+    return bytes(file), memory
+
+
+def source(size, orientation, chroma, canvas):
+    """A decoder's output, its picture at address 0, and OpenCV's canvas for the same image."""
+    width, height = size
+    if chroma and width > 4:
+        file, memory = jpeg_and_planes(width, height, *chroma)
+        pixels = opencv_decode(file)
+    else:
+        chroma, memory = None, noise(width, height)
+        pixels = memory
+    pixels = upright(pixels, orientation)
+    at = geometry.place(pixels.shape[1], pixels.shape[0], *canvas)
+    picture = DevicePicture(at, 0, width, height, orientation, chroma)
+    return memory, picture, ultralytics(pixels, *canvas)[0]
 
 
 @pytest.fixture(scope="module")
@@ -42,33 +68,32 @@ def render_on_host(tmp_path_factory):
     return ctypes.CDLL(str(library)).render_one
 
 
-@settings(max_examples=150)
-@given(size=SIZES, orientation=ORIENTATIONS, canvas=CANVASES)
-@example(size=(1, 1), orientation=1, canvas=(640, 640))
-@example(size=(32738, 23), orientation=7, canvas=(640, 640))
-def test_on_the_host(render_on_host, size, orientation, canvas):
-    pixels = noise(*size)
-    row = descriptors.describe(picture_at(pixels.ctypes.data, pixels, orientation, canvas))
+@settings(max_examples=250)
+@given(size=SIZES, orientation=ORIENTATIONS, chroma=CHROMAS, canvas=CANVASES)
+@example(size=(1, 1), orientation=1, chroma=None, canvas=(640, 640))
+@example(size=(32738, 23), orientation=7, chroma=(2, 2), canvas=(640, 640))
+def test_on_the_host(render_on_host, size, orientation, chroma, canvas):
+    memory, picture, expected = source(size, orientation, chroma, canvas)
+    row = descriptors.describe(picture._replace(address=memory.ctypes.data))
     image, preview = np.zeros((3, *canvas[::-1]), np.uint8), np.zeros((*canvas[::-1], 3), np.uint8)
     render_on_host(row, bytes(range(256)) * 3, image.ctypes, preview.ctypes, *canvas, 0x727272)
-    expected = ultralytics(upright(pixels, orientation), *canvas)[0]
     np.testing.assert_array_equal(image, expected)
     np.testing.assert_array_equal(preview, expected.transpose(1, 2, 0))
 
 
 @pytest.mark.gpu
 @given(
-    sources=st.lists(st.tuples(SIZES, ORIENTATIONS), min_size=1, max_size=5),
+    sources=st.lists(st.tuples(SIZES, ORIENTATIONS, CHROMAS), min_size=1, max_size=5),
     canvas=CANVASES,
     dtype=st.sampled_from(["fp32", "fp16", "uint8"]),
 )
 @example(
     sources=[
-        ((1, 1), 1),
-        ((32738, 23), 1),
-        ((1280, 1280), 1),
-        ((1920, 1080), 6),
-        ((4032, 3024), 7),
+        ((1, 1), 1, None),
+        ((32738, 23), 1, (2, 1)),
+        ((1280, 1280), 1, None),
+        ((1920, 1080), 6, (2, 2)),
+        ((4032, 3024), 7, (1, 2)),
     ],
     canvas=(640, 640),
     dtype="fp32",
@@ -76,15 +101,12 @@ def test_on_the_host(render_on_host, size, orientation, canvas):
 def test_on_the_gpu(sources, canvas, dtype):
     gpu = cuda.Gpu(None)
     renderer = GpuRenderer(Settings(width=canvas[0], height=canvas[1], dtype=dtype), gpu)
-    sources = [(noise(*size), orientation) for size, orientation in sources]
-    uploaded = [gpu.cupy.asarray(pixels) for pixels, _ in sources]
-    pictures = [
-        picture_at(array.data.ptr, *source, canvas)
-        for array, source in zip(uploaded, sources, strict=True)
-    ]
+    memories, pictures, expected = zip(*(source(*s, canvas) for s in sources), strict=True)
+    uploaded = [gpu.cupy.asarray(memory) for memory in memories]
+    pictures = [p._replace(address=a.data.ptr) for p, a in zip(pictures, uploaded, strict=True)]
     canvases = renderer.allocate(len(pictures), images=True, preview=True)
     renderer.render(pictures, canvases)
-    expected = np.array([ultralytics(upright(*source), *canvas)[0] for source in sources])
+    expected = np.array(expected)
     np.testing.assert_array_equal(
         canvases.images.get(), normalised(expected, canvases.images.dtype)
     )

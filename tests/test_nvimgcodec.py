@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.support import assert_row, half, jpeg, lossless, on_host, scene
+from tests.support import assert_row, encode, half, jpeg, lossless, on_host, scene
 from triton_letterbox import Letterbox, cuda
 from triton_letterbox.decoders import nvimgcodec, routing
 from triton_letterbox.engine import Engine
@@ -52,9 +52,11 @@ def test_what_nvimgcodec_fails_on_goes_to_the_cpu(start):
     assert decoders(start(), [without_huffman_tables(jpeg()), jpeg()]) == ["cpu", "nvimgcodec"]
 
 
-def test_a_gpu_without_jpeg_engines(start, monkeypatch):
-    monkeypatch.setattr(nvimgcodec, "_JPEG_BACKENDS", ("GPU_ONLY", "HYBRID_CPU_GPU"))
-    files = [jpeg(300 + 200 * n, 900, seed=n, subsampling=n % 3) for n in range(9)]
+@pytest.mark.parametrize("first", ["HW_GPU_ONLY", "GPU_ONLY"], ids=["as it is", "without engines"])
+def test_a_batch_of_mixed_samplings(start, monkeypatch, first):
+    monkeypatch.setattr(nvimgcodec, "_JPEG_BACKENDS", (first, "HYBRID_CPU_GPU"))
+    files = [jpeg(300 + 201 * n, 900 + n, seed=n, subsampling=n % 3) for n in range(9)]
+    files.insert(4, encode(scene(333, 222)[..., 0]))
     assert set(decoders(start(), files)) == {"nvimgcodec"}
     with Letterbox(device="cuda") as letterbox:
         batch = letterbox(files)

@@ -25,7 +25,7 @@ from triton_letterbox import Letterbox, engine
 @given(
     size=SIZES,
     quality=st.integers(1, 100),
-    subsampling=st.integers(0, 2),
+    subsampling=st.integers(0, 3),
     progressive=st.booleans(),
 )
 @example(size=(1, 1), quality=90, subsampling=2, progressive=False)
@@ -36,7 +36,7 @@ def test_any_size(letterbox, device, size, quality, subsampling, progressive):
     pixels = noise(*size)
     options = {
         cv2.IMWRITE_JPEG_QUALITY: quality,
-        cv2.IMWRITE_JPEG_SAMPLING_FACTOR: (0x111111, 0x211111, 0x221111)[subsampling],
+        cv2.IMWRITE_JPEG_SAMPLING_FACTOR: (0x111111, 0x211111, 0x221111, 0x121111)[subsampling],
         cv2.IMWRITE_JPEG_PROGRESSIVE: int(progressive),
     }
     files = [

@@ -16,13 +16,18 @@ class HostPicture(NamedTuple):
 
 
 class DevicePicture(NamedTuple):
-    """Tightly packed RGB pixels in GPU memory, at the stored size and orientation."""
+    """Pixels in GPU memory, at the stored size and orientation.
+
+    Without `chroma` they are tightly packed RGB. With it they are a JPEG's Y, Cb and Cr planes,
+    each `height` rows of `width` bytes, and a subsampled plane fills only its top-left part.
+    """
 
     placement: Placement
     address: int
     width: int
     height: int
     orientation: int
+    chroma: tuple[int, int] | None = None  # pixels per chroma sample, across and down
 
 
 Picture = HostPicture | DevicePicture

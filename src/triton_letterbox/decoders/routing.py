@@ -1,8 +1,10 @@
 """Starting the decoders that the settings name, and passing each image along them."""
 
+import functools
 import logging
 import math
 import os
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -56,8 +58,9 @@ def start_decoders(settings: Settings, gpu: Gpu | None, slot_owner_pid: int) -> 
         elif gpu is not None:
             slots = DecoderSlots(slot_owner_pid, gpu.uuid)
             cap = settings.max_decoders_per_gpu
+            start = functools.partial(NvImageCodec, gpu, threads, threading.Lock())
             try:
-                capped = CappedDecoder(lambda: NvImageCodec(gpu, threads), slots, cap)
+                capped = CappedDecoder(start, slots, cap)
             except RuntimeError as error:
                 reason = str(error)
                 log.warning("nvimgcodec is left out of the decoders: %s", reason)

@@ -19,6 +19,7 @@ class Header(NamedTuple):
         ordinary: the file is complete and of a plain 8-bit grey or colour kind, on whose pixels
             decoders agree. The others need the rules of the CPU decoder.
         deep: a JPEG 2000 has samples of more than 8 bits.
+        chroma: for an ordinary colour JPEG, the pixels per chroma sample, across and down.
     """
 
     format: str
@@ -28,6 +29,7 @@ class Header(NamedTuple):
     length: int
     ordinary: bool
     deep: bool = False
+    chroma: tuple[int, int] | None = None
 
     @property
     def upright_size(self) -> tuple[int, int]:

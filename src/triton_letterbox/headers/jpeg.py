@@ -19,8 +19,14 @@ _WITH_LENGTH = {*range(0xC0, 0xD0), *range(0xDA, 0xFF)}
 _UNREAD = frozenset(_WITH_LENGTH - _FRAMES - {_SOS, _APP1, _APP14})
 # Sampling factors of grey, 4:4:4, 4:2:2, 4:2:0 and 4:4:0. NVIDIA's JPEG engines garble grey files
 # that give other factors.
-_ORDINARY_SAMPLING = {b"\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11", b"\x12\x11\x11"}
-# libjpeg does not interpolate chroma planes that are up to 2 wide, and nvJPEG does.
+_ORDINARY_SAMPLING = {
+    b"\x11": None,
+    b"\x11\x11\x11": (1, 1),
+    b"\x21\x11\x11": (2, 1),
+    b"\x22\x11\x11": (2, 2),
+    b"\x12\x11\x11": (1, 2),
+}
+# libjpeg does not interpolate chroma planes that are up to 2 wide, and our kernel does.
 _NARROWEST_ORDINARY = 5
 _ALL_COEFFICIENTS = (1 << 64) - 1
 
@@ -96,7 +102,8 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
         and (len(ids) == 1 or (is_ycbcr and ids != b"RGB"))
         and width >= _NARROWEST_ORDINARY
     )
-    return Header("JPEG", width, height, orientation or 1, length, ordinary)
+    chroma = _ORDINARY_SAMPLING[components[1::3]] if ordinary else None
+    return Header("JPEG", width, height, orientation or 1, length, ordinary, chroma=chroma)
 
 
 def _follow_scans(

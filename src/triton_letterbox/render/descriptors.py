@@ -4,33 +4,23 @@ import struct
 
 from triton_letterbox.pictures import DevicePicture
 
-_ROW = struct.Struct("<Q2q2d6i")  # `Descriptor` in letterbox.cu
+_ROW = struct.Struct("<Q2d9i4x")  # `Descriptor` in letterbox.cu
 ROW_BYTES = _ROW.size
 PADDING_ROW = bytes(ROW_BYTES)
 
-_LAST_COLUMN_FIRST = {2, 3, 7, 8}
-_LAST_ROW_FIRST = {3, 4, 6, 7}
-
 
 def describe(picture: DevicePicture) -> bytes:
-    at, origin, width, height, orientation = picture
-    step_x, step_y = 3, 3 * width
-    if orientation in _LAST_COLUMN_FIRST:
-        origin, step_x = origin + (width - 1) * step_x, -step_x
-    if orientation in _LAST_ROW_FIRST:
-        origin, step_y = origin + (height - 1) * step_y, -step_y
-    if orientation > 4:
-        step_x, step_y, width, height = step_y, step_x, height, width
-    # Two divisions, as in OpenCV: width / at.width can differ in the last bit.
-    scale_x, scale_y = 1 / (at.width / width), 1 / (at.height / height)
+    at, address, width, height, orientation, chroma = picture
+    upright_width, upright_height = (height, width) if orientation > 4 else (width, height)
     return _ROW.pack(
-        origin,
-        step_x,
-        step_y,
-        scale_x,
-        scale_y,
+        address,
+        # Two divisions, as in OpenCV: upright_width / at.width can differ in the last bit.
+        1 / (at.width / upright_width),
+        1 / (at.height / upright_height),
         width,
         height,
+        orientation,
+        *(chroma or (0, 0)),
         at.left,
         at.top,
         at.width,

@@ -1,15 +1,16 @@
 // Renders a ragged batch in one launch: one thread for each canvas pixel of each image.
 //
-// The resize gives the bytes of cv2.resize with INTER_LINEAR. ELEMENT is an unsigned type of the
-// size of the tensor's elements, whose values come from a table. The file includes nothing, so
-// NVRTC needs no CUDA headers.
+// It gives the bytes of libjpeg's colour conversion, then of cv2.resize with INTER_LINEAR. ELEMENT
+// is an unsigned type of the size of the tensor's elements, whose values come from a table. The
+// file includes nothing, so NVRTC needs no CUDA headers.
 
 // One image. Keep in step with `_ROW` in descriptors.py.
 struct Descriptor {
-  const unsigned char* origin;  // the source pixel that is top-left once upright
-  long long step_x, step_y;     // bytes to the next upright column and row: the orientation
-  double scale_x, scale_y;      // source pixels per canvas pixel
-  int source_width, source_height;  // upright
+  const unsigned char* pixels;      // laid out as DevicePicture in pictures.py says
+  double scale_x, scale_y;          // upright source pixels per canvas pixel
+  int source_width, source_height;  // as stored
+  int orientation;                  // EXIF's, 1 to 8
+  int chroma_x, chroma_y;           // pixels per chroma sample, or 0 for packed RGB
   int left, top, width, height;     // on the canvas; a failed image has no area
 };
 
@@ -19,8 +20,8 @@ struct Taps {
   int first_weight, second_weight;
 };
 
-__device__ inline int clamp_index(int index, int size) {
-  return index < 0 ? 0 : index < size ? index : size - 1;
+__device__ inline int clamp_below(int value, int limit) {
+  return value < 0 ? 0 : value < limit ? value : limit - 1;
 }
 
 // OpenCV finds the position in double precision, without fused multiply-add, and rounds it to
@@ -30,21 +31,66 @@ __device__ inline Taps find_taps(int position, double scale, int size, bool acro
   const float whole = floorf(centre);
   const int index = (int)whole;
   const float fraction = across && (index < 0 || index >= size - 1) ? 0.0f : centre - whole;
-  return {clamp_index(index, size), clamp_index(index + 1, size),
+  return {clamp_below(index, size), clamp_below(index + 1, size),
           __float2int_rn((1.0f - fraction) * 2048.0f), __float2int_rn(fraction * 2048.0f)};
 }
 
-__device__ inline void sample(const Descriptor& image, int x, int y, int rgb[3]) {
-  const Taps across = find_taps(x, image.scale_x, image.source_width, true);
-  const Taps down = find_taps(y, image.scale_y, image.source_height, false);
-  const unsigned char* upper = image.origin + down.first * image.step_y;
-  const unsigned char* lower = image.origin + down.second * image.step_y;
-  const long long left = across.first * image.step_x, right = across.second * image.step_x;
-  for (int c = 0; c < 3; c++) {
-    const int above = upper[left + c] * across.first_weight + upper[right + c] * across.second_weight;
-    const int below = lower[left + c] * across.first_weight + lower[right + c] * across.second_weight;
-    rgb[c] = ((down.first_weight * (above >> 4) >> 16) + (down.second_weight * (below >> 4) >> 16) + 2) >> 2;
+// The chroma sample that is second nearest to a pixel, along an axis with two pixels per sample.
+__device__ inline int second_nearest(int position, int size) {
+  return clamp_below(position / 2 + (position & 1 ? 1 : -1), (size + 1) / 2);
+}
+
+// libjpeg's upsampling: 3 parts of the nearest sample and 1 of the next along each halved axis,
+// with a rounding that alternates between pixels.
+__device__ inline int chroma_at(const Descriptor& image, const unsigned char* plane, int x, int y) {
+  const bool across = image.chroma_x == 2, down = image.chroma_y == 2;
+  const long long pitch = image.source_width;
+  const unsigned char* row = plane + (y >> down) * pitch;
+  const int column = x >> across;
+  if (!across && !down) return row[column];
+  const int next_column = second_nearest(x, image.source_width);
+  if (!down) return (3 * row[column] + row[next_column] + 1 + (x & 1)) >> 2;
+  const unsigned char* next_row = plane + second_nearest(y, image.source_height) * pitch;
+  const int nearest = 3 * row[column] + next_row[column];
+  if (!across) return (nearest + 1 + (y & 1)) >> 2;
+  return (3 * nearest + 3 * row[next_column] + next_row[next_column] + 8 - (x & 1)) >> 4;
+}
+
+// Adds `weight` times one pixel of the upright source to `sum`.
+__device__ inline void add_pixel(const Descriptor& image, int column, int row, int weight, int sum[3]) {
+  if (!weight) return;
+  const int turn = image.orientation;
+  int x = turn > 4 ? row : column, y = turn > 4 ? column : row;
+  if (turn == 2 || turn == 3 || turn == 7 || turn == 8) x = image.source_width - 1 - x;
+  if (turn == 3 || turn == 4 || turn == 6 || turn == 7) y = image.source_height - 1 - y;
+  const long long index = (long long)y * image.source_width + x;
+  if (!image.chroma_x) {
+    for (int c = 0; c < 3; c++) sum[c] += weight * image.pixels[3 * index + c];
+    return;
   }
+  // JFIF's conversion, in the 16-bit fixed point of libjpeg.
+  const long long plane = (long long)image.source_width * image.source_height;
+  const int luma = (image.pixels[index] << 16) + (1 << 15);
+  const int cb = chroma_at(image, image.pixels + plane, x, y) - 128;
+  const int cr = chroma_at(image, image.pixels + 2 * plane, x, y) - 128;
+  sum[0] += weight * clamp_below((luma + 91881 * cr) >> 16, 256);
+  sum[1] += weight * clamp_below((luma - 22554 * cb - 46802 * cr) >> 16, 256);
+  sum[2] += weight * clamp_below((luma + 116130 * cb) >> 16, 256);
+}
+
+__device__ inline void sample(const Descriptor& image, int x, int y, int rgb[3]) {
+  const bool turned = image.orientation > 4;
+  const Taps across = find_taps(x, image.scale_x, turned ? image.source_height : image.source_width, true);
+  const Taps down = find_taps(y, image.scale_y, turned ? image.source_width : image.source_height, false);
+  int above[3] = {}, below[3] = {};
+  add_pixel(image, across.first, down.first, across.first_weight, above);
+  add_pixel(image, across.second, down.first, across.second_weight, above);
+  if (down.second_weight) {
+    add_pixel(image, across.first, down.second, across.first_weight, below);
+    add_pixel(image, across.second, down.second, across.second_weight, below);
+  }
+  for (int c = 0; c < 3; c++)
+    rgb[c] = ((down.first_weight * (above[c] >> 4) >> 16) + (down.second_weight * (below[c] >> 4) >> 16) + 2) >> 2;
 }
 
 // `images` is [N, 3, height, width] and `preview` is [N, height, width, 3]; either may be null.
