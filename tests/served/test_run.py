@@ -10,6 +10,8 @@ from PIL import Image
 
 from tests.served.harness import command
 from tests.support import SERVED_TOLERANCE, assert_row, encode, half, jpeg, normalised, scene
+from triton_letterbox.cli import run
+from triton_letterbox.triton import repository
 
 
 def write(folder, files):
@@ -100,3 +102,12 @@ def test_a_mistake_is_one_line_and_keeps_earlier_results(tmp_path, arguments, re
     (line,) = done.stderr.splitlines()
     assert reason in line
     assert lines(tmp_path / "out") == [{}]
+
+
+def test_any_failure_to_load_is_one_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(repository, "_MODEL_PY", "raise OSError('the GPU fell off the bus')")
+    (tmp_path / "a.jpg").write_bytes(jpeg())
+    options = SimpleNamespace(inputs=[tmp_path / "a.jpg"], out=tmp_path / "out", url=None)
+    monkeypatch.setattr(run, "chosen_settings", lambda _: {"device": "cpu"})
+    with pytest.raises(RuntimeError, match=r"\ATriton did not start: the GPU fell off the bus\Z"):
+        run.main(options)
