@@ -20,7 +20,7 @@ from triton_letterbox.settings import Settings
 
 CANVASES = st.sampled_from([(640, 640), (640, 384), (97, 211), (1, 1)])
 ORIENTATIONS = st.integers(1, 8)
-CHROMAS = st.sampled_from([None, (1, 1), (2, 1), (2, 2), (1, 2)])
+CHROMAS = st.sampled_from([None, (0, 0), (1, 1), (2, 1), (2, 2), (1, 2)])
 
 
 def jpeg_and_planes(width, height, across, down):
@@ -40,7 +40,10 @@ def jpeg_and_planes(width, height, across, down):
 def source(size, orientation, chroma, canvas):
     """A decoder's output, its picture at address 0, and OpenCV's canvas for the same image."""
     width, height = size
-    if chroma and width > 4:
+    if chroma == (0, 0):
+        memory = noise(width, height)[..., 0].copy()
+        pixels = np.dstack([memory] * 3)
+    elif chroma and width > 4:
         file, memory = jpeg_and_planes(width, height, *chroma)
         pixels = opencv_decode(file)
     else:
@@ -92,6 +95,7 @@ def test_on_the_host(render_on_host, size, orientation, chroma, canvas):
         ((1, 1), 1, None),
         ((32738, 23), 1, (2, 1)),
         ((1280, 1280), 1, None),
+        ((641, 479), 8, (0, 0)),
         ((1920, 1080), 6, (2, 2)),
         ((4032, 3024), 7, (1, 2)),
     ],

@@ -75,6 +75,19 @@ def test_closed(device):
         letterbox([jpeg()])
 
 
+def test_a_program_may_end_without_closing(device):
+    script = f"""
+import sys
+from triton_letterbox import Letterbox
+file = sys.stdin.buffer.read()
+Letterbox(device={device!r})([file] * 3)
+kept = Letterbox(device={device!r})
+print(kept([file] * 3).errors)
+"""
+    result = subprocess.run([sys.executable, "-c", script], input=jpeg(), capture_output=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, b"[None, None, None]\n", b"")
+
+
 def test_auto_takes_a_gpu_if_there_is_one():
     with Letterbox() as letterbox:
         assert isinstance(letterbox([jpeg()]).images, np.ndarray) != HAS_GPU

@@ -10,6 +10,7 @@ import pytest
 from tests.support import assert_row, encode, half, jpeg, lossless, on_host, scene
 from triton_letterbox import Letterbox, cuda
 from triton_letterbox.decoders import nvimgcodec, routing
+from triton_letterbox.decoders import nvimgcodec_abi as abi
 from triton_letterbox.engine import Engine
 from triton_letterbox.settings import Settings
 
@@ -52,11 +53,16 @@ def test_what_nvimgcodec_fails_on_goes_to_the_cpu(start):
     assert decoders(start(), [without_huffman_tables(jpeg()), jpeg()]) == ["cpu", "nvimgcodec"]
 
 
-@pytest.mark.parametrize("first", ["HW_GPU_ONLY", "GPU_ONLY"], ids=["as it is", "without engines"])
+@pytest.mark.parametrize(
+    "first",
+    [abi.BACKEND_KIND_HW_GPU_ONLY, abi.BACKEND_KIND_GPU_ONLY],
+    ids=["as it is", "without engines"],
+)
 def test_a_batch_of_mixed_samplings(start, monkeypatch, first):
-    monkeypatch.setattr(nvimgcodec, "_JPEG_BACKENDS", (first, "HYBRID_CPU_GPU"))
-    files = [jpeg(300 + 201 * n, 900 + n, seed=n, subsampling=n % 3) for n in range(9)]
+    monkeypatch.setattr(nvimgcodec, "_JPEG_BACKENDS", (first, abi.BACKEND_KIND_HYBRID_CPU_GPU))
+    files = [jpeg(300 + 101 * n, 900 + n, seed=n, subsampling=n % 3) for n in range(15)]
     files.insert(4, encode(scene(333, 222)[..., 0]))
+    files.insert(9, lossless("jp2", scene(91, 70)))
     assert set(decoders(start(), files)) == {"nvimgcodec"}
     with Letterbox(device="cuda") as letterbox:
         batch = letterbox(files)
@@ -76,6 +82,19 @@ def test_pixels_do_not_depend_on_the_place_in_a_batch():
     with Letterbox(device="cuda", dtype="uint8") as letterbox:
         alone = on_host(letterbox([jpeg()]).images)
         assert (on_host(letterbox([jpeg()] * 150).images) == alone).all()
+
+
+def test_pixels_do_not_depend_on_earlier_batches():
+    files = [jpeg(70 + 97 * n, 700 - 71 * n, seed=n, subsampling=n % 3) for n in range(9)]
+    files += [encode(scene(side, 99)[..., 0]) for side in (33, 800)]
+    files += [lossless(kind, scene(91, 70)) for kind in ("jp2", "tiff")]
+    random = np.random.default_rng(0)
+    with Letterbox(device="cuda", dtype="uint8") as letterbox:
+        alone = np.concatenate([on_host(letterbox([file]).images) for file in files])
+        for size in random.integers(1, 50, 20):
+            chosen = random.integers(len(files), size=size)
+            batch = letterbox([files[index] for index in chosen])
+            assert (on_host(batch.images) == alone[chosen]).all()
 
 
 def test_no_gpu_memory_for_decoding_sends_the_images_to_the_cpu(start, monkeypatch):

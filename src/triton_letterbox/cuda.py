@@ -4,10 +4,13 @@ import ctypes
 import functools
 import importlib.util
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from triton_letterbox.errors import SetupError
+from triton_letterbox.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +32,21 @@ def gpu_count() -> int:
     if status not in (0, _NO_DEVICE):
         log.warning("the NVIDIA driver is installed but unusable (CUDA error %d)", status)
     return count.value
+
+
+def wants_gpu(settings: Settings) -> bool:
+    return settings.device_kind == "cuda" or (settings.device == "auto" and gpu_count() > 0)
+
+
+@contextmanager
+def or_else_the_cpu(settings: Settings) -> Iterator[None]:
+    """Under `device=auto`, a GPU that cannot be set up ends the block with a warning."""
+    try:
+        yield
+    except SetupError as error:
+        if settings.device != "auto":
+            raise
+        log.warning("a GPU is present, but the CPU is used: %s", error)
 
 
 def _uuid(index: int) -> str:

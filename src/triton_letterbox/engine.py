@@ -1,6 +1,5 @@
 """Bytes to header to plan to decode to render. Knows nothing of Triton."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
@@ -9,20 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_letterbox import cuda, geometry, headers
-from triton_letterbox.decoders import MOST_JOBS, Job
+from triton_letterbox.decoders import Job
 from triton_letterbox.decoders.routing import route, start_decoders
-from triton_letterbox.errors import ImageError, SetupError
+from triton_letterbox.errors import ImageError
 from triton_letterbox.pictures import Picture
 from triton_letterbox.render import Canvases, Renderer
 from triton_letterbox.render.cpu import CpuRenderer
 from triton_letterbox.render.gpu import GpuRenderer
 from triton_letterbox.settings import Settings
 
-log = logging.getLogger(__name__)
-
-# A batch with more pixels is decoded and rendered in several passes, since a GPU decoder keeps
-# the memory of its largest call. 32 photographs of 12 megapixels are one pass.
+# A batch with more pixels or images is decoded and rendered in several passes, since a GPU
+# decoder keeps the memory of its largest call. 32 photographs of 12 megapixels are one pass.
 PASS_PIXELS = 400_000_000
+PASS_IMAGES = 64
 
 
 class Report(NamedTuple):
@@ -36,25 +34,19 @@ class Report(NamedTuple):
 
 
 def _open_device(settings: Settings) -> tuple[cuda.Gpu | None, Renderer]:
-    if settings.device == "cpu" or (settings.device == "auto" and not cuda.gpu_count()):
-        return None, CpuRenderer(settings)
-    _, _, index = settings.device.partition(":")
-    try:
-        gpu = cuda.Gpu(int(index) if index else None)
-        with gpu.selected():
-            return gpu, GpuRenderer(settings, gpu)
-    except SetupError as error:
-        if settings.device != "auto":
-            raise
-        log.warning("a GPU is present, but the CPU is used: %s", error)
-        return None, CpuRenderer(settings)
+    if cuda.wants_gpu(settings):
+        with cuda.or_else_the_cpu(settings):
+            gpu = cuda.Gpu(settings.device_index)
+            with gpu.selected():
+                return gpu, GpuRenderer(settings, gpu)
+    return None, CpuRenderer(settings)
 
 
 def _passes(jobs: Sequence[Job | ImageError]) -> Iterator[range]:
     start = pixels = 0
     for index, job in enumerate(jobs):
         size = job.header.width * job.header.height if isinstance(job, Job) else 0
-        if index > start and (pixels + size > PASS_PIXELS or index - start == MOST_JOBS):
+        if index > start and (pixels + size > PASS_PIXELS or index - start == PASS_IMAGES):
             yield range(start, index)
             start, pixels = index, 0
         pixels += size

@@ -20,6 +20,7 @@ class DevicePicture(NamedTuple):
 
     Without `chroma` they are tightly packed RGB. With it they are a JPEG's Y, Cb and Cr planes,
     each `height` rows of `width` bytes, and a subsampled plane fills only its top-left part.
+    A `chroma` of (0, 0) is a grey JPEG, which has only the first plane.
     """
 
     placement: Placement

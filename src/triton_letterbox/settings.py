@@ -94,6 +94,17 @@ class Settings:
                 raise ValueError(f"unknown setting {name!r}; the settings are {', '.join(names)}")
         return cls(**values)
 
+    @property
+    def device_kind(self) -> str:
+        """auto, cpu or cuda."""
+        return self.device.partition(":")[0]
+
+    @property
+    def device_index(self) -> int | None:
+        """The N of cuda:N."""
+        index = self.device.partition(":")[2]
+        return int(index) if index else None
+
     def text(self, name: str) -> str:
         """One setting as it is written in config.pbtxt and on the command line."""
         value = getattr(self, name)

@@ -1,14 +1,10 @@
 """Settings as command-line options."""
 
 import argparse
-import logging
 from dataclasses import fields
 
 from triton_letterbox import cuda
-from triton_letterbox.errors import SetupError
 from triton_letterbox.settings import Settings
-
-log = logging.getLogger(__name__)
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -32,13 +28,10 @@ def chosen_settings(options: argparse.Namespace) -> dict[str, str]:
 
 def for_this_machine(chosen: dict[str, str]) -> dict[str, str]:
     """Keep Triton from placing the model on a GPU that we cannot use."""
-    kind, _, index = Settings.parse(chosen).device.partition(":")
-    if kind == "cuda" or (kind == "auto" and cuda.gpu_count()):
-        try:
-            cuda.Gpu(int(index or 0))
-        except SetupError as error:
-            if kind == "cuda":
-                raise
-            log.warning("a GPU is present, but the CPU is used: %s", error)
-            return {**chosen, "device": "cpu"}
-    return chosen
+    settings = Settings.parse(chosen)
+    if not cuda.wants_gpu(settings):
+        return chosen
+    with cuda.or_else_the_cpu(settings):
+        cuda.Gpu(settings.device_index or 0)
+        return chosen
+    return {**chosen, "device": "cpu"}

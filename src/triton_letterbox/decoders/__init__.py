@@ -12,8 +12,6 @@ from triton_letterbox.geometry import Placement
 from triton_letterbox.headers import Header
 from triton_letterbox.pictures import Picture
 
-MOST_JOBS = 64  # in one call of a decoder
-
 
 class Job(NamedTuple):
     data: memoryview

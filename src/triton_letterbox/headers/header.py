@@ -19,7 +19,7 @@ class Header(NamedTuple):
         ordinary: the file is complete and of a plain 8-bit grey or colour kind, on whose pixels
             decoders agree. The others need the rules of the CPU decoder.
         deep: a JPEG 2000 has samples of more than 8 bits.
-        chroma: for an ordinary colour JPEG, the pixels per chroma sample, across and down.
+        chroma: for an ordinary JPEG, the pixels per chroma sample, across and down. Grey is (0, 0).
     """
 
     format: str

@@ -20,7 +20,7 @@ _UNREAD = frozenset(_WITH_LENGTH - _FRAMES - {_SOS, _APP1, _APP14})
 # Sampling factors of grey, 4:4:4, 4:2:2, 4:2:0 and 4:4:0. NVIDIA's JPEG engines garble grey files
 # that give other factors.
 _ORDINARY_SAMPLING = {
-    b"\x11": None,
+    b"\x11": (0, 0),
     b"\x11\x11\x11": (1, 1),
     b"\x21\x11\x11": (2, 1),
     b"\x22\x11\x11": (2, 2),

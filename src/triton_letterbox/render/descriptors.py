@@ -4,7 +4,7 @@ import struct
 
 from triton_letterbox.pictures import DevicePicture
 
-_ROW = struct.Struct("<Q2d9i4x")  # `Descriptor` in letterbox.cu
+_ROW = struct.Struct("<Q2d10i")  # `Descriptor` in letterbox.cu
 ROW_BYTES = _ROW.size
 PADDING_ROW = bytes(ROW_BYTES)
 
@@ -20,6 +20,7 @@ def describe(picture: DevicePicture) -> bytes:
         width,
         height,
         orientation,
+        chroma is not None,
         *(chroma or (0, 0)),
         at.left,
         at.top,

@@ -10,7 +10,8 @@ struct Descriptor {
   double scale_x, scale_y;          // upright source pixels per canvas pixel
   int source_width, source_height;  // as stored
   int orientation;                  // EXIF's, 1 to 8
-  int chroma_x, chroma_y;           // pixels per chroma sample, or 0 for packed RGB
+  int planar;                       // 1 for a JPEG's planes, 0 for packed RGB
+  int chroma_x, chroma_y;           // pixels per chroma sample, or 0 where there is none
   int left, top, width, height;     // on the canvas; a failed image has no area
 };
 
@@ -65,7 +66,7 @@ __device__ inline void add_pixel(const Descriptor& image, int column, int row, i
   if (turn == 3 || turn == 4 || turn == 6 || turn == 7) y = image.source_height - 1 - y;
   const long long index = (long long)y * image.source_width + x;
   if (!image.chroma_x) {
-    for (int c = 0; c < 3; c++) sum[c] += weight * image.pixels[3 * index + c];
+    for (int c = 0; c < 3; c++) sum[c] += weight * image.pixels[image.planar ? index : 3 * index + c];
     return;
   }
   // JFIF's conversion, in the 16-bit fixed point of libjpeg.

@@ -56,10 +56,11 @@ class LetterboxModel:
             device = f"cuda:{args['model_instance_device_id']}"
             # For good, since going back to GPU 0 after each call would make a context there.
             cuda.Gpu(int(args["model_instance_device_id"])).selected().use()
-        if settings.device not in ("auto", device, device.partition(":")[0]):
+        placed = dataclasses.replace(settings, device=device)
+        if settings.device not in ("auto", placed.device, placed.device_kind):
             log.warning("device=%s has no effect: instance_group decides", settings.device)
         # Every instance of every model is a child of the server, so they share its decoder slots.
-        self._engine = Engine(dataclasses.replace(settings, device=device), os.getppid())
+        self._engine = Engine(placed, os.getppid())
         self._buffers = OutputBuffers(self._engine)
         on_gpu = device != "cpu" and hazards.outputs_on_gpu(settings.output_memory)
         self._copies_to_host = device != "cpu" and not on_gpu

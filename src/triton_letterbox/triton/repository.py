@@ -47,10 +47,10 @@ instance_group [ {{ count: 1 {placement} }} ]
 _ALWAYS_WRITTEN = ("preset", "width", "height", "dtype")
 
 
-def _placement(device: str) -> str:
-    kind, _, index = device.partition(":")
-    kind = {"auto": "KIND_AUTO", "cpu": "KIND_CPU", "cuda": "KIND_GPU"}[kind]
-    return f"kind: {kind}" + (f" gpus: [ {int(index)} ]" if index else "")
+def _placement(settings: Settings) -> str:
+    kind = {"auto": "KIND_AUTO", "cpu": "KIND_CPU", "cuda": "KIND_GPU"}[settings.device_kind]
+    index = settings.device_index
+    return f"kind: {kind}" + ("" if index is None else f" gpus: [ {index} ]")
 
 
 def config_text(chosen: Mapping[str, Any]) -> str:
@@ -63,7 +63,7 @@ def config_text(chosen: Mapping[str, Any]) -> str:
             for name, (data_type, dims) in config.outputs(settings).items()
             if name != "preview"
         ),
-        placement=_placement(settings.device),
+        placement=_placement(settings),
         parameters="\n".join(
             f'parameters {{ key: "{name}" value {{ string_value: "{settings.text(name)}" }} }}'
             for name in names
@@ -112,7 +112,7 @@ def overlay(repository: Path, chosen: Mapping[str, Any], target: Path) -> None:
     if "device" in chosen:
         count = max((group.count for group in model.instance_group), default=1)
         del model.instance_group[:]
-        text_format.Merge(_placement(settings.device), model.instance_group.add(count=count))
+        text_format.Merge(_placement(settings), model.instance_group.add(count=count))
     (target / MODEL_NAME).mkdir(parents=True)
     (target / MODEL_NAME / "config.pbtxt").write_text(text_format.MessageToString(model))
     for entry in [*repository.iterdir(), *(repository / MODEL_NAME).iterdir()]:
