@@ -108,6 +108,13 @@ def test_no_gpu_memory_for_decoding_sends_the_images_to_the_cpu(start, monkeypat
     assert decoders(engine, [jpeg(3000, 2000)]) == ["nvimgcodec"]
 
 
+def test_no_gpu_memory_at_the_start_is_reported_as_that(start, monkeypatch):
+    reserve = cuda.DeviceBuffer.reserve
+    monkeypatch.setattr(cuda.DeviceBuffer, "reserve", lambda b, n: reserve(b, 1 << 42))
+    with pytest.raises(RuntimeError, match="cannot allocate"):
+        start(decoders="nvimgcodec")
+
+
 def test_an_engine_without_a_slot_takes_one_that_comes_free(start):
     first, second = start(max_decoders_per_gpu=1), start(max_decoders_per_gpu=1)
     assert decoders(second, [jpeg()]) == ["cpu"]

@@ -1,8 +1,9 @@
-"""Our declarations against nvImageCodec's own header, and our calls on its CPU backend."""
+"""Our declarations against nvImageCodec's own header, and our calls into the library."""
 
 import ctypes
 import re
 import shutil
+import struct
 import subprocess
 from contextlib import nullcontext
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 from tests.support import encode, jpeg, lossless, opencv_decode, scene
-from triton_letterbox import headers
+from triton_letterbox import cuda, headers
 from triton_letterbox.decoders import nvimgcodec_abi as abi
 from triton_letterbox.decoders.nvimgcodec_calls import NativeDecoder, Task
 
@@ -24,14 +25,14 @@ def declared_facts():
     for name, value in vars(abi).items():
         if name.isupper() and isinstance(value, int):
             yield f"NVIMGCODEC_{name}", value
-    for struct in abi.Struct.__subclasses__():
-        c_type = f"nvimgcodec{struct.__name__}_t"
-        words = re.sub(r"([A-Z])", r"_\1", struct.__name__).upper()
-        yield f"NVIMGCODEC_STRUCTURE_TYPE{words}", struct.TYPE
-        yield f"sizeof({c_type})", ctypes.sizeof(struct)
-        for field, _ in abi.Struct._fields_ + struct._fields_:
-            yield f"offsetof({c_type}, {field})", getattr(struct, field).offset
-            yield f"sizeof((({c_type}*)0)->{field})", getattr(struct, field).size
+    for kind in abi.Struct.__subclasses__():
+        c_type = f"nvimgcodec{kind.__name__}_t"
+        words = re.sub(r"([A-Z])", r"_\1", kind.__name__).upper()
+        yield f"NVIMGCODEC_STRUCTURE_TYPE{words}", kind.TYPE
+        yield f"sizeof({c_type})", ctypes.sizeof(kind)
+        for field, _ in abi.Struct._fields_ + kind._fields_:
+            yield f"offsetof({c_type}, {field})", getattr(kind, field).offset
+            yield f"sizeof((({c_type}*)0)->{field})", getattr(kind, field).size
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
@@ -91,3 +92,72 @@ def test_a_file_that_the_library_reads_otherwise_is_not_decoded(decoder, file, h
     assert (rooms[1] == UNWRITTEN).all()
     np.testing.assert_array_equal(rooms[2], opencv_decode(mate))
     assert decode(decoder, [file], [header])[0] == [False]
+
+
+@pytest.mark.parametrize("function", ["decoder_destroy", "stream_destroy", "image_destroy"])
+def test_ctrl_c_while_closing_frees_nothing_twice(decoder, monkeypatch, function):
+    assert decode(decoder, [jpeg()], [peek(jpeg())])[0] == [True]
+    real, calls = getattr(abi.load(), function), []
+
+    def interrupted(handle):
+        calls.append(handle)
+        if len(calls) == 1:
+            real(handle)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(abi.load(), function, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        decoder.close()
+    decoder.close()
+    assert len(calls) == 1
+
+
+def tiled_tiff(pixels):
+    """Uncompressed RGB in tiles of 16 x 16, which overhang the right and bottom edges."""
+    height, width, _ = pixels.shape
+    padded = np.pad(pixels, [(0, -height % 16), (0, -width % 16), (0, 0)])
+    tiles = padded.reshape(len(padded) // 16, 16, -1, 16, 3).swapaxes(1, 2).reshape(-1, 768)
+    count, lists = len(tiles), 8 + tiles.size
+    pieces = np.array([8 + 768 * np.arange(count), [768] * count], "<u4")
+    values = {256: width, 257: height, 258: 8, 259: 1, 262: 2, 277: 3, 322: 16, 323: 16}
+    entries = [struct.pack("<HHII", tag, 3, 1, value) for tag, value in values.items()]
+    entries[2] = struct.pack("<HHII", 258, 3, 3, lists + pieces.nbytes)
+    entries += [struct.pack("<HHII", 324 + n, 4, count, lists + 4 * count * n) for n in (0, 1)]
+    body = tiles.tobytes() + pieces.tobytes() + struct.pack("<3H", 8, 8, 8)
+    directory = struct.pack("<H", len(entries)) + b"".join(entries) + bytes(4)
+    return b"II*\0" + struct.pack("<I", 8 + len(body)) + body + directory
+
+
+def test_a_tiled_tiff(decoder):
+    file = tiled_tiff(scene(45, 33))
+    assert peek(file).ordinary
+    np.testing.assert_array_equal(decode(decoder, [file], [peek(file)])[1][0], scene(45, 33))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "first",
+    [abi.BACKEND_KIND_HW_GPU_ONLY, abi.BACKEND_KIND_GPU_ONLY],
+    ids=["as it is", "without engines"],
+)
+@pytest.mark.parametrize("size", [(45, 33), (641, 479)])
+def test_nothing_is_written_beyond_a_picture(first, size):
+    pixels, gpu = scene(*size), cuda.Gpu(None)
+    files = [tiled_tiff(pixels), *(lossless(kind, pixels) for kind in ("tiff", "jp2", "j2k-tiled"))]
+    files += [encode(pixels[..., 0]), *(encode(pixels, subsampling=n) for n in range(3))]
+    rooms = gpu.cupy.asarray(np.full((len(files), 3, *pixels.shape), UNWRITTEN, np.uint8))
+    tasks = [
+        Task(data, headers.peek(data, 10**8, 10**8), room[1].data.ptr)
+        for data, room in zip(map(memoryview, files), rooms, strict=True)
+    ]
+    backends = [first, abi.BACKEND_KIND_HYBRID_CPU_GPU, abi.BACKEND_KIND_GPU_ONLY]
+    stream = gpu.new_stream()
+    gpu.cupy.cuda.Device().synchronize()
+    decoder = NativeDecoder(gpu.index, stream.ptr, 2, backends)
+    good = decoder.submit(tasks, nullcontext())
+    stream.synchronize()
+    decoder.close()
+    before, pictures, after = rooms.get().swapaxes(0, 1)
+    assert good == [True] * len(files)
+    assert (before == UNWRITTEN).all() and (after == UNWRITTEN).all()
+    assert (pictures[:4] == pixels).all()

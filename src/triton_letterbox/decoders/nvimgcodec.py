@@ -49,6 +49,9 @@ class NvImageCodec:
         data = memoryview(simplejpeg.encode_jpeg(np.zeros((side, side, 3), np.uint8)))
         header = headers.peek(data, side * side, len(data))
         (outcome,) = self.decode([Job(data, header, geometry.place(side, side, side, side))])
+        if isinstance(outcome, Declined) and outcome.code == "out_of_memory":
+            self.close()
+            raise SetupError(outcome.message)
         return isinstance(outcome, DevicePicture)
 
     def decode(self, jobs: Sequence[Job]) -> list[Outcome]:

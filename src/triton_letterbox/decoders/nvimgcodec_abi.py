@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import threading
 from ctypes import POINTER, c_char, c_char_p, c_float, c_int, c_size_t, c_uint8, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any, ClassVar
@@ -25,6 +26,8 @@ SAMPLE_DATA_TYPE_UINT8 = 0x0802
 SAMPLEFORMAT_P_UNCHANGED = 1
 SAMPLEFORMAT_I_RGB = 8
 SAMPLING_NONE = 0
+
+_loading = threading.Lock()
 
 
 class Struct(ctypes.Structure):
@@ -164,8 +167,13 @@ def package_folder() -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
-@functools.cache
 def load() -> Library:
+    with _loading:
+        return _load()
+
+
+@functools.cache
+def _load() -> Library:
     folder = package_folder()
     if folder is None:
         raise SetupError(f"nvImageCodec is not installed: {INSTALL_HINT}")

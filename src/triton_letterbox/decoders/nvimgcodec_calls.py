@@ -127,16 +127,18 @@ class NativeDecoder:
         return statuses[:]
 
     def _drop_wrappers(self) -> None:
-        for source in filter(None, self._sources):
-            self._library.stream_destroy(source)
-        for target in filter(None, self._targets):
-            self._library.image_destroy(target)
+        # A handle is forgotten before it is destroyed, so that Ctrl-C cannot cause a double free.
+        sources, targets = self._sources, self._targets
         self._sources = self._targets = (c_void_p * 0)()
+        for source in filter(None, sources):
+            self._library.stream_destroy(source)
+        for target in filter(None, targets):
+            self._library.image_destroy(target)
 
     def close(self) -> None:
-        if self._handle:
-            self._library.decoder_destroy(self._handle)
-            self._handle.value = None
+        handle, self._handle = self._handle, c_void_p()
+        if handle:
+            self._library.decoder_destroy(handle)
             self._drop_wrappers()
 
     __del__ = close
