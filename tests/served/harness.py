@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -68,6 +68,7 @@ def as_batch(result):
 class Triton:
     def __init__(self, address, pid, log_path):
         self.address, self._pid, self._log_path = address, pid, log_path
+        self._grpc = self._connect("grpc")
 
     @property
     def log(self):
@@ -76,9 +77,17 @@ class Triton:
     def instances(self):
         return psutil.Process(self._pid).children()
 
-    def client(self, scheme="grpc"):
+    def _connect(self, scheme):
         url = self.address.url(scheme).removeprefix(f"{scheme}://")
-        return closing(APIS[scheme].InferenceServerClient(url))
+        return APIS[scheme].InferenceServerClient(url)
+
+    def client(self, scheme="grpc"):
+        # One gRPC connection for all calls, so that no hang-up can count as a cancellation: a
+        # cancelled call can keep Triton from unloading its model.
+        return nullcontext(self._grpc) if scheme == "grpc" else closing(self._connect(scheme))
+
+    def close(self):
+        self._grpc.close()
 
     def load(self, model):
         with self.client() as client:
@@ -115,3 +124,5 @@ def serving(models, *flags, safe=True):
         except BaseException:
             print(triton.log[-6000:])
             raise
+        finally:
+            triton.close()
