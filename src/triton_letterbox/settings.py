@@ -11,6 +11,9 @@ from triton_letterbox.presets import DTYPES, PRESETS
 DECODERS = ("cuda_jpeg", "nvimgcodec", "cpu")
 MOST_DECODERS_PER_GPU = 64
 ON_ERROR = ("fail", "mark")
+MB = 1 << 20
+
+Colour = tuple[int, int, int]  # R, G and B
 
 
 def _choice(choices: Collection[str]) -> Callable[[object], str]:
@@ -33,6 +36,32 @@ def _whole(least: int, most: int | None = None) -> Callable[[object], int]:
         raise ValueError(f"a whole number from {least} " + ("up" if most is None else f"to {most}"))
 
     return parse
+
+
+def _seconds(value: object) -> float:
+    if isinstance(value, str) and re.fullmatch(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*", value):
+        value = float(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        seconds = float(value)
+        if 0.001 <= seconds <= 86400:
+            return seconds
+    raise ValueError("a number of seconds from 0.001 to 86400")
+
+
+def _colour(value: object) -> Colour | None:
+    if value is None or (isinstance(value, str) and value.strip().lower() == "none"):
+        return None
+    try:
+        if isinstance(value, str) and re.fullmatch(r"\s*#[0-9a-fA-F]{6}\s*", value):
+            parts: list[object] = list(bytes.fromhex(value.strip()[1:]))
+        elif isinstance(value, list | tuple):
+            parts = list(value)
+        else:
+            parts = list(str(value).strip().strip("()[]").split(","))
+        red, green, blue = map(_whole(0, 255), parts * 3 if len(parts) == 1 else parts)
+    except ValueError:
+        raise ValueError("none, #RRGGBB, or one grey level or R,G,B from 0 to 255") from None
+    return red, green, blue
 
 
 def _device(value: object) -> str:
@@ -61,6 +90,9 @@ class Settings:
     preset: str = _setting("ultralytics", _choice(PRESETS), "the detector's preprocessing rules")
     width: int = _setting(640, _whole(1, 16384), "width of the canvas")
     height: int = _setting(640, _whole(1, 16384), "height of the canvas")
+    background: Colour | None = _setting(
+        None, _colour, "R,G,B to lay transparent pictures over; none drops alpha"
+    )
     dtype: str = _setting("fp32", _choice(DTYPES), "fp32, fp16, or uint8 (not normalised)")
     output_memory: str = _setting(
         "auto", _choice(("auto", "gpu", "host")), "where Triton gets the tensors: auto, gpu or host"
@@ -70,7 +102,10 @@ class Settings:
     max_decoders_per_gpu: int = _setting(
         4, _whole(0, MOST_DECODERS_PER_GPU), "most nvImageCodec decoders alive on one GPU"
     )
-    decoder_threads: int = _setting(4, _whole(1), "threads of each decoder")
+    decoder_threads: int = _setting(4, _whole(1), "threads or worker processes of each decoder")
+    gpu_memory_mb: int = _setting(2048, _whole(16), "the model's memory on each GPU")
+    host_memory_mb: int = _setting(4096, _whole(16), "the model's memory for decoding on the CPU")
+    decode_timeout_s: float = _setting(30, _seconds, "time limit for one image in a worker")
     max_pixels: int = _setting(250_000_000, _whole(1), "refuse images with more pixels")
     max_bytes: int = _setting(256 << 20, _whole(1), "refuse files with more bytes")
     on_error: str = _setting(
@@ -108,4 +143,8 @@ class Settings:
     def text(self, name: str) -> str:
         """One setting as it is written in config.pbtxt and on the command line."""
         value = getattr(self, name)
-        return ",".join(value) if isinstance(value, tuple) else str(value)
+        if isinstance(value, tuple):
+            return ",".join(map(str, value))
+        if isinstance(value, float):
+            return str(value).removesuffix(".0")
+        return "none" if value is None else str(value)

@@ -1,6 +1,7 @@
 """One file to RGB pixels on the CPU, by whichever library is right for its format."""
 
 import io
+from dataclasses import replace
 from typing import Any
 
 import cv2
@@ -17,10 +18,14 @@ from PIL import (
 )
 
 from triton_letterbox.errors import ImageError
+from triton_letterbox.geometry import Placement
 from triton_letterbox.headers import Header, png
 from triton_letterbox.headers.header import cut_short
 from triton_letterbox.headers.ifd import ORIENTATION
 from triton_letterbox.headers.jpeg import END_MARKER
+from triton_letterbox.pictures import HostPicture
+from triton_letterbox.render.cpu import resize
+from triton_letterbox.settings import Colour
 
 # Named outright, so that no other plug-in sees the bytes and Image.open's size limit is not met.
 _PILLOW_READERS: dict[str, Any] = {
@@ -35,6 +40,23 @@ _JPEG_DAMAGE = ("bad huffman code", "bad arithmetic code", "instead of rst", "in
 _PROBE_BYTES = 4096
 _PNG_LONGEST_SIDE = 1_000_000  # libpng's limit
 _PNG_PIXEL_CHUNKS = {b"IHDR", b"PLTE", b"IDAT", b"IEND"}
+
+
+def picture(
+    data: memoryview, header: Header, placement: Placement, background: Colour | None
+) -> HostPicture | ImageError:
+    """The file's picture, upright and resized, or why it has none."""
+    try:
+        pixels, orientation = decode(data, header)
+        height, width = pixels.shape[:2]
+        decoded = replace(header, width=width, height=height, orientation=orientation)
+        if decoded.upright_size != header.upright_size:
+            return ImageError(
+                "corrupt", f"the {header.format} decodes to another size than it gives"
+            )
+        return resize(pixels, orientation, placement)
+    except Exception as error:  # codecs raise all kinds on damaged files
+        return as_image_error(error, header)
 
 
 def decode(data: memoryview, header: Header) -> tuple[NDArray[Any], int]:

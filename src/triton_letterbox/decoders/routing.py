@@ -57,7 +57,7 @@ def start_decoders(settings: Settings, gpu: Gpu | None, slot_owner_pid: int) -> 
     reason = "it needs a GPU"
     for name in settings.decoders:
         if name == "cpu":
-            decoders.append(CpuDecoder(threads))
+            decoders.append(CpuDecoder(threads, settings.background))
         elif gpu is not None and name == "cuda_jpeg":
             decoders.append(CudaJpeg(gpu, threads))
         elif gpu is not None:
