@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from triton_letterbox import geometry
-from triton_letterbox.engine import Report
 from triton_letterbox.render import Canvases
+from triton_letterbox.report import Report
 from triton_letterbox.triton import allocator
 from triton_letterbox.triton.model import LetterboxModel
 
@@ -28,7 +28,8 @@ class NoWork(LetterboxModel):
         self._engine.process = self._process  # type: ignore[method-assign, assignment]
 
     def _process(self, files: Sequence[memoryview], canvases: Canvases, *_: object) -> Report:
-        return Report(*self._blank, [None] * len(files), [None] * len(files))
+        count = len(files)
+        return Report(*self._blank, [None] * count, [None] * count, [None] * count)
 
 
 class NoWorkUntuned(NoWork):
@@ -39,7 +40,8 @@ class NoWorkUntuned(NoWork):
         super().initialize(args)
 
     def _process(self, files: Sequence[memoryview], canvases: Canvases, *_: object) -> Report:
-        self._buffers._gpu_tensors.clear()
+        if self._engine.gpu:
+            self._gpu_outputs._tensors.clear()
         return super()._process(files, canvases)
 
 

@@ -8,9 +8,10 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.report import Run, Table
-from triton_letterbox import Letterbox, cuda, engine, geometry, headers
-from triton_letterbox.decoders import Job
+from triton_letterbox import Letterbox, cuda, jobs
+from triton_letterbox.decoders import cuda_jpeg
 from triton_letterbox.decoders.cuda_jpeg.layout import Layout
+from triton_letterbox.settings import Settings
 from triton_letterbox.stream import Kernel, Stream
 
 _REPEATS = 15
@@ -66,7 +67,7 @@ def kernel_seconds(files: list[bytes]) -> dict[str, float]:
     runs = []
     with (
         mock.patch.object(Stream, "launch", timed_launch),
-        mock.patch.object(engine, "SHORT_PASSES", engine.SHORT_PASSES._replace(at_once=1)),
+        mock.patch.object(cuda_jpeg, "PASSES_AT_ONCE", 1),
         Letterbox(device="cuda", decoders="cuda_jpeg") as letterbox,
     ):
         for _ in range(_REPEATS):
@@ -80,9 +81,7 @@ def kernel_seconds(files: list[bytes]) -> dict[str, float]:
 
 def least_bytes(files: list[bytes]) -> dict[str, int]:
     """What each stage must read and write, if it touched its input and its output once each."""
-    anywhere = geometry.place(1, 1, 1, 1)
-    views = [memoryview(file) for file in files]
-    plan = Layout([Job(view, headers.peek(view, 1 << 32, 1 << 32), anywhere) for view in views])
+    plan = Layout(jobs.plan([memoryview(file) for file in files], Settings()).jobs)
     stream, blocks = sum(map(len, files)), sum(plan.block_counts)
     return {
         "unstuff": 2 * stream,

@@ -6,12 +6,16 @@ It shows their logic and their use of memory. Timing and true races need a GPU.
 import contextlib
 import ctypes
 import functools
+import mmap
+import os
 import re
 import shutil
 import subprocess
 import tempfile
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
+from typing import ClassVar
 from unittest import mock
 
 import numpy as np
@@ -43,17 +47,26 @@ def _build(code, flags):
         return ctypes.CDLL(library)
 
 
+_STATE = SimpleNamespace(is_on=False, error=0)
+
+
 def _launch(launcher, *arguments):
     *shape, _, _, parameters, _ = arguments
     function = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(launcher.value)
     function((ctypes.c_uint * 6)(*shape), parameters)  # holds the GIL: one kernel at a time
+    return _STATE.error
 
 
 def _copy(to, source, size, *_):
     ctypes.memmove(to, source, getattr(size, "value", size))
 
 
-_IDLE = "StreamQuery DeviceGet DevicePrimaryCtxRetain CtxPushCurrent_v2 CtxPopCurrent_v2"
+def _synchronize():
+    if _STATE.error:
+        raise RuntimeError("cudaErrorIllegalAddress")
+
+
+_IDLE = "GetErrorName StreamQuery DeviceGet DevicePrimaryCtxRetain CtxPushCurrent_v2 CtxPopCurrent_v2"
 _DRIVER = SimpleNamespace(
     cuLaunchKernel=_launch,
     cuMemcpyAsync=_copy,
@@ -67,16 +80,33 @@ class _Memory:
         self.ptr, self.size = self._array.ctypes.data, size
 
 
+class _SharedMemory:
+    """Another process can map it from `handles[ptr]`."""
+
+    handles: ClassVar = {}
+
+    def __init__(self, size):
+        if size > 1 << 40:
+            raise MemoryError
+        descriptor = os.memfd_create("emulated-gpu")
+        weakref.finalize(self, os.close, descriptor)
+        os.ftruncate(descriptor, size)
+        self._array = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+        self.ptr, self.size = self._array.ctypes.data, size
+        self.handles[self.ptr] = f"/proc/{os.getpid()}/fd/{descriptor}".encode()
+
+
 class _Array(np.ndarray):
     @property
     def data(self):
         return SimpleNamespace(ptr=self.ctypes.data)
 
-    def get(self):
-        return np.array(self)
+    def get(self, out=None):
+        _synchronize()
+        return np.array(self) if out is None else np.copyto(out, self)
 
 
-def _cupy(flags):
+def _cupy(flags, shared):
     def kernel(library, name):
         address = ctypes.cast(library[f"launch_{name}"], ctypes.c_void_p).value
         return SimpleNamespace(name=name, kernel=SimpleNamespace(ptr=address))
@@ -84,9 +114,12 @@ def _cupy(flags):
     def module(code, options):
         return SimpleNamespace(get_function=functools.partial(kernel, _build(code, flags)))
 
-    queue = SimpleNamespace(ptr=0, synchronize=lambda: None)  # all work is done at once
+    queue = SimpleNamespace(ptr=0, synchronize=_synchronize)  # all work is done at once
     runtime = SimpleNamespace(
         getDevice=lambda: 0,
+        setDevice=lambda index: None,
+        deviceSynchronize=_synchronize,
+        ipcGetMemHandle=_SharedMemory.handles.get,
         memcpyAsync=_copy,
         memcpyHostToDevice=1,
         CUDARuntimeError=MemoryError,
@@ -97,7 +130,7 @@ def _cupy(flags):
         asarray=lambda array: np.array(array).view(_Array),
         cuda=SimpleNamespace(
             runtime=runtime,
-            Memory=_Memory,
+            Memory=_SharedMemory if shared else _Memory,
             PinnedMemory=_Memory,
             Stream=lambda non_blocking: queue,
             get_current_stream=lambda: queue,
@@ -106,14 +139,44 @@ def _cupy(flags):
 
 
 @contextlib.contextmanager
-def gpu(kind, flags=("-O2",)):
-    """A context in which `device="cuda"` is the "emulated" GPU, or the "real" one."""
+def gpu(kind, flags=("-O2",), shared=False):
+    """A context in which `device="cuda"` is the "emulated" GPU, or the "real" one.
+
+    A worker can map `shared` memory, but a sanitizer cannot see its ends.
+    """
     if kind == "real":
         yield
         return
-    cupy = _cupy(flags)
+    cupy = _cupy(flags, shared)
     with (
-        mock.patch.multiple(cuda, gpu_count=lambda: 1, load_cupy=lambda: cupy, _uuid=str),
+        mock.patch.multiple(cuda, gpu_count=lambda: 1, load_cupy=lambda: cupy, uuid_of=str),
         mock.patch.object(stream, "load_driver", lambda: _DRIVER),
+        mock.patch.multiple(_STATE, is_on=True, error=0),
     ):
         yield
+
+
+def lose_the_gpu():
+    """Cause an error from which this process's CUDA context never recovers."""
+    if _STATE.is_on:
+        _STATE.error = 700
+        return
+    source = 'extern "C" __global__ void stray() { *(volatile int*)8 = 1; }'
+    cupy = cuda.load_cupy()
+    cupy.RawKernel(source, "stray")((1,), (1,), ())
+    with pytest.raises(RuntimeError, match="IllegalAddress"):
+        cupy.cuda.runtime.deviceSynchronize()
+
+
+@contextlib.contextmanager
+def all_gpu_memory_taken():
+    """Of the real GPU, so nothing else may be using it."""
+    cupy, taken = cuda.load_cupy(), []
+    for size in (1 << shift for shift in range(36, 20, -1)):
+        with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
+            while True:
+                taken.append(cupy.cuda.Memory(size))
+    try:
+        yield
+    finally:
+        taken.clear()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from triton_letterbox import cuda, headers
-from triton_letterbox.decoders import nvimgcodec_abi as abi
+from triton_letterbox.decoders.nvimgcodec import abi
 
 ROOT = Path(__file__).resolve().parent.parent
 HAS_GPU = cuda.gpu_count() > 0

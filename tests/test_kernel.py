@@ -49,7 +49,7 @@ def source(size, orientation, chroma, canvas):
     pixels = upright(pixels, orientation)
     at = geometry.place(pixels.shape[1], pixels.shape[0], *canvas)
     planes = (*chroma, width, height, width, height, False) if chroma else PACKED_RGB
-    picture = DevicePicture(at, 0, width, height, orientation, planes)
+    picture = DevicePicture(0, at, 0, width, height, orientation, planes)
     return memory, picture, ultralytics(pixels, *canvas)[0]
 
 
@@ -77,9 +77,12 @@ def test_a_ragged_batch(kind, sources, canvas, dtype):
         renderer = GpuRenderer(Settings(width=canvas[0], height=canvas[1], dtype=dtype), gpu)
         memories, pictures, expected = zip(*(source(*s, canvas) for s in sources), strict=True)
         uploaded = [gpu.cupy.asarray(memory) for memory in memories]
-        pictures = [replace(p, address=a.data.ptr) for p, a in zip(pictures, uploaded, strict=True)]
+        pictures = [replace(p, row=n, address=uploaded[n].data.ptr) for n, p in enumerate(pictures)]
         canvases = renderer.allocate(len(pictures), images=True, preview=True)
-        renderer.render(pictures, canvases)
+        lane = cuda.Lane(gpu)
+        lane.buffer.reserve(cuda.TABLE_BYTES)
+        renderer.draw(pictures[::-1], canvases, lane)
+        lane.stream.wait()
         expected = np.array(expected)
         np.testing.assert_array_equal(
             canvases.images.get(), normalised(expected, canvases.images.dtype)

@@ -7,11 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests import support
 from tests.support import PATHS, assert_row, encode, half, jpeg, lossless, on_host, scene
 from triton_letterbox import Letterbox, cuda
-from triton_letterbox.decoders import nvimgcodec, routing
-from triton_letterbox.decoders import nvimgcodec_abi as abi
+from triton_letterbox.decoders.nvimgcodec import remote
 from triton_letterbox.engine import Engine
 from triton_letterbox.settings import Settings
 
@@ -32,7 +30,7 @@ def start():
 
 
 def decoders(engine, files):
-    report = engine.process([memoryview(file) for file in files], engine.allocate(len(files)))
+    report = engine.process([memoryview(file) for file in files], engine.allocate(len(files), True))
     assert not any(report.errors)
     return report.decoders
 
@@ -63,9 +61,9 @@ def test_what_nvimgcodec_fails_on_goes_to_the_cpu(start):
     assert decoders(start(), [without_huffman_tables(jpeg()), jpeg()]) == ["cpu", "nvimgcodec"]
 
 
-@support.with_and_without_engines
-def test_a_batch_of_mixed_samplings(start, monkeypatch, first):
-    monkeypatch.setattr(nvimgcodec, "_JPEG_BACKENDS", (first, abi.BACKEND_KIND_HYBRID_CPU_GPU))
+@pytest.mark.parametrize("service", [remote.SERVICE, "tests.faulty:WithoutEngines"])
+def test_a_batch_of_mixed_samplings(start, monkeypatch, service):
+    monkeypatch.setattr(remote, "SERVICE", service)
     files = [jpeg(300 + 101 * n, 900 + n, seed=n, subsampling=n % 3) for n in range(15)]
     files.insert(4, encode(scene(333, 222)[..., 0]))
     files.insert(9, lossless("jp2", scene(91, 70)))
@@ -103,20 +101,9 @@ def test_pixels_do_not_depend_on_earlier_batches():
             assert (on_host(batch.images) == alone[chosen]).all()
 
 
-def test_no_gpu_memory_for_decoding_sends_the_images_to_the_cpu(start, monkeypatch):
-    engine = start()
-    reserve = cuda.DeviceBuffer.reserve
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            cuda.DeviceBuffer, "reserve", lambda b, n: reserve(b, n if n < 9e6 else 1 << 42)
-        )
-        assert decoders(engine, [jpeg(3000, 2000)]) == ["cpu"]
-    assert decoders(engine, [jpeg(3000, 2000)]) == ["nvimgcodec"]
-
-
 def test_no_gpu_memory_at_the_start_is_reported_as_that(start, monkeypatch):
     reserve = cuda.DeviceBuffer.reserve
-    monkeypatch.setattr(cuda.DeviceBuffer, "reserve", lambda b, n: reserve(b, 1 << 42))
+    monkeypatch.setattr(cuda.DeviceBuffer, "reserve", lambda b, n: reserve(b, n << 20 * (n > 2e7)))
     with pytest.raises(RuntimeError, match="cannot allocate"):
         start(decoders="nvimgcodec")
 
@@ -131,15 +118,12 @@ def test_an_engine_without_a_slot_takes_one_that_comes_free(start):
     assert decoders(second, [jpeg()]) == ["nvimgcodec"]
 
 
-def test_threads_share_the_capped_decoders(start, monkeypatch):
-    started = []
-    real = routing.NvImageCodec
-    monkeypatch.setattr(routing, "NvImageCodec", lambda *a: started.append(1) or real(*a))
+def test_threads_share_the_capped_decoders(start):
     engine = start(max_decoders_per_gpu=2)
     with ThreadPoolExecutor(8) as pool:
         used = list(pool.map(decoders, [engine] * 64, [[jpeg(1280, 720)] * 8] * 64))
     assert set(np.ravel(used)) == {"nvimgcodec"}
-    assert len(started) == 2
+    assert engine.workers_alive()["nvimgcodec"] == 2
 
 
 @pytest.mark.parametrize(("path", "bytes_per_pixel"), [("nvimgcodec", 3), ("cuda", 1.5)])

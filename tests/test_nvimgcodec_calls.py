@@ -6,16 +6,15 @@ import re
 import shutil
 import struct
 import subprocess
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 from tests import support
 from tests.support import encode, jpeg, lossless, opencv_decode, scene
-from triton_letterbox import cuda, headers
-from triton_letterbox.decoders import nvimgcodec_abi as abi
-from triton_letterbox.decoders.nvimgcodec_calls import NativeDecoder, Task
+from triton_letterbox import cuda
+from triton_letterbox.decoders.nvimgcodec import abi
+from triton_letterbox.decoders.nvimgcodec.calls import NativeDecoder, Task
 
 pytestmark = pytest.mark.skipif(not abi.package_folder(), reason="needs the extra cu12 or cu13")
 
@@ -60,11 +59,15 @@ def peek(file, **changes):
     return dataclasses.replace(support.peek(file), **{"chroma": None, **changes})
 
 
+def task(file, header, address):
+    return Task(memoryview(file), header.width, header.height, header.chroma, address)
+
+
 def decode(decoder, files, given_headers):
     rooms = [np.full((h.height, h.width, 3), UNWRITTEN, np.uint8) for h in given_headers]
     parts = zip(files, given_headers, rooms, strict=True)
-    tasks = [Task(memoryview(file), header, room.ctypes.data) for file, header, room in parts]
-    return decoder.submit(tasks, nullcontext()), rooms
+    tasks = [task(file, header, room.ctypes.data) for file, header, room in parts]
+    return decoder.submit(tasks), rooms
 
 
 def test_each_call_decodes_its_own_files(decoder):
@@ -94,24 +97,6 @@ def test_a_file_that_the_library_reads_otherwise_is_not_decoded(decoder, file, h
     assert (rooms[1] == UNWRITTEN).all()
     np.testing.assert_array_equal(rooms[2], opencv_decode(mate))
     assert decode(decoder, [file], [header])[0] == [False]
-
-
-@pytest.mark.parametrize("function", ["decoder_destroy", "stream_destroy", "image_destroy"])
-def test_ctrl_c_while_closing_frees_nothing_twice(decoder, monkeypatch, function):
-    assert decode(decoder, [jpeg()], [peek(jpeg())])[0] == [True]
-    real, calls = getattr(abi.load(), function), []
-
-    def interrupted(handle):
-        calls.append(handle)
-        if len(calls) == 1:
-            real(handle)
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(abi.load(), function, interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        decoder.close()
-    decoder.close()
-    assert len(calls) == 1
 
 
 def tiled_tiff(pixels):
@@ -145,14 +130,14 @@ def test_nothing_is_written_beyond_a_picture(first, size):
     files += [encode(pixels[..., 0]), *(encode(pixels, subsampling=n) for n in range(3))]
     rooms = gpu.cupy.asarray(np.full((len(files), 3, *pixels.shape), UNWRITTEN, np.uint8))
     tasks = [
-        Task(data, headers.peek(data, 10**8, 10**8), room[1].data.ptr)
-        for data, room in zip(map(memoryview, files), rooms, strict=True)
+        task(file, support.peek(file), room[1].data.ptr)
+        for file, room in zip(files, rooms, strict=True)
     ]
     backends = [first, abi.BACKEND_KIND_HYBRID_CPU_GPU, abi.BACKEND_KIND_GPU_ONLY]
     stream = gpu.cupy.cuda.Stream(non_blocking=True)
     gpu.cupy.cuda.Device().synchronize()
     decoder = NativeDecoder(gpu.index, stream.ptr, 2, backends)
-    good = decoder.submit(tasks, nullcontext())
+    good = decoder.submit(tasks)
     stream.synchronize()
     decoder.close()
     before, pictures, after = rooms.get().swapaxes(0, 1)

@@ -20,7 +20,7 @@ from tests.support import (
     scene,
     upright,
 )
-from triton_letterbox import Letterbox, engine
+from triton_letterbox import Letterbox
 
 
 @given(
@@ -99,9 +99,7 @@ def test_alpha_is_dropped(letterbox, kind):
     assert_row(letterbox([lossless(kind, rgba)]), 0, rgba[..., :3])
 
 
-def test_a_batch_in_several_passes_keeps_its_order(path, monkeypatch):
-    for name in ("SHORT_PASSES", "LONG_PASSES"):
-        monkeypatch.setattr(engine, name, getattr(engine, name)._replace(pixels=400_000))
+def test_a_batch_in_several_passes_keeps_its_order(path):
     sizes = [(500, 400), (900, 700), *[(30 + n, 20) for n in range(70)], (500, 500)]
     files = [encode(scene(*size), "PNG" if n % 9 == 4 else "JPEG") for n, size in enumerate(sizes)]
     with Letterbox(**PATHS[path]) as letterbox:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from triton_letterbox import Letterbox
-from triton_letterbox.decoders.routing import usable_cores
+from triton_letterbox.decoders.lineup import usable_cores
 from triton_letterbox.settings import Settings
 
 

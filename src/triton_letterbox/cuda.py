@@ -4,7 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,13 @@ log = logging.getLogger(__name__)
 
 INSTALL_HINT = "install triton-letterbox with the extra cu12 or cu13, to match the driver"
 NVRTC_OPTIONS = ("--std=c++17",)
-_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+TABLE_BYTES = 16384
+ALIGNMENT = 256
+_OUT_OF_MEMORY, _NO_DEVICE = 2, 100  # of CUresult
+
+
+def aligned(size: int) -> int:
+    return (size + ALIGNMENT - 1) & -ALIGNMENT
 
 
 def gpu_count() -> int:
@@ -50,7 +56,7 @@ def or_else_the_cpu(settings: Settings) -> Iterator[None]:
         log.warning("a GPU is present, but the CPU is used: %s", error)
 
 
-def _uuid(index: int) -> str:
+def uuid_of(index: int) -> str:
     driver = ctypes.CDLL(DRIVER)
     device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
     if driver.cuDeviceGet(ctypes.byref(device), index) or driver.cuDeviceGetUuid_v2(uuid, device):
@@ -88,11 +94,20 @@ class Gpu:
         except RuntimeError as error:
             raise SetupError(f"CuPy cannot use the GPU ({error}): {INSTALL_HINT}") from error
         self.index = current if index is None else index
-        self.uuid = _uuid(self.index)
+        self.uuid = uuid_of(self.index)
         self._context = Context(self.index)
 
     def selected(self) -> Context:
         return self._context
+
+    def is_lost(self) -> bool:
+        """Whether an error has ended this process's use of the GPU for good."""
+        try:
+            with self.selected():
+                self.cupy.cuda.runtime.deviceSynchronize()
+        except RuntimeError as error:
+            return getattr(error, "status", None) != _OUT_OF_MEMORY
+        return False
 
     def compile(self, source: str, threads: Mapping[str, tuple[int, ...]]) -> list[Kernel]:
         """The kernels of these names and block shapes. CuPy keeps the compiled code on disk."""
@@ -103,11 +118,6 @@ class Gpu:
             raise SetupError(f"CuPy cannot build a kernel ({error}): {INSTALL_HINT}") from error
 
 
-def with_room(size: int) -> int:
-    """How much to allocate, so that a buffer seldom regrows: that waits for the whole GPU."""
-    return size + min(size, max(size // 8, 4 << 20))
-
-
 class DeviceBuffer:
     """Working memory that is kept between batches, outside CuPy's pool so that it really frees."""
 
@@ -116,22 +126,22 @@ class DeviceBuffer:
     def __init__(self, gpu: Gpu) -> None:
         self._cuda = gpu.cupy.cuda
         self._memory: Any = None
-        self._size = self.address = 0
+        self.size = self.address = 0
 
     def reserve(self, size: int) -> int:
         """The address of at least `size` bytes, of any content. Raises MemoryError."""
-        if size > self._size:
+        if size > self.size:
             self.release()
             try:
-                self._memory = getattr(self._cuda, self._KIND)(with_room(size))
+                self._memory = getattr(self._cuda, self._KIND)(size)
             except self._cuda.runtime.CUDARuntimeError as error:
                 message = f"cannot allocate {size:,} bytes {self._PLACE}: {error}"
                 raise MemoryError(message) from error
-            self.address, self._size = self._memory.ptr, self._memory.size
+            self.address, self.size = self._memory.ptr, self._memory.size
         return self.address
 
     def release(self) -> None:
-        self._size = self.address = 0
+        self.size = self.address = 0
         self._memory = None
 
 
@@ -142,8 +152,23 @@ class PinnedBuffer(DeviceBuffer):
 
 
 class Lane:
-    """The stream of one call in progress, and a buffer for the renderer's use on it."""
+    """The stream and the memory of one pass. Its buffer opens with the renderer's table."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.stream = Stream(gpu.cupy)
-        self.buffer = DeviceBuffer(gpu)
+        self.buffer, self.staging = DeviceBuffer(gpu), PinnedBuffer(gpu)
+        self.claim = 0
+
+    def carve(self, sizes: Iterable[int]) -> list[int]:
+        """The addresses of arrays of these sizes behind the table. Raises MemoryError."""
+        address = self.buffer.reserve(self.claim) + TABLE_BYTES
+        addresses = []
+        for size in sizes:
+            addresses.append(address)
+            address += aligned(size)
+        assert address <= self.buffer.address + self.claim
+        return addresses
+
+    def release(self) -> None:
+        self.buffer.release()
+        self.staging.release()

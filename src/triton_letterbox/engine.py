@@ -1,166 +1,209 @@
 """Bytes to header to plan to decode to render. Knows nothing of Triton."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from itertools import chain
-from typing import Any, NamedTuple
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from triton_letterbox import cuda, geometry, headers
-from triton_letterbox.decoders import Job
-from triton_letterbox.decoders.routing import route, start_decoders
-from triton_letterbox.errors import ImageError
-from triton_letterbox.pictures import DevicePicture
-from triton_letterbox.render import Canvases, Renderer
+from triton_letterbox import cuda, geometry, jobs
+from triton_letterbox.decoders import Declined, Job
+from triton_letterbox.decoders.cpu import CpuDecoder
+from triton_letterbox.decoders.lineup import start_decoders
+from triton_letterbox.decoders.nvimgcodec.decoder import NvImageCodec
+from triton_letterbox.decoders.routing import Routing, timed_decode, unusual
+from triton_letterbox.errors import ImageError, SetupError
+from triton_letterbox.memory import ALONE, Share
+from triton_letterbox.memory.gpu import GpuBudget
+from triton_letterbox.memory.host import HostBudget
+from triton_letterbox.memory.split import working_bytes
+from triton_letterbox.pictures import DevicePicture, HostPicture
+from triton_letterbox.render import Canvases
 from triton_letterbox.render.cpu import CpuRenderer
 from triton_letterbox.render.gpu import GpuRenderer
-from triton_letterbox.settings import Settings
+from triton_letterbox.report import Report
+from triton_letterbox.settings import MB, Settings
+from triton_letterbox.tally import Tally
 
+log = logging.getLogger(__name__)
 
-class Passes(NamedTuple):
-    """How a large batch is divided, since a GPU decoder keeps the memory of its largest call."""
-
-    pixels: int
-    file_bytes: int
-    images: int
-    at_once: int
-
-
-# cuda_jpeg fills a GPU with 11 photographs of 12 megapixels, and one pass uploads as others run.
-SHORT_PASSES = Passes(140_000_000, 64 << 20, 64, at_once=3)
-# The JPEG engines need long calls: 32 photographs of 12 megapixels.
-LONG_PASSES = Passes(400_000_000, 1 << 30, 64, at_once=1)
-
-
-class Report(NamedTuple):
-    """Everything about a batch but its pixels, one row per image."""
-
-    shift: NDArray[np.float32]
-    scale: NDArray[np.float32]
-    source_size: NDArray[np.int32]
-    errors: list[ImageError | None]
-    decoders: list[str | None]
-
-
+T = TypeVar("T")
 Meanwhile = Callable[[Report], None]
+# Is given the rows that are finished, and a report that is right for those.
+OnDelay = Callable[[Collection[int], Report], None]
+
+_WARN_EVERY_S = 10.0
 
 
-def _open_device(settings: Settings) -> tuple[cuda.Gpu | None, Renderer]:
+def _open_gpu(settings: Settings, share: Share) -> tuple[cuda.Gpu | None, GpuRenderer | None, int]:
     if cuda.wants_gpu(settings):
         with cuda.or_else_the_cpu(settings):
             gpu = cuda.Gpu(settings.device_index)
-            with gpu.selected():
-                return gpu, GpuRenderer(settings, gpu)
-    return None, CpuRenderer(settings)
-
-
-def _joined(reports: list[Report]) -> Report:
-    shift, scale, size, errors, decoders = zip(*reports, strict=True)
-    arrays = np.concatenate(shift), np.concatenate(scale), np.concatenate(size)
-    return Report(*arrays, [*chain(*errors)], [*chain(*decoders)])
+            limit = working_bytes(settings, share)
+            try:
+                with gpu.selected():
+                    return gpu, GpuRenderer(settings, gpu), limit
+            except MemoryError as error:
+                raise SetupError(str(error)) from None
+    return None, None, 0
 
 
 class Engine:
-    """`process` is safe to call from several threads. `close` must wait for them."""
+    """`process` is safe to call from several threads. `close` must wait for them.
 
-    def __init__(self, settings: Settings, slot_owner_pid: int) -> None:
+    Attributes:
+        degraded: the GPU is lost to this process, and the CPU does all the work.
+    """
+
+    def __init__(self, settings: Settings, slot_owner_pid: int, share: Share = ALONE) -> None:
         """Engines that name the same `slot_owner_pid` share the cap on decoders."""
-        self.settings = settings
-        self.gpu, self._renderer = _open_device(settings)
-        with self._selected():
-            self._decoders = start_decoders(settings, self.gpu, slot_owner_pid)
-        self._passes = SHORT_PASSES if self._decoders[0].name == "cuda_jpeg" else LONG_PASSES
-        self._pool = ThreadPoolExecutor(self._passes.at_once, "letterbox-pass")
+        self.settings, self.tally, self.degraded = settings, Tally(), False
+        self.gpu, self._gpu_renderer, limit = _open_gpu(settings, share)
+        self._cpu_renderer = CpuRenderer(settings)
+        self.gpu_budget = GpuBudget(limit)
+        self.host_budget = HostBudget(settings.host_memory_mb * MB, slot_owner_pid, share)
+        with self.gpu.selected() if self.gpu else contextlib.nullcontext():
+            self.decoders = start_decoders(
+                settings, self.gpu, slot_owner_pid, self.gpu_budget, self.host_budget, self.tally
+            )
+        self._on_the_host = [each for each in self.decoders if isinstance(each, CpuDecoder)]
+        self._next_warning = 0.0
 
-    def _selected(self) -> AbstractContextManager[Any]:
-        return self.gpu.selected() if self.gpu else nullcontext()
-
-    def allocate(self, count: int, *, images: bool = True, preview: bool = False) -> Canvases:
-        with self._selected():
-            return self._renderer.allocate(count, images, preview)
-
-    def _plan(self, files: Sequence[memoryview]) -> tuple[list[Job | ImageError], list[slice]]:
-        """A job or an error for each file, and the rows of each pass."""
-        settings = self.settings
-        most_pixels, most_bytes, most_images, _ = self._passes
-        plans: list[Job | ImageError] = []
-        passes = []
-        start = all_pixels = all_bytes = 0
-        for row, data in enumerate(files):
+    def with_fallback(self, attempt: Callable[[bool], T]) -> T:
+        """The result of `attempt(on_gpu=True)`, or else of a second call without the GPU."""
+        if self.gpu and not self.degraded:
             try:
-                header = headers.peek(data, settings.max_pixels, settings.max_bytes)
-            except ImageError as error:
-                plans.append(ImageError(error.code, error.message))  # a traceback keeps the file
-                pixels = size = 0
-            else:
-                width, height = header.upright_size
-                pixels, size = width * height, header.length
-                placement = geometry.place(width, height, settings.width, settings.height)
-                plans.append(Job(data if size >= len(data) else data[:size], header, placement))
-            all_pixels += pixels
-            all_bytes += size
-            full = all_pixels > most_pixels or all_bytes > most_bytes or row - start == most_images
-            if full and row > start:
-                passes.append(slice(start, row))
-                start, all_pixels, all_bytes = row, pixels, size
-        return plans, [*passes, slice(start, len(plans))]
+                return attempt(True)
+            except (RuntimeError, MemoryError) as error:
+                self._examine(self.gpu, error)
+        return attempt(False)
+
+    def _examine(self, gpu: cuda.Gpu, error: Exception) -> None:
+        code = "out_of_memory" if isinstance(error, MemoryError) else "decoder_crashed"
+        self.tally.add(("fallbacks", "gpu", code))
+        if gpu.is_lost():
+            self.degraded = True
+            log.error("degraded: the GPU is lost (%s). The CPU serves until a restart.", error)
+            for decoder in self.decoders:
+                if isinstance(decoder, NvImageCodec):
+                    decoder.close()  # a sound instance can use its slots
+        elif time.monotonic() >= self._next_warning:
+            self._next_warning = time.monotonic() + _WARN_EVERY_S
+            log.warning("a batch moves to the CPU, with its outputs in host memory: %r", error)
+
+    def allocate(
+        self, count: int, on_gpu: bool, *, images: bool = True, preview: bool = False
+    ) -> Canvases:
+        if not on_gpu:
+            return self._cpu_renderer.allocate(count, images, preview)
+        assert self.gpu and self._gpu_renderer
+        with self.gpu.selected():
+            return self._gpu_renderer.allocate(count, images, preview)
 
     def process(
-        self, files: Sequence[memoryview], canvases: Canvases, meanwhile: Meanwhile | None = None
+        self,
+        files: Sequence[memoryview],
+        canvases: Canvases,
+        meanwhile: Meanwhile | None = None,
+        on_delay: OnDelay | None = None,
     ) -> Report:
         """Fill one row of `canvases` per file. Every file is decoded, even if nothing is drawn.
 
-        `meanwhile` may be given the expected report while the GPU works. If all goes as expected,
-        that very object is returned.
+        Canvases in host memory are filled without the GPU. `meanwhile` may be given the expected
+        report while the GPU works. If all goes as expected, that very object is returned.
         """
-        plans, passes = self._plan(files)
-        if len(passes) == 1:
-            return self._run_pass(plans, canvases, meanwhile)
+        start = time.perf_counter()
+        plan = jobs.plan(files, self.settings)
+        self.tally.add(("stage_seconds", "headers"), time.perf_counter() - start)
+        if not canvases.on_gpu:
+            untaken = self._no_gpu if self.gpu else unusual
+            routing = Routing(self._on_the_host, plan.errors, self.tally, untaken)
+            for job in plan.jobs:
+                routing.add(job)
+            return self._finish(routing, plan, canvases, on_delay)
+        assert self.gpu
+        with self.gpu.selected():
+            return self._process_on_gpu(plan, canvases, meanwhile, on_delay)
 
-        def run(rows: slice) -> Report:
-            return self._run_pass(plans[rows], canvases.rows(rows.start, rows.stop), None)
+    def _no_gpu(self, job: Job) -> Declined:
+        if self.degraded:
+            return Declined("decoder_crashed", "the GPU is lost, and cpu is not among the decoders")
+        return Declined("out_of_memory", "the GPU is full, and cpu is not among the decoders")
 
-        if self._passes.at_once == 1:
-            return _joined([run(rows) for rows in passes])
-        futures = [self._pool.submit(run, rows) for rows in passes]
-        try:
-            return _joined([future.result() for future in futures])
-        finally:  # nothing may write to the canvases once the caller has them back
-            wait([future for future in futures if not future.cancel()])
+    def _draw(self, canvases: Canvases, pictures: list[DevicePicture], lane: cuda.Lane) -> None:
+        if canvases.wanted:
+            assert self._gpu_renderer
+            self._gpu_renderer.draw(pictures, canvases, lane)
 
-    def _run_pass(
-        self, plans: list[Job | ImageError], canvases: Canvases, meanwhile: Meanwhile | None
+    def _process_on_gpu(
+        self,
+        plan: jobs.Plan,
+        canvases: Canvases,
+        meanwhile: Meanwhile | None,
+        on_delay: OnDelay | None,
     ) -> Report:
-        renderer, count = self._renderer, len(plans)
-        wanted = count and (canvases.images is not None or canvases.preview is not None)
-        early: tuple[list[DevicePicture], Report] | None = None
+        first, count = self.decoders[0], len(plan.errors)
+        if isinstance(first, CpuDecoder) or not 0 < sum(map(first.takes, plan.jobs)) == count:
+            routing = Routing(self.decoders, plan.errors, self.tally)
+            for job in plan.jobs:
+                routing.add(job)
+            return self._finish(routing, plan, canvases, on_delay)
 
-        def draw(name: str, pictures: list[DevicePicture], lane: cuda.Lane) -> None:
-            nonlocal early
-            assert isinstance(renderer, GpuRenderer)
-            renderer.queue(pictures, canvases, lane)
-            facts = geometry.shift_scale_size([picture.placement for picture in pictures])
-            early = pictures, Report(*facts, [None] * count, [name] * count)
-            if meanwhile:
-                meanwhile(early[1])
+        # The usual batch, which one decoder takes whole, has no time to spare for routing.
+        expected: Report | None = None
 
-        with self._selected(), ExitStack() as held:
-            names, results = route(self._decoders, plans, draw if wanted else None, held)
-            if early and results is early[0]:
-                return early[1]
-            pictures = [None if isinstance(result, ImageError) else result for result in results]
-            if wanted:
+        def draw(pictures: list[DevicePicture], lane: cuda.Lane) -> None:
+            nonlocal expected
+            self._draw(canvases, pictures, lane)
+            if len(pictures) == count and not expected:
+                expected = _report(plan, [None] * count, [first.name] * count)
+                if meanwhile:
+                    meanwhile(expected)
+
+        outcomes = timed_decode(first, plan.jobs, draw, self.tally)
+        if outcomes.count(None) == count:
+            return expected or _report(plan, plan.errors, [first.name] * count)
+        routing = Routing(self.decoders, plan.errors, self.tally)
+        for job, outcome in zip(plan.jobs, outcomes, strict=True):
+            routing.settle(0, job, outcome)
+        return self._finish(routing, plan, canvases, on_delay)
+
+    def _finish(
+        self, routing: Routing, plan: jobs.Plan, canvases: Canvases, on_delay: OnDelay | None
+    ) -> Report:
+        renderer = self._gpu_renderer if canvases.on_gpu else self._cpu_renderer
+
+        def render(pictures: dict[int, HostPicture | None]) -> None:
+            if renderer and canvases.wanted:
                 renderer.render(pictures, canvases)
-        facts = geometry.shift_scale_size([p.placement if p else None for p in pictures])
-        errors = [result if isinstance(result, ImageError) else None for result in results]
-        return Report(*facts, errors, names)
+
+        def tell() -> None:
+            if on_delay:
+                on_delay(set(routing.finished), _report(plan, routing.errors, routing.names))
+
+        routing.run(functools.partial(self._draw, canvases), render, tell)
+        return _report(plan, routing.errors, routing.names)
+
+    def workers_alive(self) -> dict[str, int]:
+        return {
+            decoder.name: decoder.alive
+            for decoder in self.decoders
+            if isinstance(decoder, CpuDecoder | NvImageCodec)
+        }
 
     def close(self) -> None:
-        self._pool.shutdown()
-        with self._selected():
-            for decoder in self._decoders:
-                decoder.close()
-            self._renderer.close()
+        for decoder in self.decoders:
+            decoder.close()
+        if self.gpu and self._gpu_renderer and not self.degraded:
+            with self.gpu.selected():
+                self.gpu_budget.release_idle()
+                self._gpu_renderer.close()
+
+
+def _report(plan: jobs.Plan, errors: list[ImageError | None], names: list[str | None]) -> Report:
+    placements: list[geometry.Placement | None] = [None] * len(errors)
+    for job in plan.jobs:
+        if not errors[job.row]:
+            placements[job.row] = job.placement
+    return Report(*geometry.shift_scale_size(placements), errors, names, plan.formats)

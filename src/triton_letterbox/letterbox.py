@@ -1,5 +1,6 @@
 """The engine as a Python callable."""
 
+import functools
 import os
 import threading
 from collections.abc import Iterable
@@ -36,12 +37,15 @@ class Letterbox:
                 raise RuntimeError("this Letterbox is closed")
             self._calls += 1
         try:
-            canvases = self._engine.allocate(len(views))
-            report = self._engine.process(views, canvases)
+            return self._engine.with_fallback(functools.partial(self._process, views))
         finally:
             with self._state:
                 self._calls -= 1
                 self._state.notify_all()
+
+    def _process(self, files: list[memoryview], on_gpu: bool) -> Batch:
+        canvases = self._engine.allocate(len(files), on_gpu)
+        report = self._engine.process(files, canvases)
         return Batch(canvases.images, report.shift, report.scale, report.source_size, report.errors)
 
     def close(self) -> None:

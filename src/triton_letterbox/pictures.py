@@ -28,12 +28,10 @@ PACKED_RGB: Planes = (0, 0, 0, 0, 0, 0, False)
 class DevicePicture:
     """Pixels in GPU memory, at the stored size and orientation."""
 
+    row: int  # of the batch
     placement: Placement
     address: int
     width: int
     height: int
     orientation: int
     planes: Planes = PACKED_RGB
-
-
-Picture = HostPicture | DevicePicture

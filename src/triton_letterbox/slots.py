@@ -14,7 +14,15 @@ from triton_letterbox.settings import MOST_DECODERS_PER_GPU
 _LOCK_WAIT_S = 2.0
 
 
-def _hold(name: str) -> socket.socket | None:
+def prefix(owner_pid: int, topic: str) -> str:
+    """The start of the names that everyone with the same owning process shares."""
+    # Containers on the host's network share socket names, and their pids repeat.
+    pid_namespace = Path("/proc/self/ns/pid").stat().st_ino
+    return f"\0triton-letterbox/{pid_namespace}/{owner_pid}/{topic}/"
+
+
+def hold(name: str) -> socket.socket | None:
+    """The name's holder, or None if it has one already."""
     holder = socket.socket(socket.AF_UNIX)
     try:
         holder.bind(name)
@@ -30,20 +38,18 @@ class DecoderSlots:
     """The slots of one GPU, among everyone who names the same owning process."""
 
     def __init__(self, owner_pid: int, gpu_uuid: str) -> None:
-        # Containers on the host's network share socket names, and their pids repeat.
-        pid_namespace = Path("/proc/self/ns/pid").stat().st_ino
-        self._prefix = f"\0triton-letterbox/{pid_namespace}/{owner_pid}/{gpu_uuid}/"
+        self._prefix = prefix(owner_pid, gpu_uuid)
 
     def take(self, cap: int) -> socket.socket | None:
         """A slot if fewer than `cap` are held. Closing it gives it back."""
         deadline = time.monotonic() + _LOCK_WAIT_S
-        while (lock := _hold(self._prefix + "lock")) is None:
+        while (lock := hold(self._prefix + "lock")) is None:
             if time.monotonic() > deadline:
                 return None
             time.sleep(0.001)
         with lock:
             # Models may have different caps, so every slot is counted, not only the first `cap`.
-            probes = [_hold(self._prefix + str(n)) for n in range(MOST_DECODERS_PER_GPU)]
+            probes = [hold(self._prefix + str(n)) for n in range(MOST_DECODERS_PER_GPU)]
             free = [probe for probe in probes if probe]
             slot = free.pop(0) if len(probes) - len(free) < cap else None
             for probe in free:

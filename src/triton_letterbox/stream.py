@@ -20,7 +20,7 @@ def load_driver() -> Any:
     return ctypes.PyDLL(DRIVER)
 
 
-def _failure(status: int) -> RuntimeError:
+def failure(status: int) -> RuntimeError:
     name = ctypes.c_char_p()
     load_driver().cuGetErrorName(status, ctypes.byref(name))
     return RuntimeError(f"CUDA error {status}: {(name.value or b'unknown').decode()}")
@@ -30,7 +30,7 @@ def is_idle(stream: Any) -> bool:
     """Whether a stream of CuPy's has finished all its work."""
     status = load_driver().cuStreamQuery(c_void_p(stream.ptr))
     if status not in (0, _NOT_READY):
-        raise _failure(status)
+        raise failure(status)
     return not status
 
 
@@ -45,11 +45,11 @@ class Context:
         if status := self._driver.cuDeviceGet(
             ctypes.byref(device), index
         ) or self._driver.cuDevicePrimaryCtxRetain(ctypes.byref(self._handle), device):
-            raise SetupError(f"cannot use GPU {index}: {_failure(status)}")
+            raise SetupError(f"cannot use GPU {index}: {failure(status)}")
 
     def __enter__(self) -> None:
         if status := self._driver.cuCtxPushCurrent_v2(self._handle):
-            raise _failure(status)
+            raise failure(status)
 
     def __exit__(self, *exception: object) -> None:
         self._driver.cuCtxPopCurrent_v2(ctypes.byref(c_void_p()))
@@ -78,7 +78,7 @@ class Stream:
         if status := self._driver.cuLaunchKernel(
             kernel.handle, *grid, *kernel.threads, 0, self._handle, parameters, None
         ):
-            raise _failure(status)
+            raise failure(status)
 
     def copy(self, target: int, source: int | bytes, size: int) -> None:
         """Between GPU and pinned memory, or from a few `bytes`, which are read at once."""
@@ -86,7 +86,7 @@ class Stream:
         if status := self._driver.cuMemcpyAsync(
             c_void_p(target), start, c_size_t(size), self._handle
         ):
-            raise _failure(status)
+            raise failure(status)
 
     def wait(self) -> None:
         """Until all is done. Other threads run meanwhile."""

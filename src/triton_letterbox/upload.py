@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_letterbox.cuda import DeviceBuffer, Gpu, PinnedBuffer
+from triton_letterbox.cuda import Gpu, Lane
 from triton_letterbox.stream import Stream
 
 # Less is not worth waking a thread for, and with more the GPU would wait to start its transfer.
@@ -39,11 +39,16 @@ def _pieces(parts: Sequence[memoryview], size: int) -> Iterator[list[memoryview]
     yield piece
 
 
-def _copy(piece: Sequence[memoryview], staging: int, target: int, stream: Stream) -> None:
-    size = sum(map(len, piece))
+def join_into(target: memoryview, parts: Sequence[memoryview]) -> None:
+    """Fill `target`, which is as long as all the parts together."""
     # OpenCV lets go of the GIL once for all the files. Doing so for each would cost more than the
     # copies, whenever another thread is running Python.
-    cv2.hconcat(_rows(piece), *_rows([_memory_view(staging, size, _WRITABLE)]))
+    cv2.hconcat(_rows(parts), *_rows([target]))
+
+
+def _copy(piece: Sequence[memoryview], staging: int, target: int, stream: Stream) -> None:
+    size = sum(map(len, piece))
+    join_into(_memory_view(staging, size, _WRITABLE), piece)
     stream.copy(target, staging, size)
 
 
@@ -54,26 +59,24 @@ class Uploader:
         self._gpu, self._threads = gpu, threads
         self._helpers = ThreadPoolExecutor(threads, "letterbox-upload")
 
-    def send(
-        self, parts: Sequence[memoryview], via: PinnedBuffer, to: DeviceBuffer, stream: Stream
-    ) -> None:
-        """Queue a copy of `parts`, end to end, to the start of a buffer that has room for them.
+    def send(self, parts: Sequence[memoryview], lane: Lane, to: int) -> None:
+        """Queue a copy of `parts`, end to end, through a lane's staging buffer into its other one.
 
-        If this is interrupted, helpers may still be writing, and the buffers must not be reused.
+        If this is interrupted, helpers may still be writing, and the lane must not be reused.
         """
         least, most = _PIECE_BYTES
         total = sum(map(len, parts))
         count = max(min(total // least, self._threads), -(-total // most))
         if count == 1:
-            _copy(parts, via.address, to.address, stream)
+            _copy(parts, lane.staging.address, to, lane.stream)
             return
         size = -(-total // count)
         pieces = iter([(n * size, piece) for n, piece in enumerate(_pieces(parts, size))])
 
-        def copy() -> None:  # holds the buffers, and so keeps their memory
+        def copy() -> None:  # holds the lane, and so keeps its memory
             with self._gpu.selected():
                 for offset, piece in pieces:
-                    _copy(piece, via.address + offset, to.address + offset, stream)
+                    _copy(piece, lane.staging.address + offset, to + offset, lane.stream)
 
         helping = [self._helpers.submit(copy) for _ in range(min(count, self._threads) - 1)]
         copy()

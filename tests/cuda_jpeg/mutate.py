@@ -13,8 +13,14 @@ SANITIZED = ("-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover
 SETTINGS = {"decoders": "cuda_jpeg", "width": 64, "height": 64, "max_pixels": 4_000_000}
 
 
+def carve_apart(lane, sizes):
+    """Each array in a new buffer without spare room, so that a sanitizer sees any step outside."""
+    lane.buffer.reserve(cuda.TABLE_BYTES)
+    lane.arrays = [lane.buffer._cuda.Memory(size) for size in sizes]
+    return [array.ptr for array in lane.arrays]
+
+
 def decode(files):
-    """In new buffers without spare room, so that a sanitizer sees any step outside them."""
     with Letterbox(device="cuda", dtype="uint8", **SETTINGS) as letterbox:
         return letterbox(files)
 
@@ -23,7 +29,7 @@ def main(kind, count, seed=0):
     outcomes = collections.Counter()
     # Too flat to fall into step, so that recovery runs too.
     mates = [jpeg(50, 60), encoded(drawn("black", 2000, 2000), "444", optimise=True)]
-    with emulation.gpu(kind, SANITIZED), mock.patch.object(cuda, "with_room", int):
+    with emulation.gpu(kind, SANITIZED), mock.patch.object(cuda.Lane, "carve", carve_apart):
         unharmed = on_host(decode(mates).images)
         for index, file in enumerate(mutations(count, seed)):
             batch = decode([file])

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from tests.cuda_jpeg.files import END, END_OF_BLOCK, bits, from_bits
-from tests.support import assert_failed_row, assert_row, encode, half, jpeg, on_host, scene
+from tests.support import assert_failed_row, assert_row, encode, half, jpeg, scene
 from triton_letterbox import Letterbox, cuda, engine, upload
-from triton_letterbox.decoders.capped import CappedDecoder
+from triton_letterbox.decoders import cuda_jpeg
+from triton_letterbox.decoders.nvimgcodec.decoder import NvImageCodec
+from triton_letterbox.decoders.passes import Room
 from triton_letterbox.settings import Settings
 from triton_letterbox.stream import Stream
 
@@ -21,14 +23,14 @@ def decoders(files, **outputs):
     ours = engine.Engine(Settings(**SMALL), os.getpid())
     try:
         views = [memoryview(file) for file in files]
-        return ours.process(views, ours.allocate(len(files), **outputs)).decoders
+        return ours.process(views, ours.allocate(len(files), True, **outputs)).decoders
     finally:
         ours.close()
 
 
 @pytest.fixture
 def no_nvimgcodec(monkeypatch):
-    monkeypatch.setattr(CappedDecoder, "_borrow", lambda _: pytest.fail("it must not be asked"))
+    monkeypatch.setattr(NvImageCodec, "decode", lambda *_: pytest.fail("it must not be asked"))
 
 
 @pytest.mark.parametrize("images", [True, False])
@@ -38,9 +40,9 @@ def test_what_it_declines_or_rejects_never_reaches_nvimgcodec(gpu, no_nvimgcodec
     assert decoders(files, images=images) == ["cuda_jpeg"] * 2 + ["cpu"] * 3 + [None]
 
 
-@pytest.mark.parametrize("pixels", [10**8, 60_000], ids=["one pass", "many passes"])
-def test_a_mixed_batch_keeps_its_order(gpu, no_nvimgcodec, monkeypatch, pixels):
-    monkeypatch.setattr(engine, "SHORT_PASSES", engine.SHORT_PASSES._replace(pixels=pixels))
+@pytest.mark.parametrize("room", [10**8, 300_000], ids=["one pass", "many passes"])
+def test_a_mixed_batch_keeps_its_order(gpu, no_nvimgcodec, monkeypatch, room):
+    monkeypatch.setattr(cuda_jpeg, "_FULL_PASS", Room(room, room))
     files = [jpeg(30 + 3 * n, 200 - n, seed=n, subsampling=n % 3) for n in range(70)]
     files[3], files[20], files[21] = (
         OVERFLOWING,
@@ -62,9 +64,7 @@ def test_the_launches_do_not_depend_on_the_number_of_images(gpu, monkeypatch):
     monkeypatch.setattr(Stream, "launch", lambda *a: launched.append(a[1].name) or launch(*a))
     decoders([jpeg()])
     for_one = launched.copy()
-    decoders(
-        [jpeg(20 + n, 30, subsampling=n % 3) for n in range(30)] + [encode(scene(9, 9), "PNG")]
-    )
+    decoders([jpeg(20 + n, 30, subsampling=n % 3) for n in range(30)])
     assert launched == for_one * 2
     assert for_one.count("letterbox") == 1
 
@@ -84,9 +84,9 @@ def test_after_ctrl_c_no_memory_is_reused_that_may_be_in_use(gpu, monkeypatch):
     targets = []
     send = upload.Uploader.send
 
-    def interrupted_once(uploader, parts, via, to, stream):
-        targets.append(to)
-        send(uploader, parts, via, to, stream)
+    def interrupted_once(uploader, parts, lane, to):
+        targets.append(lane)
+        send(uploader, parts, lane, to)
         if len(targets) == 2:
             raise KeyboardInterrupt
 
@@ -103,20 +103,9 @@ def test_the_expected_report_is_returned_only_if_it_came_true(gpu):
     ours = engine.Engine(Settings(**SMALL), os.getpid())
     for file, holds in ((jpeg(), True), (half(jpeg()) + END, False), (OVERFLOWING, False)):
         expected = []
-        report = ours.process([memoryview(file)], ours.allocate(1), expected.append)
+        report = ours.process([memoryview(file)], ours.allocate(1, True), expected.append)
         assert [each is report for each in expected] == [holds]
     ours.close()
-
-
-def test_with_no_memory_the_cpu_decodes_and_the_next_batch_is_back(gpu, no_nvimgcodec, monkeypatch):
-    file = jpeg(1000, 800)
-    with Letterbox(**SMALL) as letterbox, Letterbox(**SMALL, decoders="cuda_jpeg") as alone:
-        with monkeypatch.context() as patch:
-            patch.setattr(cuda, "with_room", lambda size: size if size < 10**6 else 1 << 50)
-            by_the_cpu = letterbox([file])
-            assert_failed_row(alone([file]), 0, "out_of_memory")
-        assert_row(by_the_cpu, 0, file)
-        np.testing.assert_array_equal(on_host(alone([file]).images), on_host(by_the_cpu.images))
 
 
 @pytest.mark.gpu

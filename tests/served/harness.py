@@ -1,6 +1,7 @@
 """A real Triton for the tests, and tritonclient's own calls to it."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import numpy as np
 import psutil
 import tritonclient.grpc
 import tritonclient.http
+import urllib3
 
 from triton_letterbox import ImageError
 from triton_letterbox.triton import repository
@@ -67,8 +69,9 @@ def as_batch(result):
 
 
 class Triton:
-    def __init__(self, address, pid, log_path):
-        self.address, self._pid, self._log_path = address, pid, log_path
+    def __init__(self, server, log_path):
+        self.address, self.pid, self._log_path = server.address, server.process.pid, log_path
+        self.reap = server.process.wait
         self._grpc = self._connect("grpc")
 
     @property
@@ -76,7 +79,15 @@ class Triton:
         return self._log_path.read_text(errors="replace")
 
     def instances(self):
-        return psutil.Process(self._pid).children()
+        return psutil.Process(self.pid).children()
+
+    def metric(self, name, **labels):
+        """The sum of the model's series that have this name and these labels."""
+        with urllib3.HTTPConnectionPool(self.address.host, self.address.metrics_port) as http:
+            text = http.request("GET", "/metrics").data.decode()
+        wanted = [f'{label}="{value}"' for label, value in labels.items()]
+        series = re.findall(rf"^letterbox_{name}{{(.*)}} (\S+)$", text, re.M)
+        return sum(float(value) for has, value in series if set(wanted) <= set(has.split(",")))
 
     def _connect(self, scheme):
         url = self.address.url(scheme).removeprefix(f"{scheme}://")
@@ -118,7 +129,7 @@ def serving(models, *flags, safe=True):
     log_path = models.with_suffix(".log")
     flags = [*(safe_flags(models) if safe else []), *flags]
     with log_path.open("wb") as log, Server(models, Address(), flags, log) as server:
-        triton = Triton(server.address, server.process.pid, log_path)
+        triton = Triton(server, log_path)
         try:
             assert server.wait_until_ready()
             yield triton

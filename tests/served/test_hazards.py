@@ -52,8 +52,8 @@ ensemble_scheduling {
 """
 
 
-def add_ensemble(models, **settings):
-    add_model(models, instances=2, **settings)
+def add_ensemble(models, instances=2, **settings):
+    add_model(models, instances=instances, **settings)
     for name, config in {"echo": ECHO, "ensemble": ENSEMBLE}.items():
         (models / name / "1").mkdir(parents=True)
         (models / name / "config.pbtxt").write_text(config)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from tests import faulty
 from tests.served.harness import EXPLICIT_LOADING, add_model, serving, wait_for
 from tests.support import TOLERANCE, assert_row, jpeg
 
@@ -37,19 +38,20 @@ def test_unloading_leaves_no_process_and_no_shared_memory(models):
             triton.load("letterbox")
             assert_row(triton.infer([jpeg()]), 0, jpeg())
             (instance,) = triton.instances()
-            paths = [Path(mapping.path) for mapping in instance.memory_maps()]
-            regions = [path for path in paths if path.parent == Path("/dev/shm") and path.exists()]
+            family = [instance, *faulty.workers(triton.pid)]
+            paths = [Path(m.path.removesuffix(" (deleted)")) for m in instance.memory_maps()]
+            regions = [path for path in paths if path.parent == Path("/dev/shm")]
             assert regions
             triton.unload("letterbox")
-            wait_for(lambda: not triton.instances())
-            wait_for(lambda regions=regions: not any(path.exists() for path in regions))
+            wait_for(lambda family=family: all(map(faulty.has_ended, family)))
+            assert not any(path.exists() for path in regions)
         assert "Traceback" not in triton.log
 
 
 @pytest.mark.gpu
 def test_eight_instances_and_a_second_model_share_a_cap_of_two(models):
     settings = {"device": "cuda:0", "max_decoders_per_gpu": 2, "dtype": "uint8"}
-    settings["decoders"] = "nvimgcodec,cpu"
+    settings |= {"decoders": "nvimgcodec,cpu", "decoder_threads": 1}
     add_model(models, instances=8, **settings)
     add_model(models, "second", **settings)
     files = [jpeg(900 + n, 700, seed=n) for n in range(200)]
@@ -67,8 +69,9 @@ def test_eight_instances_and_a_second_model_share_a_cap_of_two(models):
         with ThreadPoolExecutor(32) as pool:
             assert set(pool.map(decoder, files)) == {"nvimgcodec", "cpu"}
         assert decoder(files[0], "second") == "cpu"
-        assert sorted(map(has_nvjpeg, triton.instances())) == [False] * 7 + [True] * 2
-        assert triton.log.count("started an nvImageCodec decoder") == 2
+        assert not any(map(has_nvjpeg, triton.instances()))
+        assert sum(map(has_nvjpeg, faulty.workers(triton.pid))) == 2
+        assert triton.log.count("started a worker for nvimgcodec") == 2
         assert triton.log.count("no nvImageCodec decoder for now") == 7
 
         triton.unload("letterbox")

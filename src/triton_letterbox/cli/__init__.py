@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from letterbox_client import ServerError
 from triton_letterbox import __version__
-from triton_letterbox.cli import init, run, serve
+from triton_letterbox.cli import init, plan, run, serve
 from triton_letterbox.errors import SetupError
 
 
@@ -20,7 +20,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in {"serve": serve, "run": run, "init": init}.items():
+    for name, module in {"serve": serve, "run": run, "init": init, "plan": plan}.items():
         # Abbreviations would become ambiguous as soon as a setting is added.
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False

@@ -1,10 +1,6 @@
-"""What a decoder is given and what it answers.
-
-Jobs and outcomes are plain data. Only `draw`, which a decoder may ignore, calls into the engine.
-"""
+"""What a decoder is given and what it answers."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -12,9 +8,7 @@ from triton_letterbox.cuda import Lane
 from triton_letterbox.errors import Code, ImageError
 from triton_letterbox.geometry import Placement
 from triton_letterbox.headers import Header
-from triton_letterbox.headers.header import cut_short
-from triton_letterbox.headers.jpeg import END_MARKER
-from triton_letterbox.pictures import DevicePicture, Picture
+from triton_letterbox.pictures import DevicePicture
 
 
 @dataclass(slots=True)
@@ -22,6 +16,7 @@ class Job:
     data: memoryview
     header: Header
     placement: Placement
+    row: int  # of the batch
 
 
 class Declined(NamedTuple):
@@ -29,33 +24,24 @@ class Declined(NamedTuple):
 
     code: Code
     message: str
-    unchecked: bool = False  # its stream may be damaged, so only a strict decoder may try
-
-
-def unusual(job: Job) -> Declined:
-    """The answer of a GPU decoder to a kind of file that it does not take."""
-    if job.header.format == "JPEG" and job.data[-2:] != END_MARKER:
-        return Declined(*cut_short("JPEG", len(job.data), "the end marker").args)
-    return Declined("unsupported", f"this {job.header.format} needs cpu among the decoders")
 
 
 # An ImageError is a rejection. It is final, because the next decoder might accept half a file.
-Outcome = Picture | Declined | ImageError
-# Queues the rendering of a named decoder's pictures, after the work in its lane.
-Draw = Callable[[str, list[DevicePicture], Lane], None]
+Failure = Declined | ImageError
+# Queues the rendering of pictures into their rows, after the work in a lane.
+Draw = Callable[[list[DevicePicture], Lane], None]
 
 
-class Decoder(Protocol):
+class GpuDecoder(Protocol):
     name: str
 
-    def decode(
-        self, jobs: Sequence[Job], draw: Draw | None
-    ) -> AbstractContextManager[Sequence[Outcome]]:
-        """One outcome per job. The pictures are finished, and valid until the context ends.
+    def takes(self, job: Job) -> bool:
+        """Whether it reads this kind of file."""
 
-        To save a wait, a decoder may `draw` a picture for every job before it knows the outcomes.
-        It answers with that very list only if what was drawn is right and finished.
-        Safe to call from several threads.
+    def decode(self, jobs: Sequence[Job], draw: Draw) -> list[Failure | None]:
+        """For each job, None if its row is drawn and finished. Any other row may hold rubbish.
+
+        Safe to call from several threads, each with the GPU selected.
         """
 
     def close(self) -> None: ...

@@ -1,113 +1,158 @@
-"""Starting the decoders that the settings name, and passing each image along them."""
+"""Passing each image of a batch along the decoders, until its row is drawn."""
 
-import functools
-import logging
-import math
-import os
-import threading
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, cast
+import contextlib
+import queue
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
-from triton_letterbox.cuda import Gpu
-from triton_letterbox.decoders import Declined, Decoder, Draw, Job
-from triton_letterbox.decoders.capped import CappedDecoder
+from triton_letterbox.decoders import Declined, Draw, Failure, GpuDecoder, Job
 from triton_letterbox.decoders.cpu import CpuDecoder
-from triton_letterbox.decoders.cuda_jpeg import CudaJpeg
-from triton_letterbox.decoders.nvimgcodec import NvImageCodec
-from triton_letterbox.errors import ImageError, SetupError
-from triton_letterbox.pictures import Picture
-from triton_letterbox.settings import Settings
-from triton_letterbox.slots import DecoderSlots
+from triton_letterbox.decoders.lineup import Decoder
+from triton_letterbox.errors import ImageError
+from triton_letterbox.headers.header import cut_short
+from triton_letterbox.headers.jpeg import END_MARKER
+from triton_letterbox.pictures import HostPicture
+from triton_letterbox.tally import Tally
 
-log = logging.getLogger(__name__)
+MOST_ON_THE_CPU = 64  # at once, which bounds the resized pictures that wait to be drawn
+_PATIENCE_S = 0.05  # after which finished rows are reported without the others
 
-_MOST_THREADS = 16
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's CPU limit."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):  # no such file, or the quota is "max"
-        return cores or 1
-    return min(cores or 1, math.ceil(quota / period))
+CpuAnswer = Future[HostPicture | Failure]
 
 
-def _thread_count(asked: int) -> int:
-    threads = min(asked, _MOST_THREADS, usable_cores())
-    if threads < asked and asked != Settings.decoder_threads:
-        log.warning(
-            "decoder_threads=%d is cut to %d: each thread keeps buffers of its own, and more than "
-            "%d or than the usable cores cost memory without adding speed",
-            asked,
-            threads,
-            _MOST_THREADS,
-        )
-    return threads
+def unusual(job: Job) -> Declined:
+    """Why a file that no decoder takes has no result."""
+    if job.header.format == "JPEG" and job.data[-2:] != END_MARKER:
+        return Declined(*cut_short("JPEG", len(job.data), "the end marker").args)
+    return Declined("unsupported", f"this {job.header.format} needs cpu among the decoders")
 
 
-def start_decoders(settings: Settings, gpu: Gpu | None, slot_owner_pid: int) -> list[Decoder]:
-    """The decoders of `settings` that can run here, in order. Raises SetupError if none can."""
-    threads = _thread_count(settings.decoder_threads)
-    decoders: list[Decoder] = []
-    reason = "it needs a GPU"
-    for name in settings.decoders:
-        if name == "cpu":
-            decoders.append(CpuDecoder(threads, settings.background))
-        elif gpu is not None and name == "cuda_jpeg":
-            decoders.append(CudaJpeg(gpu, threads))
-        elif gpu is not None:
-            slots = DecoderSlots(slot_owner_pid, gpu.uuid)
-            cap = settings.max_decoders_per_gpu
-            start = functools.partial(NvImageCodec, gpu, threads, threading.Lock())
-            capped = CappedDecoder(start, slots, cap)
-            # Behind cuda_jpeg it gets only rare formats, so it takes a slot when the first comes.
-            may_wait = any(isinstance(decoder, CudaJpeg) for decoder in decoders)
-            try:
-                ready = may_wait or capped.grow()
-            except RuntimeError as error:
-                reason = str(error)
-                log.warning("nvimgcodec is left out of the decoders: %s", reason)
-                continue
-            if ready or {"cpu", "cuda_jpeg"} & {*settings.decoders}:
-                decoders.append(capped)
-            reason = f"this GPU has its max_decoders_per_gpu={cap}"
-    if not decoders:
-        raise SetupError(f"decoders={settings.text('decoders')} cannot run ({reason}): add cpu")
-    return decoders
+class Routing:
+    """One batch on its way. The CPU's share runs beside the GPU's.
+
+    Attributes:
+        errors, names: per row, its error and the last decoder to see it.
+        finished: the rows that are drawn for good.
+    """
+
+    def __init__(
+        self,
+        decoders: Sequence[Decoder],
+        errors: list[ImageError | None],
+        tally: Tally,
+        untaken: Callable[[Job], Declined] = unusual,
+    ) -> None:
+        """`errors` has those that the headers gave."""
+        self._decoders, self._tally, self._untaken = decoders, tally, untaken
+        self.errors = errors
+        self.names: list[str | None] = [None] * len(errors)
+        self.finished: list[int] = []
+        self._queues: list[deque[Job]] = [deque() for _ in decoders]
+        self._to_render: dict[int, HostPicture | None] = {
+            row: None for row, error in enumerate(errors) if error
+        }
+        self._on_the_cpu: dict[CpuAnswer, tuple[int, Job]] = {}
+        self._answers: queue.SimpleQueue[CpuAnswer] = queue.SimpleQueue()
+
+    def add(self, job: Job, position: int = 0, reason: Declined | None = None) -> None:
+        """Queue a job for the first decoder from `position` on that takes it."""
+        for later in range(position, len(self._decoders)):
+            if self._decoders[later].takes(job):
+                self._queues[later].append(job)
+                return
+        self._fail(job, ImageError(*(reason or self._untaken(job))))
+
+    def settle(self, position: int, job: Job, outcome: HostPicture | Failure | None) -> None:
+        """Act on the answer of the decoder at `position`."""
+        name = self.names[job.row] = self._decoders[position].name
+        if outcome is None:
+            self.finished.append(job.row)
+        elif isinstance(outcome, HostPicture):
+            self._to_render[job.row] = outcome
+        elif isinstance(outcome, ImageError):
+            self._fail(job, outcome)
+        else:
+            self._tally.add(("fallbacks", name, outcome.code))
+            if name == "cuda_jpeg":  # its stream may be damaged, so only a strict decoder may try
+                job.header.ordinary = False
+            self.add(job, position + 1, outcome)
+
+    def _fail(self, job: Job, error: ImageError) -> None:
+        self.errors[job.row], self._to_render[job.row] = error, None
+
+    def run(
+        self,
+        draw: Draw,
+        render: Callable[[dict[int, HostPicture | None]], None],
+        on_delay: Callable[[], None],
+    ) -> None:
+        """Finish every row. `on_delay` is called when finished rows would wait for slow ones."""
+        told, due = 0, time.monotonic() + _PATIENCE_S
+        try:
+            while True:
+                self._feed_the_cpu()
+                if self._to_render:
+                    with self._tally.timing("render"):
+                        render(self._to_render)
+                    self.finished += self._to_render
+                    self._to_render = {}
+                position = self._next_on_the_gpu()
+                if position is None and not self._on_the_cpu:
+                    return
+                # A worker on the GPU cannot be waited for in steps.
+                is_slow = time.monotonic() >= due or bool(position)
+                if is_slow and len(self.finished) > told:
+                    on_delay()
+                    told, due = len(self.finished), time.monotonic() + _PATIENCE_S
+                if position is None:
+                    has_news = len(self.finished) > told
+                    self._collect(max(due - time.monotonic(), 0) if has_news else None)
+                else:
+                    self._run_on_the_gpu(position, draw)
+        finally:
+            for answer in self._on_the_cpu:
+                answer.cancel()
+
+    def _next_on_the_gpu(self) -> int | None:
+        for position, decoder in enumerate(self._decoders):
+            if self._queues[position] and not isinstance(decoder, CpuDecoder):
+                return position
+        return None
+
+    def _run_on_the_gpu(self, position: int, draw: Draw) -> None:
+        decoder, jobs = self._decoders[position], list(self._queues[position])
+        assert not isinstance(decoder, CpuDecoder)
+        self._queues[position].clear()
+        for job, outcome in zip(jobs, timed_decode(decoder, jobs, draw, self._tally), strict=True):
+            self.settle(position, job, outcome)
+
+    def _feed_the_cpu(self) -> None:
+        for position, decoder in enumerate(self._decoders):
+            jobs = self._queues[position]
+            while isinstance(decoder, CpuDecoder) and jobs:
+                if len(self._on_the_cpu) == MOST_ON_THE_CPU:
+                    return
+                job = jobs.popleft()
+                answer = decoder.submit(job)
+                self._on_the_cpu[answer] = position, job
+                answer.add_done_callback(self._answers.put)
+
+    def _collect(self, seconds: float | None) -> None:
+        """Wait for one of the CPU's answers, and take all that there are."""
+        with contextlib.suppress(queue.Empty):
+            with self._tally.timing("cpu"):
+                answer = self._answers.get(timeout=seconds)
+            while True:
+                self.settle(*self._on_the_cpu.pop(answer), answer.result())
+                answer = self._answers.get_nowait()
 
 
-def route(
-    decoders: Sequence[Decoder],
-    plans: Sequence[Job | ImageError],
-    draw: Draw | None,
-    held: ExitStack,
-) -> tuple[list[str | None], Sequence[Picture | ImageError]]:
-    """For each plan, the last decoder to see it and the result. Pictures last as long as `held`."""
-    names: list[str | None] = [None] * len(plans)
-    results: list[Any] = list(plans)
-    rows = [row for row, plan in enumerate(plans) if type(plan) is Job]
-    jobs = results.copy() if len(rows) == len(plans) else [results[row] for row in rows]
-    for decoder in decoders:
-        if not jobs:
-            break
-        has_all = len(jobs) == len(plans)
-        outcomes = held.enter_context(decoder.decode(jobs, draw if has_all else None))
-        if has_all and Declined not in map(type, outcomes):
-            return [decoder.name] * len(plans), cast("Sequence[Picture | ImageError]", outcomes)
-        declined = {}
-        for row, job, outcome in zip(rows, jobs, outcomes, strict=True):
-            if isinstance(outcome, Declined):
-                if outcome.unchecked:
-                    job = replace(job, header=replace(job.header, ordinary=False))
-                declined[row] = job
-                if names[row] and not job.header.ordinary:
-                    continue  # it did not look at the file, so the earlier reason says more
-                outcome = ImageError(outcome.code, outcome.message)
-            names[row], results[row] = decoder.name, outcome
-        rows, jobs = list(declined), list(declined.values())
-    return names, results
+def timed_decode(
+    decoder: GpuDecoder, jobs: Sequence[Job], draw: Draw, tally: Tally
+) -> list[Failure | None]:
+    start = time.perf_counter()
+    outcomes = decoder.decode(jobs, draw)
+    tally.add(("stage_seconds", decoder.name), time.perf_counter() - start)
+    return outcomes

@@ -1,9 +1,9 @@
 """Resize, orient, pad, normalise and transpose, to the same bytes on the GPU and the CPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from triton_letterbox.pictures import Picture
+from triton_letterbox.pictures import HostPicture
 from triton_letterbox.presets import DTYPES
 from triton_letterbox.settings import Settings
 
@@ -13,15 +13,20 @@ class Canvases(NamedTuple):
 
     images: Any  # [N, 3, H, W]
     preview: Any  # [N, H, W, 3], RGB bytes
+    on_gpu: bool = False
     writable: Any = None  # on a GPU, the CUDA event after which the arrays may be written
 
     @property
     def arrays(self) -> tuple[Any, Any]:
         return self.images, self.preview
 
+    @property
+    def wanted(self) -> bool:
+        return self.images is not None or self.preview is not None
+
     def rows(self, start: int, stop: int) -> "Canvases":
         images, preview = (None if array is None else array[start:stop] for array in self.arrays)
-        return Canvases(images, preview, self.writable)
+        return Canvases(images, preview, self.on_gpu, self.writable)
 
 
 def new_arrays(
@@ -38,7 +43,5 @@ class Renderer(Protocol):
     def allocate(self, count: int, images: bool, preview: bool) -> Canvases:
         """New arrays that `render` can fill."""
 
-    def render(self, pictures: Sequence[Picture | None], canvases: Canvases) -> None:
-        """Fill one row for each picture, with padding for None. All is done when this returns."""
-
-    def close(self) -> None: ...
+    def render(self, pictures: Mapping[int, HostPicture | None], canvases: Canvases) -> None:
+        """Fill these rows, with padding for None. All is done when this returns."""

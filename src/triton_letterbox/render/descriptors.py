@@ -4,14 +4,15 @@ import struct
 
 from triton_letterbox.pictures import DevicePicture
 
-_ROW = struct.Struct("<Q2d14i")  # `Descriptor` in letterbox.cu
-ROW_BYTES = _ROW.size
-_PADDING_ROW = bytes(ROW_BYTES)
+_ROW = struct.Struct("<Q2d15i4x")  # `Descriptor` in letterbox.cu
+MOST_PICTURES = 64  # of one launch: with the levels, their rows fit `cuda.TABLE_BYTES`
 
 
-def describe(picture: DevicePicture | None) -> bytes:
-    if picture is None:
-        return _PADDING_ROW
+def padding(row: int) -> bytes:
+    return _ROW.pack(*[0] * 17, row)
+
+
+def describe(picture: DevicePicture) -> bytes:
     at = picture.placement
     across, down, luma_pitch, luma_rows, chroma_pitch, chroma_rows, is_rgb = picture.planes
     return _ROW.pack(
@@ -21,5 +22,5 @@ def describe(picture: DevicePicture | None) -> bytes:
         1 / (at.height / at.source_height),
         picture.width, picture.height, picture.orientation,
         at.left, at.top, at.width, at.height,
-        across, down, luma_pitch, luma_rows, chroma_pitch, chroma_rows, is_rgb,
+        across, down, luma_pitch, luma_rows, chroma_pitch, chroma_rows, is_rgb, picture.row,
     )  # fmt: skip

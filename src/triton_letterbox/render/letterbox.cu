@@ -1,4 +1,4 @@
-// Renders a ragged batch in one launch: one thread for each canvas pixel of each image.
+// Renders ragged pictures in one launch: one thread for each canvas pixel of each image.
 //
 // It gives the bytes of libjpeg's colour conversion, then of cv2.resize with INTER_LINEAR. ELEMENT
 // is an unsigned type of the size of the tensor's elements, whose values come from a table. The
@@ -15,6 +15,7 @@ struct Descriptor {
   int chroma_x, chroma_y;
   int luma_pitch, luma_rows, chroma_pitch, chroma_rows;
   int is_rgb;
+  int row;                          // of the outputs
 };
 
 // Two neighbouring source positions, and their weights out of 2048.
@@ -128,7 +129,7 @@ extern "C" __global__ void letterbox(const Canvases canvases) {
     sample(image, inside_x, inside_y, rgb);
 
   const long long plane = (long long)width * height, pixel = (long long)y * width + x;
-  const long long start = 3 * plane * blockIdx.z;
+  const long long start = 3 * plane * image.row;
   const ELEMENT values[3] = {levels[rgb[0]], levels[256 + rgb[1]], levels[512 + rgb[2]]};
   for (int c = 0; c < 3; c++) {
     if (images) images[start + c * plane + pixel] = values[c];

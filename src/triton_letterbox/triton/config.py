@@ -37,6 +37,8 @@ class ModelConfig:
     settings: Settings
     input_name: str
     output_names: frozenset[str]
+    max_batch_size: int
+    placements: tuple[int | None, ...]  # each instance's GPU, or None for the CPU
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "ModelConfig":
@@ -69,4 +71,10 @@ class ModelConfig:
                     f"output {name!r} is declared as {output['data_type']} {output['dims']}, but "
                     f"with these settings it is {data_type} {dims}"
                 )
-        return cls(settings, inputs[0]["name"], frozenset(o["name"] for o in config["output"]))
+        placements = tuple(
+            gpu
+            for group in config["instance_group"]
+            for gpu in (group["gpus"] if group["kind"] == "KIND_GPU" else [None]) * group["count"]
+        )
+        names = frozenset(output["name"] for output in config["output"])
+        return cls(settings, inputs[0]["name"], names, config["max_batch_size"], placements)

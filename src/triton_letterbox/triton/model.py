@@ -1,6 +1,7 @@
 """The `letterbox` model of Triton's Python backend. Imports only inside a Triton server."""
 
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -11,12 +12,17 @@ import simplejpeg
 import triton_python_backend_utils as pb_utils
 
 from triton_letterbox import cuda
-from triton_letterbox.engine import Engine, Report
+from triton_letterbox.engine import Engine
 from triton_letterbox.errors import SetupError
-from triton_letterbox.triton import allocator, hazards
+from triton_letterbox.memory import Share, split
+from triton_letterbox.render.gpu import kept_bytes
+from triton_letterbox.report import Report, joined
+from triton_letterbox.tally import Key
+from triton_letterbox.triton import allocator, hazards, regions
+from triton_letterbox.triton.answers import Answers
 from triton_letterbox.triton.config import ModelConfig
-from triton_letterbox.triton.outputs import OutputBuffers
-from triton_letterbox.triton.responses import Order, read_order, refusal, respond
+from triton_letterbox.triton.metrics import Metrics
+from triton_letterbox.triton.outputs import GpuOutputs, HostOutputs, Outputs
 
 log = logging.getLogger(__name__)
 
@@ -44,83 +50,117 @@ class LetterboxModel:
         _log_to_triton(f"{args['model_name']}/{args['model_instance_name']}")
         try:
             self._start(args)
-        except (SetupError, ValueError) as error:
+        except (SetupError, ValueError, MemoryError) as error:
             raise pb_utils.TritonModelException(str(error)) from None
 
     def _start(self, args: dict[str, str]) -> None:
+        regions.unlink_own_region()
         hazards.check_numpy(pb_utils.Tensor)
         allocator.keep_freed_memory()
-        self._config = ModelConfig.parse(json.loads(args["model_config"]))
-        settings = self._config.settings
-        device = "cpu"
+        self._config = config = ModelConfig.parse(json.loads(args["model_config"]))
+        settings, declared = config.settings, config.output_names
+        model = {"model": args["model_name"], "version": args["model_version"]}
+        share = Share("/".join(model.values()), in_all=len(config.placements))
+        device, rows = "cpu", 0
         if args["model_instance_kind"] == "GPU":
-            device = f"cuda:{args['model_instance_device_id']}"
-            # For good, or calls outside the engine would make a context on GPU 0.
             gpu = cuda.Gpu(int(args["model_instance_device_id"]))
+            # For good, or calls outside the engine would make a context on GPU 0.
             gpu.cupy.cuda.runtime.setDevice(gpu.index)
+            device, here = f"cuda:{gpu.index}", config.placements.count(gpu.index)
+            rows = split.output_rows(settings, here, config.max_batch_size, declared)
+            outputs = split.output_bytes(settings, rows, declared)
+            share = share._replace(on_this_gpu=here, output_bytes=outputs)
         placed = dataclasses.replace(settings, device=device)
         if settings.device not in ("auto", placed.device, placed.device_kind):
             log.warning("device=%s has no effect: instance_group decides", settings.device)
         # Every instance of every model is a child of the server, so they share its decoder slots.
-        self._engine = Engine(placed, os.getppid())
-        self._on_gpu = on_gpu = device != "cpu" and hazards.outputs_on_gpu(settings.output_memory)
-        self._buffers = OutputBuffers(self._engine, via_host=device != "cpu" and not on_gpu)
-        self._warm_up()
-        log.info("ready on %s, with outputs in %s memory", device, "GPU" if on_gpu else "host")
+        self._engine = Engine(placed, os.getppid(), share)
+        self._host_outputs = HostOutputs(self._engine, declared)
+        self._lends_gpu = rows > 0 and hazards.outputs_on_gpu(settings.output_memory)
+        self._kept_bytes = share.output_bytes + kept_bytes(settings) if rows else 0
+        if rows:
+            self._gpu_outputs = GpuOutputs(self._engine, declared, rows, not self._lends_gpu)
+        if 0 < rows < config.max_batch_size:
+            log.warning(
+                "gpu_memory_mb=%d has room for the outputs of %d images in this instance. Larger "
+                "batches go through host memory, which is slower.",
+                settings.gpu_memory_mb,
+                rows,
+            )
+        self._warm_up(rows > 0)
+        instance = {"instance": args["model_instance_name"], "device": device}
+        self._metrics = Metrics(model, instance)
+        self._metrics.show(self._gauges())
+        place = "GPU" if self._lends_gpu else "host"
+        log.info("ready on %s, with outputs in %s memory", device, place)
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, on_gpu: bool) -> None:
         sample = simplejpeg.encode_jpeg(np.zeros((48, 64, 3), np.uint8))
-        self._serve([Order([memoryview(sample)], self._config.output_names, marks_errors=True)])
+        outputs = self._gpu_outputs if on_gpu else self._host_outputs
+        canvases = outputs.canvases(1, self._config.output_names)
+        (error,) = self._engine.process([memoryview(sample)], canvases).errors
+        if error and error.code == "decoder_crashed":
+            raise SetupError(error.message)
+        self._engine.tally.drain()
 
-    def execute(self, requests: list[Any]) -> list[Any]:
-        responses: list[Any] = [None] * len(requests)
-        orders = {}
-        for index, request in enumerate(requests):
-            try:
-                orders[index] = read_order(request, self._config)
-            except ValueError as error:
-                responses[index] = refusal(str(error), "INVALID_ARG")
+    def is_ready(self) -> bool:
+        """Triton asks from release 26.03."""
+        return not self._engine.degraded
+
+    def execute(self, requests: list[Any]) -> list[Any] | None:
+        answers, report = Answers(requests, self._config), None
         try:
-            answers = self._serve(list(orders.values()))
+            report = self._engine.with_fallback(functools.partial(self._serve, answers))
         except MemoryError:
             log.exception("no memory for a batch")
-            answers = [
-                refusal("out_of_memory: no room for the batch", "UNAVAILABLE") for _ in orders
-            ]
+            answers.refuse("out_of_memory: no room for the batch", "UNAVAILABLE")
         except Exception:  # left to Triton, the client would be shown a traceback
             log.exception("a batch failed")
-            answers = [refusal("internal error: see the server's log", "INTERNAL") for _ in orders]
-        for index, answer in zip(orders, answers, strict=True):
-            responses[index] = answer
-        return responses
+            answers.refuse("internal error: see the server's log", "INTERNAL")
+        self._metrics.count(self._engine, report)
+        self._metrics.show(self._gauges())
+        return answers.finish()
 
-    def _serve(self, orders: list[Order]) -> list[Any]:
+    def _serve(self, answers: Answers, on_gpu: bool) -> Report:
         """Decode and render the images of all the orders as one batch."""
-        files = [file for order in orders for file in order.files]
-        wanted = frozenset().union(*(order.outputs for order in orders))
-        canvases = self._buffers.canvases(len(files), "images" in wanted, "preview" in wanted)
-        answers: list[Any] = []
-        answered = None
+        files = answers.files
+        outputs: Outputs = self._host_outputs
+        if on_gpu and len(files) > self._gpu_outputs.rows:
+            report = self._in_slices(files, answers.wanted)
+        else:
+            outputs = self._gpu_outputs if on_gpu else outputs
+            # A response only points to a GPU tensor, so it can be built while that is being filled.
+            build = functools.partial(answers.build, outputs) if self._lends_gpu else None
+            send = functools.partial(answers.send_finished, outputs)
+            canvases = outputs.canvases(len(files), answers.wanted)
+            report = self._engine.process(files, canvases, build, send)
+        answers.build(outputs, report)
+        return report
 
-        def answer(report: Report) -> None:
-            nonlocal answered
-            answered, start = report, 0
-            answers.clear()
-            for order in orders:
-                rows = slice(start, start + len(order.files))
-                answers.append(respond(order, rows, self._buffers, report))
-                start = rows.stop
+    def _in_slices(self, files: list[memoryview], wanted: frozenset[str]) -> Report:
+        """Fill the host's outputs from a batch for which the GPU's are too few."""
+        self._host_outputs.canvases(len(files), wanted)
+        reports, rows = [], self._gpu_outputs.rows
+        for start in range(0, len(files), rows):
+            part = files[start : start + rows]
+            canvases = self._gpu_outputs.canvases(len(part), wanted)
+            reports.append(self._engine.process(part, canvases))
+            self._host_outputs.copy_in(canvases, start)
+        return joined(reports)
 
-        # A response only points to a GPU tensor, so it can be built while that is being filled.
-        report = self._engine.process(files, canvases, answer if self._on_gpu else None)
-        self._buffers.finish(canvases)
-        if report is not answered:
-            answer(report)
-        return answers
+    def _gauges(self) -> dict[Key, float]:
+        engine = self._engine
+        return {
+            **{("decoders_alive", name): count for name, count in engine.workers_alive().items()},
+            ("outputs_on_gpu",): float(self._lends_gpu and not engine.degraded),
+            ("memory_bytes", "gpu"): self._kept_bytes + engine.gpu_budget.claimed,
+            ("memory_bytes", "host"): engine.host_budget.drain_peak(),
+            ("degraded",): float(engine.degraded),
+        }
 
     def finalize(self) -> None:
-        if hasattr(self, "_buffers"):
+        if hasattr(self, "_metrics"):
             log.info("unloading")
-            del self._buffers
+            self._metrics.close()
             self._engine.close()
             log.info("unloaded")

@@ -13,7 +13,8 @@ from triton_letterbox.settings import Settings
 from triton_letterbox.triton import config
 
 MODEL_NAME = "letterbox"
-_INSTANCES = 2  # one works while Triton feeds the other; each costs a CUDA context
+MAX_BATCH_SIZE = 32
+INSTANCES = 2  # one works while Triton feeds the other; each costs a CUDA context
 
 # Stored repositories hold this import, so it must keep working.
 _MODEL_PY = '''\
@@ -27,7 +28,7 @@ class TritonPythonModel(LetterboxModel):
 '''
 _CONFIG = """\
 backend: "python"
-max_batch_size: 32
+max_batch_size: {batch}
 dynamic_batching {{ }}
 
 # One encoded file per row. Without allow_ragged_batch, each request would run alone.
@@ -54,7 +55,7 @@ def _placement(settings: Settings) -> str:
     return f"kind: {kind}" + ("" if index is None else f" gpus: [ {index} ]")
 
 
-def config_text(chosen: Mapping[str, Any], instances: int = _INSTANCES) -> str:
+def config_text(chosen: Mapping[str, Any], instances: int = INSTANCES) -> str:
     """config.pbtxt for these settings. The others are left out, and so follow their defaults."""
     settings = Settings.parse(chosen)
     names = [name for name in dict.fromkeys([*_ALWAYS_WRITTEN, *chosen]) if name != "device"]
@@ -65,6 +66,7 @@ def config_text(chosen: Mapping[str, Any], instances: int = _INSTANCES) -> str:
             if name != "preview"
         ),
         instances=instances,
+        batch=MAX_BATCH_SIZE,
         placement=_placement(settings),
         parameters="\n".join(
             f'parameters {{ key: "{name}" value {{ string_value: "{settings.text(name)}" }} }}'

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from triton_letterbox import headers
-from triton_letterbox.engine import Report
 from triton_letterbox.errors import SERVER_FAULTS, STATUS, ImageError
+from triton_letterbox.report import Report
 from triton_letterbox.settings import ON_ERROR
 from triton_letterbox.triton import outputs
 from triton_letterbox.triton.config import ModelConfig
@@ -57,10 +56,10 @@ def _failure(failed: list[tuple[int, ImageError]]) -> Any:
     return refusal("; ".join(lines), "UNAVAILABLE" if worth_retrying else "INVALID_ARG")
 
 
-def _info(file: memoryview, decoder: str | None, error: ImageError | None) -> bytes:
+def _info(format: str | None, decoder: str | None, error: ImageError | None) -> bytes:
     return json.dumps(
         {
-            "format": headers.sniff(file),
+            "format": format,
             "decoder": decoder,
             "code": error and error.code,
             "message": error and error.message,
@@ -68,7 +67,7 @@ def _info(file: memoryview, decoder: str | None, error: ImageError | None) -> by
     ).encode()
 
 
-def respond(order: Order, rows: slice, buffers: outputs.OutputBuffers, report: Report) -> Any:
+def respond(order: Order, rows: slice, buffers: outputs.Outputs, report: Report) -> Any:
     """The response to the order whose images are these rows of the batch."""
     errors = report.errors[rows]
     if not order.marks_errors and any(errors):
@@ -81,7 +80,7 @@ def respond(order: Order, rows: slice, buffers: outputs.OutputBuffers, report: R
         if name == "status":
             array = np.array([[STATUS[error.code] if error else 0] for error in errors], np.int32)
         elif name == "info":
-            facts = zip(order.files, report.decoders[rows], errors, strict=True)
+            facts = zip(report.formats[rows], report.decoders[rows], errors, strict=True)
             array = np.array([[_info(*fact)] for fact in facts], object)
         else:
             array = getattr(report, name)[rows]

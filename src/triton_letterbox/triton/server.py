@@ -59,14 +59,20 @@ def _claim(address: Address) -> Address:
     return Address(address.host, *ports)
 
 
-def safe_flags(models: Path) -> list[str]:
-    """No pinned pool, and a CUDA pool for a few batches, past which Triton is slow but right."""
+def pool_bytes(batch_bytes: int) -> int:
+    """A CUDA pool for a few batches, past which Triton is slow but right."""
     least, most = _POOL_BYTES
-    flags = [hazards.SAFE_FLAG]
-    for gpu in range(cuda.gpu_count()):
-        pool = min(max(_BATCHES_IN_POOL * repository.largest_batch_bytes(models, gpu), least), most)
-        flags.append(f"--cuda-memory-pool-byte-size={gpu}:{pool}")
-    return flags
+    return min(max(_BATCHES_IN_POOL * batch_bytes, least), most)
+
+
+def pool_flag(gpu: int, size: int) -> str:
+    return f"--cuda-memory-pool-byte-size={gpu}:{size}"
+
+
+def safe_flags(models: Path) -> list[str]:
+    """No pinned pool, and a CUDA pool on each GPU."""
+    pools = (pool_bytes(repository.largest_batch_bytes(models, n)) for n in range(cuda.gpu_count()))
+    return [hazards.SAFE_FLAG, *(pool_flag(gpu, size) for gpu, size in enumerate(pools))]
 
 
 def _http_limit_flags(command: list[str], environment: dict[str, str]) -> list[str]:

@@ -1,103 +1,118 @@
 """The `cuda_jpeg` decoder: sequential Huffman JPEG in our own kernels, to libjpeg's samples."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import functools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 
-from triton_letterbox.cuda import DeviceBuffer, Gpu, Lane, PinnedBuffer
-from triton_letterbox.decoders import Declined, Draw, Job, Outcome, unusual
+from triton_letterbox.cuda import Gpu, Lane
+from triton_letterbox.decoders import Draw, Failure, Job
 from triton_letterbox.decoders.cuda_jpeg import kernels
-from triton_letterbox.decoders.cuda_jpeg.layout import BATCH, VERDICT, Arrays, Layout
+from triton_letterbox.decoders.cuda_jpeg.layout import BATCH, PASS_BYTES, VERDICT, Layout
 from triton_letterbox.decoders.cuda_jpeg.verdicts import Verdicts
+from triton_letterbox.decoders.passes import Room, shrinking, split
+from triton_letterbox.memory.gpu import GpuBudget, Holder, rounded, rounded_down
+from triton_letterbox.render.descriptors import MOST_PICTURES
 from triton_letterbox.upload import Uploader
 
+PASSES_AT_ONCE = 3  # one uploads as the others run
+_FULL_PASS = Room(288 << 20, 64 << 20)  # 11 photographs of 12 megapixels, which fill a GPU
 
-class _Workspace:
-    """The stream and memory of one call in progress."""
 
-    def __init__(self, gpu: Gpu, launcher: kernels.Kernels, uploader: Uploader) -> None:
-        self._kernels, self._uploader = launcher, uploader
-        self._lane = Lane(gpu)
-        self._staging, self._files = PinnedBuffer(gpu), DeviceBuffer(gpu)
-        self._arrays = [DeviceBuffer(gpu) for _ in Arrays._fields]
+def takes(job: Job) -> bool:
+    return job.header.scan is not None
 
-    def decode(self, jobs: Sequence[Job], draw: Draw | None) -> Sequence[Outcome]:
-        """The pictures stay valid until the next call."""
-        plan, stream = Layout(jobs), self._lane.stream
-        tables, verdict_bytes = kernels.standard_tables(), len(jobs) * VERDICT.size
-        head = b"".join((plan.rows, bytes(verdict_bytes), tables))
-        size = len(head) + plan.file_bytes
-        try:
-            staging, rows = self._staging.reserve(size), self._files.reserve(size)
-            arrays = Arrays(*map(DeviceBuffer.reserve, self._arrays, plan.sizes))
-        except MemoryError as error:
-            self.release()
-            return [Declined("out_of_memory", str(error), unchecked=True)] * len(jobs)
-        reports, files = rows + len(plan.rows), rows + len(head)
-        batch = BATCH.pack(rows, reports, files, files - len(tables), *arrays)
-        pictures, planes = plan.pictures, arrays.planes
-        for picture in pictures:
-            picture.address += planes
 
-        def run(names: tuple[str, ...]) -> None:
-            self._kernels.launch(names, batch, plan, stream)
-            stream.copy(staging, reports, verdict_bytes)
+def pass_room(limit: int) -> Room:
+    """Passes that run at once leave a quarter of the budget to other decoders."""
+    claim = min(_FULL_PASS.gpu_bytes, rounded_down(limit // (PASSES_AT_ONCE + 1)))
+    return _FULL_PASS._replace(gpu_bytes=claim - PASS_BYTES)
 
-        def read() -> Verdicts:
-            return Verdicts(ctypes.string_at(staging, verdict_bytes), plan.block_counts)
 
-        parts = [memoryview(head), *[job.data for job in jobs]]
-        try:
-            self._uploader.send(parts, self._staging, self._files, stream)
-            run(kernels.DECODE)
-            if draw:
-                draw(CudaJpeg.name, pictures, self._lane)
-        finally:
-            stream.wait()
-        verdicts = read()
-        if verdicts.all_good():
-            return pictures
-        if verdicts.any_unsettled():
-            run(kernels.RECOVER)
-            stream.wait()
-            verdicts = read()
-        return [verdicts.failure(row, job) or pictures[row] for row, job in enumerate(jobs)]
+def image_needs(jobs: Sequence[Job]) -> list[int]:
+    starts = range(0, len(jobs), MOST_PICTURES)
+    return [need for at in starts for need in Layout(jobs[at : at + MOST_PICTURES]).needs]
 
-    def release(self) -> None:
-        for buffer in (self._lane.buffer, self._staging, self._files, *self._arrays):
-            buffer.release()
+
+def _is_lane(holder: Holder) -> bool:
+    return type(holder) is Lane
 
 
 class CudaJpeg:
-    """Safe to call from several threads, each with the GPU selected."""
-
     name = "cuda_jpeg"
+    takes = staticmethod(takes)
 
-    def __init__(self, gpu: Gpu, threads: int) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: Gpu, threads: int, budget: GpuBudget) -> None:
+        self._gpu, self._budget, self._room = gpu, budget, pass_room(budget.limit)
+        self._new_lane = functools.partial(Lane, gpu)
         self._kernels = kernels.Kernels(gpu)
         self._uploader = Uploader(gpu, threads)
-        self._idle: list[_Workspace] = []
+        self._pool = ThreadPoolExecutor(PASSES_AT_ONCE, "letterbox-pass")
 
-    @contextmanager
-    def decode(self, jobs: Sequence[Job], draw: Draw | None) -> Iterator[Sequence[Outcome]]:
-        ours = [job for job in jobs if job.header.scan]
-        if not ours:
-            yield [unusual(job) for job in jobs]
-            return
+    def decode(self, jobs: Sequence[Job], draw: Draw) -> list[Failure | None]:
+        room = self._room
+        whole = Layout(jobs) if len(jobs) <= MOST_PICTURES else None
+        if whole and (len(jobs) == 1 or room.holds(sum(whole.needs), whole.file_bytes)):
+            return self._run(whole, jobs, draw)
+
+        def run(part: Sequence[Job]) -> list[Failure | None]:
+            # Lanes of one size suit any pass, so none has to regrow.
+            with self._gpu.selected():
+                return self._run(Layout(part), part, draw, room.gpu_bytes)
+
+        passes = split(jobs, whole.needs if whole else image_needs(jobs), room)
+        futures = [self._pool.submit(run, part) for part in passes]
         try:
-            workspace = self._idle.pop()
-        except IndexError:
-            workspace = _Workspace(self._gpu, self._kernels, self._uploader)
-        if len(ours) == len(jobs):
-            yield workspace.decode(jobs, draw)
-        else:
-            outcomes = iter(workspace.decode(ours, None))
-            yield [next(outcomes) if job.header.scan else unusual(job) for job in jobs]
-        # Not after an exception, such as Ctrl-C: work on its memory might still be under way.
-        self._idle.append(workspace)
+            return [outcome for future in futures for outcome in future.result()]
+        finally:  # nothing may write to the canvases once the caller has them back
+            wait([future for future in futures if not future.cancel()])
+
+    def _run(
+        self, plan: Layout, jobs: Sequence[Job], draw: Draw, least: int = 0
+    ) -> list[Failure | None]:
+        def in_a_lane(plan: Layout, jobs: Sequence[Job], least: int) -> list[Failure | None]:
+            need = PASS_BYTES + max(sum(plan.needs), least)
+            work = functools.partial(self._decode_in, plan, jobs, draw)
+            return self._budget.use(need, _is_lane, self._new_lane, work)
+
+        try:
+            return in_a_lane(plan, jobs, least)
+        except MemoryError:
+            pass
+        return shrinking(lambda part: in_a_lane(Layout(part), part, 0), jobs)
+
+    def _decode_in(
+        self, plan: Layout, jobs: Sequence[Job], draw: Draw, lane: Lane
+    ) -> list[Failure | None]:
+        stream, pictures = lane.stream, plan.pictures
+        tables, verdict_bytes = kernels.standard_tables(), len(jobs) * VERDICT.size
+        head = b"".join((plan.rows, bytes(verdict_bytes), tables))
+        size = len(head) + plan.file_bytes
+        rows, *arrays = lane.carve((size, *plan.sizes))
+        staging = lane.staging.reserve(rounded(size))
+        reports, files, planes = rows + len(plan.rows), rows + len(head), arrays[-1]
+        batch = BATCH.pack(rows, reports, files, files - len(tables), *arrays)
+        for picture in pictures:
+            picture.address += planes
+
+        def run(names: tuple[str, ...]) -> Verdicts:
+            # Drawing before the verdicts are known saves a wait. A bad row is drawn again later.
+            try:
+                self._kernels.launch(names, batch, plan, stream)
+                stream.copy(staging, reports, verdict_bytes)
+                draw(pictures, lane)
+            finally:
+                stream.wait()
+            return Verdicts(ctypes.string_at(staging, verdict_bytes), plan.block_counts)
+
+        self._uploader.send([memoryview(head), *[job.data for job in jobs]], lane, rows)
+        verdicts = run(kernels.DECODE)
+        if verdicts.all_good():
+            return [None] * len(jobs)
+        if verdicts.any_unsettled():
+            verdicts = run(kernels.RECOVER)
+        return [verdicts.failure(index, job) for index, job in enumerate(jobs)]
 
     def close(self) -> None:
+        self._pool.shutdown()
         self._uploader.close()
-        while self._idle:
-            self._idle.pop().release()

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from triton_letterbox.cuda import ALIGNMENT, TABLE_BYTES
 from triton_letterbox.decoders import Job
 from triton_letterbox.pictures import DevicePicture
 
@@ -26,6 +27,11 @@ STRUCT_BYTES = {
     "Stretch": 16,
     "Block": 8,
 }
+_PER_IMAGE = FILE.size + VERDICT.size + STRUCT_BYTES["Image"]
+_PER_SPAN = STRUCT_BYTES["Span"] + STRETCHES * STRUCT_BYTES["Stretch"] + SPAN_BYTES
+_PER_BLOCK = STRUCT_BYTES["Block"] + 64
+# Of a pass, beyond its images' needs: the standard tables, and the gaps between the arrays.
+PASS_BYTES = TABLE_BYTES + 1024 + 8 * ALIGNMENT
 
 
 class Arrays(NamedTuple):
@@ -43,11 +49,12 @@ class Arrays(NamedTuple):
 class Layout:
     """The `File` rows of a batch whose files are packed end to end, and the room that it needs.
 
-    The addresses of `pictures` count from the start of the array `planes`.
+    The addresses of `pictures` count from the start of the array `planes`. `needs` has each
+    image's bytes in GPU memory.
     """
 
     def __init__(self, jobs: Sequence[Job]) -> None:
-        rows, pictures, block_counts, span_counts = [], [], [], []
+        rows, pictures, block_counts, span_counts, needs = [], [], [], [], []
         offset = all_spans = all_blocks = all_intervals = 0
         for job in jobs:
             header, length = job.header, len(job.data)
@@ -74,16 +81,20 @@ class Layout:
             )  # fmt: skip
             at = 64 * all_blocks
             pictures.append(
-                DevicePicture(job.placement, at, width, height, header.orientation, planes)
+                DevicePicture(job.row, job.placement, at, width, height, header.orientation, planes)
             )
             block_counts.append(blocks)
             span_counts.append(spans)
+            needs.append(
+                _PER_IMAGE + length + _PER_SPAN * spans + _PER_BLOCK * blocks + 4 * intervals
+            )
             offset += length
             all_spans += spans
             all_blocks += blocks
             all_intervals += intervals
         self.rows, self.file_bytes = b"".join(rows), offset
         self.pictures, self.block_counts = pictures, block_counts
+        self.needs = needs
         self.most_spans = max(span_counts)
         self.most_tiles = max(block_counts) // TILE_BLOCKS + 3  # each plane ends in a part of one
         self.sizes = Arrays(

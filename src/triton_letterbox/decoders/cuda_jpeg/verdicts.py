@@ -19,7 +19,7 @@ FLAGS = {
 
 
 def _for_the_cpu(reason: str) -> Declined:
-    return Declined("unsupported", f"this JPEG needs cpu among the decoders: {reason}", True)
+    return Declined("unsupported", f"this JPEG needs cpu among the decoders: {reason}")
 
 
 class Verdicts:

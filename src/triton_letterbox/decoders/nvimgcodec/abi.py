@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import importlib.util
-import threading
 from ctypes import POINTER, c_char, c_char_p, c_float, c_int, c_size_t, c_uint8, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any, ClassVar
@@ -27,7 +26,9 @@ SAMPLEFORMAT_P_UNCHANGED = 1
 SAMPLEFORMAT_I_RGB = 8
 SAMPLING_NONE = 0
 
-_loading = threading.Lock()
+# They take a context, the memory or where to put its address, a size and a stream.
+Malloc = ctypes.CFUNCTYPE(c_int, c_void_p, POINTER(c_void_p), c_size_t, c_void_p)
+Free = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p)
 
 
 class Struct(ctypes.Structure):
@@ -59,6 +60,26 @@ class InstanceCreateInfo(Struct):
         ("debug_messenger_desc", c_void_p),
         ("message_severity", c_uint32),
         ("message_category", c_uint32),
+    )
+
+
+class DeviceAllocator(Struct):
+    TYPE = 3
+    _fields_ = (
+        ("device_malloc", Malloc),
+        ("device_free", Free),
+        ("device_ctx", c_void_p),
+        ("device_mem_padding", c_size_t),
+    )
+
+
+class PinnedAllocator(Struct):
+    TYPE = 4
+    _fields_ = (
+        ("pinned_malloc", Malloc),
+        ("pinned_free", Free),
+        ("pinned_ctx", c_void_p),
+        ("pinned_mem_padding", c_size_t),
     )
 
 
@@ -129,35 +150,33 @@ class Library:
     """The library's functions, which return 0 on success, and this process's instance of it."""
 
     def __init__(self, path: Path) -> None:
-        # Quick calls keep the GIL. Handing it over several times per image halves the speed of
-        # two calling threads.
-        quick, slow = ctypes.PyDLL(str(path)), ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(path))
 
-        def declare(library: ctypes.CDLL, name: str, *arguments: Any) -> Any:
+        def declare(name: str, *arguments: Any) -> Any:
             function = library[f"nvimgcodec{name}"]
             function.argtypes = arguments
             return function
 
         p = c_void_p
-        self.decoder_create = declare(slow, "DecoderCreate", p, p, p, c_char_p)
-        self.decoder_decode = declare(slow, "DecoderDecode", p, p, p, c_int, p, p)
-        self.decoder_destroy = declare(slow, "DecoderDestroy", p)
-        self.future_wait = declare(slow, "FutureWaitForAll", p)
-        self.future_status = declare(quick, "FutureGetProcessingStatus", p, p, p)
-        self.future_destroy = declare(quick, "FutureDestroy", p)
-        self.stream_create = declare(quick, "CodeStreamCreateFromHostMem", p, p, p, c_size_t, p)
-        self.stream_info = declare(quick, "CodeStreamGetImageInfo", p, p)
-        self.stream_destroy = declare(quick, "CodeStreamDestroy", p)
-        self.image_create = declare(quick, "ImageCreate", p, p, p)
-        self.image_destroy = declare(quick, "ImageDestroy", p)
+        self.decoder_create = declare("DecoderCreate", p, p, p, c_char_p)
+        self.decoder_decode = declare("DecoderDecode", p, p, p, c_int, p, p)
+        self.decoder_destroy = declare("DecoderDestroy", p)
+        self.future_wait = declare("FutureWaitForAll", p)
+        self.future_status = declare("FutureGetProcessingStatus", p, p, p)
+        self.future_destroy = declare("FutureDestroy", p)
+        self.stream_create = declare("CodeStreamCreateFromHostMem", p, p, p, c_size_t, p)
+        self.stream_info = declare("CodeStreamGetImageInfo", p, p)
+        self.stream_destroy = declare("CodeStreamDestroy", p)
+        self.image_create = declare("ImageCreate", p, p, p)
+        self.image_destroy = declare("ImageDestroy", p)
 
         properties = Properties()
-        quick.nvimgcodecGetProperties(ctypes.byref(properties))
+        library.nvimgcodecGetProperties(ctypes.byref(properties))
         if properties.version // 100 != 9:  # 0.9.1 is 901
             raise SetupError(f"the installed nvImageCodec is not version 0.9: {INSTALL_HINT}")
         self.instance = c_void_p()
         info = InstanceCreateInfo(load_builtin_modules=1, load_extension_modules=1)
-        if status := slow.nvimgcodecInstanceCreate(ctypes.byref(self.instance), ctypes.byref(info)):
+        if status := library.nvimgcodecInstanceCreate(ctypes.byref(self.instance), ctypes.byref(info)):
             raise SetupError(f"nvImageCodec does not start (status {status}): {INSTALL_HINT}")
 
 
@@ -167,13 +186,8 @@ def package_folder() -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
-def load() -> Library:
-    with _loading:
-        return _load()
-
-
 @functools.cache
-def _load() -> Library:
+def load() -> Library:
     folder = package_folder()
     if folder is None:
         raise SetupError(f"nvImageCodec is not installed: {INSTALL_HINT}")

@@ -1,0 +1,20 @@
+"""What a worker process of the `cpu` decoder does."""
+
+import cv2
+
+from triton_letterbox.decoders import codecs
+from triton_letterbox.errors import ImageError
+from triton_letterbox.geometry import Placement
+from triton_letterbox.headers import Header
+from triton_letterbox.pictures import HostPicture
+from triton_letterbox.settings import Colour
+
+
+class CpuService:
+    def __init__(self, background: Colour | None) -> None:
+        self._background = background
+        cv2.setNumThreads(0)  # the workers are the parallelism
+
+    def decode(self, data: memoryview, header: Header, at: Placement) -> HostPicture | ImageError:
+        """Resizing here means that only the small picture travels."""
+        return codecs.picture(data, header, at, self._background)

@@ -1,0 +1,1 @@
+"""The `nvimgcodec` decoder: NVIDIA's library, in worker processes."""

@@ -1,0 +1,144 @@
+"""Passes through nvImageCodec's workers, and finding the file that kills one."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from triton_letterbox.cuda import Gpu
+from triton_letterbox.decoders import Declined, Draw, Failure, Job
+from triton_letterbox.decoders.nvimgcodec import needs
+from triton_letterbox.decoders.nvimgcodec.capped import CappedDecoders
+from triton_letterbox.decoders.nvimgcodec.remote import MOST_FILE_BYTES, RemoteDecoder
+from triton_letterbox.decoders.passes import Room, shrinking, split
+from triton_letterbox.errors import SetupError
+from triton_letterbox.memory.gpu import GpuBudget, rounded_down
+from triton_letterbox.settings import Settings
+from triton_letterbox.slots import DecoderSlots
+from triton_letterbox.tally import Tally
+from triton_letterbox.workers.culprits import Culprits
+from triton_letterbox.workers.worker import WorkerFailure
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_NONE_ALIVE = Declined("out_of_memory", "no nvImageCodec decoder is available on this GPU")
+_PASS_FILE_BYTES = 128 << 20
+
+
+def takes(job: Job) -> bool:
+    return job.header.ordinary and len(job.data) <= MOST_FILE_BYTES
+
+
+class NvImageCodec:
+    name = "nvimgcodec"
+    takes = staticmethod(takes)
+
+    def __init__(
+        self,
+        settings: Settings,
+        gpu: Gpu,
+        threads: int,
+        slots: DecoderSlots,
+        budget: GpuBudget,
+        room_bytes: int,
+        tally: Tally,
+    ) -> None:
+        """Its decoders divide `room_bytes` of the budget, unless a single image needs more."""
+        new = functools.partial(RemoteDecoder, gpu, threads, tally)
+        self._decoders = CappedDecoders(new, slots, settings.max_decoders_per_gpu)
+        self._budget, self._room_bytes = budget, room_bytes
+        self._seconds = settings.decode_timeout_s
+        self._culprits = Culprits()
+
+    @property
+    def alive(self) -> int:
+        return sum(decoder.worker.alive for decoder in list(self._decoders.held))
+
+    def start(self) -> bool:
+        """Start a decoder if a slot is free. Raises SetupError if it cannot run."""
+        with self._decoders.borrowed() as decoder:
+            try:
+                return decoder is not None and self._use(decoder, 0, lambda: True)
+            except (SetupError, MemoryError) as error:
+                assert decoder is not None
+                self._decoders.discard(decoder)
+                raise SetupError(str(error)) from None
+
+    def decode(self, jobs: Sequence[Job], draw: Draw) -> list[Failure | None]:
+        known = {job.row: self._culprits.find(job.data) for job in jobs}
+        unknown = [job for job in jobs if not known[job.row]]
+        outcomes = iter(self._decode(unknown, draw) if unknown else ())
+        return [Declined(*why) if (why := known[job.row]) else next(outcomes) for job in jobs]
+
+    def _decode(self, jobs: Sequence[Job], draw: Draw) -> list[Failure | None]:
+        outcomes: list[Failure | None] = []
+        with self._decoders.borrowed() as decoder:
+            if decoder is not None:
+                share = rounded_down(self._room_bytes // len(self._decoders.held))
+                room = Room(share - needs.PASS_BYTES, _PASS_FILE_BYTES)
+                run = functools.partial(self._run_pass, decoder, draw)
+                try:
+                    for part in split(jobs, needs.image_needs(jobs), room):
+                        outcomes += shrinking(run, part)
+                except SetupError as error:  # most likely memory; the images can go elsewhere
+                    log.warning("could not start an nvImageCodec decoder: %s", error)
+                    self._decoders.discard(decoder)
+        return outcomes + [_NONE_ALIVE] * (len(jobs) - len(outcomes))
+
+    def _run_pass(
+        self, decoder: RemoteDecoder, draw: Draw, jobs: Sequence[Job]
+    ) -> list[Failure | None]:
+        def attempt(part: Sequence[Job]) -> list[Failure | None]:
+            _prepare(decoder)
+            return decoder.decode(part, draw, self._seconds)
+
+        def blame(job: Job, failure: WorkerFailure, is_sure: bool) -> Declined:
+            self._culprits.add(job.data, failure.code, str(failure), is_sure)
+            return Declined(failure.code, str(failure))
+
+        def alone(job: Job) -> Failure | None:
+            if known := self._culprits.find(job.data):
+                return Declined(*known)
+            try:
+                return attempt([job])[0]
+            except WorkerFailure as failure:
+                return blame(job, failure, is_sure=True)
+
+        def run() -> list[Failure | None]:
+            try:
+                return attempt(jobs)
+            except WorkerFailure as failure:
+                if len(jobs) == 1 and failure.code == "timeout":
+                    return [blame(jobs[0], failure, is_sure=False)]
+            # One at a time finds a culprit with one more restart. Halving would take several.
+            return [alone(job) for job in jobs]
+
+        return self._use(decoder, sum(needs.image_needs(jobs)), run)
+
+    def _use(self, decoder: RemoteDecoder, need: int, work: Callable[[], T]) -> T:
+        def guarded(_: RemoteDecoder) -> T:
+            try:
+                _prepare(decoder)
+                return work()
+            except BaseException:
+                decoder.release()  # the budget is about to forget its claim
+                raise
+
+        need += needs.PASS_BYTES
+        return self._budget.use(need, lambda holder: holder is decoder, lambda: decoder, guarded)
+
+    def close(self) -> None:
+        self._decoders.close()
+
+
+def _prepare(decoder: RemoteDecoder) -> None:
+    """A failure here is no file's fault."""
+    try:
+        decoder.prepare()
+    except WorkerFailure:
+        try:
+            decoder.prepare()
+        except WorkerFailure as failure:
+            raise SetupError(str(failure)) from None

@@ -1,0 +1,75 @@
+"""The most memory that an instance's passes can take, for batches made of known images."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from triton_letterbox.decoders import Job, cuda_jpeg
+from triton_letterbox.decoders.cuda_jpeg.layout import PASS_BYTES
+from triton_letterbox.decoders.host_needs import host_bytes
+from triton_letterbox.decoders.lineup import nvimgcodec_room
+from triton_letterbox.decoders.nvimgcodec import decoder as nvimgcodec
+from triton_letterbox.decoders.nvimgcodec import needs as nvimgcodec_needs
+from triton_letterbox.memory.gpu import rounded
+from triton_letterbox.render.descriptors import MOST_PICTURES
+from triton_letterbox.settings import Settings
+
+
+class Forecast(NamedTuple):
+    gpu_bytes: int
+    pinned_bytes: int
+    uses_nvimgcodec: bool
+
+
+def _cuda_jpeg(jobs: Sequence[Job], batch: int, limit: int) -> tuple[int, int]:
+    needs = [need for need in cuda_jpeg.image_needs(jobs) if PASS_BYTES + need <= limit]
+    if not needs:
+        return 0, 0
+    room, need, length = cuda_jpeg.pass_room(limit), max(needs), max(len(job.data) for job in jobs)
+    length += PASS_BYTES // MOST_PICTURES  # its row of the pass's tables
+    each = max(min(room.gpu_bytes // need, room.file_bytes // length, MOST_PICTURES), 1)
+    if batch <= each:
+        return rounded(PASS_BYTES + batch * need), rounded(batch * length + PASS_BYTES)
+    lanes = min(-(-batch // each), cuda_jpeg.PASSES_AT_ONCE)
+    claims = {PASS_BYTES + max(need, room.gpu_bytes) for need in needs}
+    if len(claims) == 1:  # otherwise a smaller pass may fit beside the large ones
+        lanes = min(lanes, limit // max(claims))
+    files = min(batch * length, max(room.file_bytes, length))
+    return lanes * rounded(max(claims)), lanes * rounded(files + PASS_BYTES)
+
+
+def _nvimgcodec(jobs: Sequence[Job], batch: int, room: int) -> int:
+    need = max(nvimgcodec_needs.image_needs(jobs), default=0)
+    alone, full = (nvimgcodec_needs.PASS_BYTES + count * need for count in (1, batch))
+    return rounded(max(alone, min(full, room)))
+
+
+def for_passes(settings: Settings, jobs: Sequence[Job], batch: int, limit: int) -> Forecast:
+    """For one call at a time with any `batch` of these jobs, repeats included."""
+    gpu = pinned = 0
+    uses_nvimgcodec = False
+    for position, name in enumerate(settings.decoders):
+        if name == "cpu":
+            break
+        takes = cuda_jpeg.takes if name == "cuda_jpeg" else nvimgcodec.takes
+        ours = [job for job in jobs if takes(job)]
+        if name == "cuda_jpeg":
+            on_gpu, pinned = _cuda_jpeg(ours, batch, limit)
+            gpu += on_gpu
+            jobs = [job for job in jobs if not takes(job)]
+        elif settings.max_decoders_per_gpu and (ours or position == 0):
+            gpu += _nvimgcodec(ours, batch, nvimgcodec_room(limit, position))
+            uses_nvimgcodec = True
+    return Forecast(min(gpu, limit), pinned, uses_nvimgcodec)
+
+
+def for_any_images(settings: Settings, limit: int) -> Forecast:
+    room = cuda_jpeg.pass_room(limit)
+    files = cuda_jpeg.PASSES_AT_ONCE * rounded(max(room.file_bytes, settings.max_bytes))
+    pinned = min(files, limit) if "cuda_jpeg" in settings.decoders else 0
+    may_start = "nvimgcodec" in settings.decoders and settings.max_decoders_per_gpu > 0
+    return Forecast(limit, pinned, may_start)
+
+
+def for_the_cpu(settings: Settings, jobs: Sequence[Job], at_once: int) -> int:
+    """Of `at_once` decodes. Any image may end up there."""
+    return at_once * max(host_bytes(job.header, settings.background) for job in jobs)

@@ -1,0 +1,40 @@
+"""How an instance's share of `gpu_memory_mb` goes to its outputs, its renderer and its passes."""
+
+from triton_letterbox.errors import SetupError
+from triton_letterbox.memory import Share
+from triton_letterbox.memory.gpu import GRAIN
+from triton_letterbox.presets import DTYPES
+from triton_letterbox.render.gpu import kept_bytes
+from triton_letterbox.settings import MB, Settings
+
+_LEAST_FOR_PASSES = 4 * GRAIN
+
+
+def _after_the_renderer(settings: Settings, instances: int) -> int:
+    return settings.gpu_memory_mb * MB // instances - kept_bytes(settings)
+
+
+def output_bytes(settings: Settings, rows: int, names: frozenset[str]) -> int:
+    """Of the outputs `images` and `preview`, as far as they are among `names`."""
+    item_bytes = {"images": DTYPES[settings.dtype].itemsize, "preview": 1}
+    values = rows * 3 * settings.width * settings.height
+    return sum(-(-values * item_bytes[name] // GRAIN) * GRAIN for name in names & {*item_bytes})
+
+
+def output_rows(settings: Settings, instances: int, batch: int, names: frozenset[str]) -> int:
+    """How many of a batch's outputs an instance keeps on the GPU: all, or what leaves a quarter."""
+    room = _after_the_renderer(settings, instances) * 3 // 4
+    fitting = (n for n in range(batch, 1, -1) if output_bytes(settings, n, names) <= room)
+    return next(fitting, 1)
+
+
+def working_bytes(settings: Settings, share: Share) -> int:
+    """What is left for passes. Raises SetupError, with the fix, if that is next to nothing."""
+    left = _after_the_renderer(settings, share.on_this_gpu) - share.output_bytes
+    if left < _LEAST_FOR_PASSES:
+        least = settings.gpu_memory_mb - (left - _LEAST_FOR_PASSES) // MB * share.on_this_gpu
+        raise SetupError(
+            f"gpu_memory_mb={settings.gpu_memory_mb} is too little for {share.on_this_gpu} x "
+            f"{settings.width} x {settings.height} (instances, width, height): give at least {least}"
+        )
+    return left // GRAIN * GRAIN

@@ -1,0 +1,81 @@
+"""The model's series on Triton's metrics endpoint."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from triton_letterbox.engine import Engine
+from triton_letterbox.report import Report
+from triton_letterbox.tally import Key
+
+log = logging.getLogger(__name__)
+
+# Name: its own labels, and its meaning.
+COUNTERS = {
+    "images": (("format", "decoder"), "Images that were decoded"),
+    "errors": (("code",), "Images that failed"),
+    "fallbacks": (("decoder", "reason"), "Images that a decoder passed on"),
+    "worker_restarts": (("decoder",), "Worker processes that were replaced"),
+    "stage_seconds": (("stage",), "Time that batches spent in each stage"),
+}
+GAUGES = {
+    "decoders_alive": (("decoder",), "Worker processes that are running"),
+    "outputs_on_gpu": ((), "1 if outputs are handed over in GPU memory"),
+    "memory_bytes": (("kind",), "Use of gpu_memory_mb, and the last batch's of host_memory_mb"),
+    "degraded": ((), "1 if the GPU is lost and the CPU serves"),
+}
+
+
+class Metrics:
+    """Each update is a round trip to the server, so there is one a batch for what has changed."""
+
+    def __init__(self, model: Mapping[str, str], instance: Mapping[str, str]) -> None:
+        """Counters have the labels of the `model`, and gauges those of the `instance` as well."""
+        self._model, self._instance = model, {**model, **instance}
+        self._series: dict[Key, Any] = {}
+        self._shown: dict[Key, float] = {}
+        family = pb_utils.MetricFamily
+        try:
+            self._families = {
+                name: family(f"letterbox_{name}{suffix}", meaning, kind)
+                for table, suffix, kind in (
+                    (COUNTERS, "_total", family.COUNTER),
+                    (GAUGES, "", family.GAUGE),
+                )
+                for name, (_, meaning) in table.items()
+            }
+        except pb_utils.TritonModelException as error:
+            log.warning("there will be no metrics: %s", error)
+            self._families = {}
+
+    def _of(self, key: Key) -> Any:
+        if key not in self._series:
+            name, *values = key
+            common = self._model if name in COUNTERS else self._instance
+            own = zip((COUNTERS | GAUGES)[name][0], values, strict=True)
+            self._series[key] = self._families[name].Metric(labels={**common, **dict(own)})
+        return self._series[key]
+
+    def count(self, engine: Engine, report: Report | None) -> None:
+        sums = engine.tally.drain()
+        if report:
+            codes = [error and error.code for error in report.errors]
+            kinds = Counter(zip(codes, report.formats, report.decoders, strict=True))
+            for (code, format, decoder), images in kinds.items():
+                key = ("errors", code) if code else ("images", str(format), str(decoder))
+                sums[key] = sums.get(key, 0) + images
+        for key, amount in sums.items() if self._families else ():
+            self._of(key).increment(amount)
+
+    def show(self, values: Mapping[Key, float]) -> None:
+        for key, value in values.items() if self._families else ():
+            if self._shown.get(key) != value:
+                self._of(key).set(value)
+                self._shown[key] = value
+
+    def close(self) -> None:
+        self._series.clear()  # Triton wants them gone before their families
+        self._families = {}

@@ -1,0 +1,1 @@
+"""Processes in which other people's decoders may crash or hang without harm."""
