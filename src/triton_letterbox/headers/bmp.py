@@ -2,7 +2,8 @@
 
 import struct
 
-from triton_letterbox.headers.header import Header, check_size, cut_short
+from triton_letterbox.headers.header import Header, cut_short
+from triton_letterbox.headers.limits import check_size
 
 _OS2_HEADER_BYTES = 12
 _UNCOMPRESSED = {0, 3, 6}
@@ -17,8 +18,9 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
         width, height, bits, compression, pixel_bytes = struct.unpack_from("<ii2xHII", data, 18)
     height = abs(height)  # negative when the top row comes first
     check_size("BMP", width, height, max_pixels)
+    channels = 1 if bits <= 8 else 4 if bits == 32 else 3
     if compression in _UNCOMPRESSED:  # rows are padded to 4 bytes; some writers spare the last
         pixel_bytes = (width * bits + 31) // 32 * 4 * (height - 1) + (width * bits + 7) // 8
     if pixels_at + pixel_bytes > len(data):
         raise cut_short("BMP", len(data), "the last row")
-    return Header("BMP", width, height, 1, len(data), ordinary=False)
+    return Header("BMP", width, height, 1, len(data), False, channels, min(bits, 8) or 8)

@@ -26,9 +26,13 @@ class Header:
         length: how many of the file's bytes a decoder needs.
         ordinary: the file is complete and of a plain 8-bit grey or colour kind, on whose pixels
             decoders agree. The others need the rules of the CPU decoder.
-        deep: a JPEG 2000 has samples of more than 8 bits.
+        channels: stored samples per pixel, with alpha. A palette index is one.
+        bits: of the deepest sample.
+        scratch: bytes that the file's structure makes a decoder hold besides the picture.
         chroma: for an ordinary JPEG, the pixels per chroma sample, across and down. Grey is (0, 0).
         scan: for a JPEG of the kind that `cuda_jpeg` reads.
+        crop: for an AVIF or HEIC that shows only a part of its frame, the (left, top) of that part
+            before orientation. `width` and `height` are the part's.
     """
 
     format: str
@@ -37,9 +41,16 @@ class Header:
     orientation: int
     length: int
     ordinary: bool
-    deep: bool = False
+    channels: int = 3
+    bits: int = 8
+    scratch: int = 0
     chroma: tuple[int, int] | None = None
     scan: Scan | None = None
+    crop: tuple[int, int] | None = None
+
+    @property
+    def deep(self) -> bool:
+        return self.format == "JPEG 2000" and self.bits > 8
 
     @property
     def upright_size(self) -> tuple[int, int]:
@@ -56,16 +67,6 @@ def unpadded_length(data: memoryview) -> int:
             return end - int((block[::-1] != 0).argmax())
         end = start
     return 0
-
-
-def check_size(name: str, width: int, height: int, max_pixels: int) -> None:
-    if width <= 0 or height <= 0:
-        raise ImageError("corrupt", f"the {name} header gives a size of {width} x {height}")
-    if width * height > max_pixels:
-        raise ImageError(
-            "too_large",
-            f"{width} x {height} is {width * height:,} pixels, and max_pixels is {max_pixels:,}",
-        )
 
 
 def cut_short(name: str, length: int, missing: str) -> ImageError:

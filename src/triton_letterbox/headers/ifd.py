@@ -2,19 +2,26 @@
 
 import struct
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from triton_letterbox.errors import ImageError
+from triton_letterbox.headers.limits import MAX_PARTS, too_many
 
 ORIENTATION = 274
 
 _WHOLE_NUMBER_BYTES = {1: 1, 3: 2, 4: 4, 16: 8}  # by field type: BYTE, SHORT, LONG, LONG8
 
 
-def read_tags(data: memoryview, wanted: Collection[int]) -> dict[int, NDArray[np.uint64]]:
+def read_tags(
+    data: memoryview, wanted: Collection[int]
+) -> dict[int, NDArray[np.unsignedinteger[Any]]]:
     """The wanted whole-number tags of the first directory, in classic TIFF or BigTIFF.
 
-    Raises struct.error or OverflowError where the directory or a value lies outside `data`.
+    The values are views of `data`. Raises struct.error or OverflowError where the directory or a
+    value lies outside it.
     """
     order = "<" if data[:2] == b"II" else ">"
     if struct.unpack_from(order + "H", data, 2)[0] == 43:
@@ -26,6 +33,8 @@ def read_tags(data: memoryview, wanted: Collection[int]) -> dict[int, NDArray[np
     entry = struct.Struct(f"{order}HH{word}{word}")
     found = {}
     for index in range(entries):
+        if index == MAX_PARTS:
+            raise too_many("TIFF", "tags", MAX_PARTS)
         at = start + count_bytes + index * entry.size
         tag, kind, count, offset = entry.unpack_from(data, at)
         if tag == 0 and kind == 0:  # zero padding, where the rest of the directory should be
@@ -39,10 +48,10 @@ def read_tags(data: memoryview, wanted: Collection[int]) -> dict[int, NDArray[np
             found[tag] = np.frombuffer(data, f"{order}u{item}", count, offset)
             if len(found) == len(wanted):
                 break
-    return {tag: values.astype(np.uint64) for tag, values in found.items()}
+    return found
 
 
-def orientation_of(tags: dict[int, NDArray[np.uint64]]) -> int:
+def orientation_of(tags: dict[int, NDArray[np.unsignedinteger[Any]]]) -> int:
     value = int(tags[ORIENTATION][0]) if ORIENTATION in tags else 1
     return value if 1 <= value <= 8 else 1
 
@@ -55,5 +64,5 @@ def exif_orientation(block: memoryview) -> int:
         return 1
     try:
         return orientation_of(read_tags(block, {ORIENTATION}))
-    except (struct.error, OverflowError):
+    except (struct.error, OverflowError, ImageError):
         return 1

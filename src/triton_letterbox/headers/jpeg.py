@@ -6,8 +6,9 @@ import struct
 from collections.abc import Iterator
 
 from triton_letterbox.errors import ImageError
-from triton_letterbox.headers.header import Header, check_size, cut_short
+from triton_letterbox.headers.header import Header, cut_short
 from triton_letterbox.headers.ifd import exif_orientation
+from triton_letterbox.headers.limits import MAX_PARTS, check_samples, check_size, too_many
 
 END_MARKER = b"\xff\xd9"
 
@@ -38,6 +39,8 @@ _SCAN_SAMPLING = {bytes([x << 4 | y]): (1, 1, 0, 0) for x in range(1, 5) for y i
 }
 _LONGEST_SIDE = 65500  # libjpeg's limit
 _LONGEST_SCAN = 1 << 28  # so that a bit's position fits 32 bits
+_MAX_SCANS = 500  # each costs a pass over the picture; libjpeg-turbo's tools offer this limit
+_STEPS = range(MAX_PARTS)
 _ALL_COEFFICIENTS = (1 << 64) - 1
 
 _SEGMENT = struct.Struct(">HH").unpack_from
@@ -48,17 +51,20 @@ _NO_MORE = 0, 0, 0
 
 
 def _next_segment(
-    data: memoryview, at: int, length: int, unread: frozenset[int] = _UNREAD
+    data: memoryview, at: int, length: int, steps: Iterator[int], unread: frozenset[int] = _UNREAD
 ) -> tuple[int, int, int]:
-    """Marker, start and end of the next payload of interest, past scan data and stray bytes."""
-    while True:
+    """Marker, start and end of the next payload of interest, past scan data and stray bytes.
+
+    `steps` is a bare iterator because a call for each segment would slow every photograph.
+    """
+    for _ in steps:
         try:
             marker, size = _SEGMENT(data, at)
-            while marker in unread:
-                at += 2 + size
-                marker, size = _SEGMENT(data, at)
         except struct.error:
             marker = 0
+        if marker in unread:
+            at += 2 + size
+            continue
         if marker in _WITH_LENGTH:
             end = at + 2 + size
             return (marker, at + 4, end) if end <= length >= at + 4 else _NO_MORE
@@ -73,14 +79,15 @@ def _next_segment(
             raise ImageError("corrupt", f"a second JPEG starts at byte {at}, inside the first")
         if at + 4 > length:
             return _NO_MORE
+    raise too_many("JPEG", "segments", MAX_PARTS)
 
 
 def _segments(
     data: memoryview, at: int, length: int, unread: frozenset[int] = _UNREAD
 ) -> Iterator[tuple[int, int, int]]:
-    marker = 0
+    marker, steps = 0, iter(_STEPS)
     while marker != _EOI:
-        marker, start, at = _next_segment(data, at, length, unread)
+        marker, start, at = _next_segment(data, at, length, steps, unread)
         if not marker:
             return
         yield marker, start, at
@@ -89,7 +96,8 @@ def _segments(
 def read(data: memoryview, length: int, max_pixels: int) -> Header:
     process = orientation = interval_mcus = 0
     transform = None
-    marker, start, end = _next_segment(data, 2, length)
+    steps = iter(_STEPS)
+    marker, start, end = _next_segment(data, 2, length, steps)
     while marker != _SOS:
         if marker in _FRAMES:
             frame = start + 6
@@ -107,7 +115,7 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
             interval_mcus = data[start] << 8 | data[start + 1]
         elif marker in (0, _EOI):
             raise cut_short("JPEG", length, "the first scan")
-        marker, start, end = _next_segment(data, end, length)
+        marker, start, end = _next_segment(data, end, length, steps)
     if not process:
         raise ImageError("corrupt", "the JPEG has a scan before any frame header")
     if (length - end) * 8 < width * height // 64 and process in _HUFFMAN_DCT:
@@ -118,6 +126,7 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
     if not whole:
         length, whole = _follow_scans(data, start - 4, length, process, components[::3])
     chroma = scan = None
+    scratch = 0
     factors = components[1::3]
     fits = width <= _LONGEST_SIDE >= height and length <= _LONGEST_SCAN
     if single_scan and precision == 8 and fits and (sampling := _SCAN_SAMPLING.get(factors)):
@@ -127,8 +136,23 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
                 chroma = _ORDINARY_SAMPLING.get(factors)
         else:
             scan = frame, end, sampling, interval_mcus, not transform and not _has_jfif(data, end)
-    ordinary = chroma is not None
-    return Header("JPEG", width, height, orientation or 1, length, ordinary, False, chroma, scan)
+    else:
+        check_samples("JPEG", count, precision)
+        if process in _PROGRESSIVE or end - start != 4 + 2 * count:
+            scratch = _coefficient_bytes(width, height, factors)
+    turn, ordinary = orientation or 1, chroma is not None
+    return Header(
+        "JPEG", width, height, turn, length, ordinary, count, precision, scratch, chroma, scan
+    )
+
+
+def _coefficient_bytes(width: int, height: int, factors: bytes) -> int:
+    """With several scans, libjpeg keeps 64 coefficients of 2 bytes for every block."""
+    across, down = [factor >> 4 for factor in factors], [factor & 15 for factor in factors]
+    if 0 in across + down:
+        raise ImageError("corrupt", "the JPEG gives a sampling factor of 0")
+    mcus = -(-width // (8 * max(across))) * -(-height // (8 * max(down)))
+    return 128 * mcus * sum(x * y for x, y in zip(across, down, strict=True))
 
 
 def _has_jfif(data: memoryview, length: int) -> bool:
@@ -144,12 +168,14 @@ def _follow_scans(
 ) -> tuple[int, bool]:
     """The picture's length, and whether it has every coefficient and an end marker."""
     finished = dict.fromkeys(ids, 0)  # per component, a bit for each coefficient that is complete
-    ended = False
+    ended, scans = False, 0
     for marker, start, end in _segments(data, at, length):
         if marker == _EOI:
             length, ended = end, True
         elif marker == _SOS:
-            if end - start < 6 or end - start != 4 + 2 * data[start]:
+            if (scans := scans + 1) > _MAX_SCANS:
+                raise too_many("JPEG", "scans", _MAX_SCANS)
+            if not 6 <= end - start <= 12 or end - start != 4 + 2 * data[start]:
                 raise ImageError("corrupt", f"bad JPEG scan header at byte {start - 4}")
             first, last, approximation = data[end - 3 : end]
             band = _ALL_COEFFICIENTS

@@ -1,31 +1,19 @@
 """JPEG 2000 (ITU-T T.800), as a JP2 file or a raw codestream."""
 
 import struct
-from collections.abc import Iterator
 
 from triton_letterbox.errors import ImageError
-from triton_letterbox.headers.header import Header, check_size, cut_short
+from triton_letterbox.headers.boxes import boxes
+from triton_letterbox.headers.header import Header, cut_short
+from triton_letterbox.headers.limits import Steps, check_samples, check_size, max_data_parts
 
 _START = b"\xff\x4f\xff\x51"  # SOC, then SIZ
 _SOT, _EOC = 0xFF90, b"\xff\xd9"
 _SIZ = struct.Struct(">4sH2x8IH").unpack_from
 _SIGNED = 0x80
+_TILE_BYTES, _TILE_COMPONENT_BYTES = 10_000, 1_100  # OpenJPEG's records, kept for every tile
 _PLAIN_COMPONENT = b"\x07\x01\x01"  # 8 bits, unsigned, not subsampled
 _PLAIN_COLOUR = {1: b"\x01\0\0\0\0\0\x11", 3: b"\x01\0\0\0\0\0\x10"}  # enumerated grey and sRGB
-
-
-def _boxes(data: memoryview, at: int, end: int) -> Iterator[tuple[bytes, int, int]]:
-    """Type, start and end of each box's payload."""
-    while at + 8 <= end:
-        size, kind = struct.unpack_from(">I4s", data, at)
-        start = at + 8
-        if size == 1:
-            (size,), start = struct.unpack_from(">Q", data, start), start + 8
-        box_end = at + size if size else end
-        if box_end < start:
-            raise ImageError("corrupt", f"bad JPEG 2000 box at byte {at}")
-        yield kind, start, box_end
-        at = box_end
 
 
 def _tiles_along(start: int, end: int, tile_start: int, tile_size: int) -> int:
@@ -38,7 +26,9 @@ def _codestream_end(data: memoryview, start: int, length: int, tiles: int) -> in
     """Hop over the main header and the tile-parts to the end marker."""
     at = start + 2
     seen: set[int] = set()
+    steps = Steps("JPEG 2000", "segments and tile-parts", max_data_parts(length))
     while at + 2 <= length:
+        steps.take()
         if data[at : at + 2] == _EOC:
             if len(seen) != tiles or max(seen) >= tiles:  # decoders leave a missing tile blank
                 raise ImageError("corrupt", f"the JPEG 2000 does not hold its {tiles} tiles")
@@ -61,19 +51,22 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
     start, end = 0, length
     description = None
     if data[:4] != _START:
-        for kind, start, end in _boxes(data, 0, length):
+        steps = Steps("JPEG 2000", "boxes")
+        for kind, start, end in boxes(data, 0, length, steps):
             if kind == b"jp2h":
-                description = {k: data[a:b] for k, a, b in _boxes(data, start, min(end, length))}
+                inner = boxes(data, start, min(end, length), steps)
+                description = {k: data[a:b] for k, a, b in inner}
             elif kind == b"jp2c":
                 break
         else:
             raise cut_short("JPEG 2000", length, "the codestream")
-    if start + 42 > length:
+    if start + 43 > length:
         raise cut_short("JPEG 2000", length, "the end of its header")
     marker, size, right, bottom, left, top, *tiling, count = _SIZ(data, start)
     if marker != _START or size != 38 + 3 * count or not count:
         raise ImageError("corrupt", "the JPEG 2000 codestream does not start with SOC and SIZ")
     check_size("JPEG 2000", right - left, bottom - top, max_pixels)
+    check_samples("JPEG 2000", count, 8)
     tile_width, tile_height, tile_left, tile_top = tiling
     across = _tiles_along(left, right, tile_left, tile_width)
     down = _tiles_along(top, bottom, tile_top, tile_height)
@@ -95,5 +88,7 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
             )
         )
     )
-    deep = max(components[::3]) >= 8
-    return Header("JPEG 2000", right - left, bottom - top, 1, end, ordinary, deep)
+    bits = max(components[::3]) + 1
+    check_samples("JPEG 2000", count, bits)
+    scratch = (across * down - 1) * (_TILE_BYTES + count * _TILE_COMPONENT_BYTES)
+    return Header("JPEG 2000", right - left, bottom - top, 1, end, ordinary, count, bits, scratch)

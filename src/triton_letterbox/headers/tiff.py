@@ -1,18 +1,28 @@
 """TIFF and BigTIFF: the first page's size, orientation and layout."""
 
 import struct
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from triton_letterbox.errors import ImageError
-from triton_letterbox.headers.header import Header, check_size, cut_short
+from triton_letterbox.headers.header import Header, cut_short
 from triton_letterbox.headers.ifd import ORIENTATION, orientation_of, read_tags
+from triton_letterbox.headers.limits import (
+    MAX_CHANNELS,
+    MAX_DATA_PARTS,
+    check_coded_pixels,
+    check_samples,
+    check_size,
+    too_many,
+)
 
 _WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC, _BIT_ORDER = 256, 257, 258, 259, 262, 266
 _SAMPLES, _STRIP_HEIGHT, _PLANAR, _TILE_WIDTH, _TILE_HEIGHT, _FORMAT = 277, 278, 284, 322, 323, 339
 _STRIPS, _TILES = (273, 279), (324, 325)  # offsets and byte counts
 _YCBCR, _OLD_JPEG = 6, 6  # a photometric, and a compression
+_SMALLEST_TILE = 16 * 16
 _PLAIN_COLOUR = {(1, 1), (2, 3)}  # photometric and samples: grey from black, and RGB
 _WANTED = {
     *(_WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC, _BIT_ORDER, ORIENTATION, _SAMPLES),
@@ -20,7 +30,7 @@ _WANTED = {
 }
 
 
-class _Tags(dict[int, NDArray[np.uint64]]):
+class _Tags(dict[int, NDArray[np.unsignedinteger[Any]]]):
     def first(self, tag: int, default: int = 1) -> int:
         return int(self[tag][0]) if tag in self else default
 
@@ -36,16 +46,21 @@ def _check_kind(tags: _Tags) -> None:
             raise ImageError("unsupported", "uncompressed TIFF in planes of other than 8 bits")
 
 
+def _piece_size(tags: _Tags, width: int, height: int) -> tuple[int, int]:
+    if _TILE_WIDTH in tags:
+        return tags.first(_TILE_WIDTH), tags.first(_TILE_HEIGHT)
+    return width, min(tags.first(_STRIP_HEIGHT, height), height)
+
+
 def _check_pieces(tags: _Tags, width: int, height: int, length: int) -> None:
     """The strips or tiles must cover the picture, since decoders leave the rest as it was."""
     tiled = _TILE_WIDTH in tags
     offsets, counts = (tags.get(tag) for tag in (_TILES if _TILES[0] in tags else _STRIPS))
-    piece_width = tags.first(_TILE_WIDTH, width)
-    piece_height = (
-        tags.first(_TILE_HEIGHT) if tiled else min(tags.first(_STRIP_HEIGHT, height), height)
-    )
-    if offsets is None or not piece_width or not piece_height or not tags.first(_SAMPLES):
+    piece_width, piece_height = _piece_size(tags, width, height)
+    if offsets is None or not piece_width or not piece_height:
         raise ImageError("corrupt", "the TIFF directory does not say where its pixels are")
+    if len(offsets) > (limit := MAX_DATA_PARTS + width * height // _SMALLEST_TILE):
+        raise too_many("TIFF", "strips or tiles", limit)
     planes = tags.first(_SAMPLES) if tags.first(_PLANAR) == 2 else 1
     down = -(-height // piece_height)
     pieces = -(-width // piece_width) * down * planes
@@ -78,7 +93,15 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
         raise ImageError("corrupt", "the TIFF directory gives no size")
     width, height = tags.first(_WIDTH), tags.first(_HEIGHT)
     check_size("TIFF", width, height, max_pixels)
+    channels = tags.first(_SAMPLES)
+    bits = max(map(int, tags.get(_BITS, [1])[:MAX_CHANNELS]))
+    check_samples("TIFF", channels, bits)
     _check_kind(tags)
+    piece_width, piece_height = _piece_size(tags, width, height)
+    if piece_width and piece_height:
+        coded = (width + -width % piece_width) * (height + -height % piece_height)
+        check_coded_pixels("TIFF", coded, width, height, max_pixels)
+    scratch = -(-piece_width * channels * bits // 8) * piece_height
     if tags.first(_COMPRESSION) != _OLD_JPEG:  # which may keep its pixels elsewhere
         _check_pieces(tags, width, height, len(data))
     ordinary = (
@@ -88,4 +111,5 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
         and tags.first(_BIT_ORDER) == tags.first(_PLANAR) == 1
         and (_TILES if _TILE_WIDTH in tags else _STRIPS)[1] in tags
     )
-    return Header("TIFF", width, height, orientation_of(tags), len(data), ordinary)
+    orientation = orientation_of(tags)
+    return Header("TIFF", width, height, orientation, len(data), ordinary, channels, bits, scratch)
