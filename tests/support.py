@@ -11,7 +11,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from triton_letterbox import cuda, headers
+from triton_letterbox.decoders import codecs
 from triton_letterbox.decoders import nvimgcodec_abi as abi
+from triton_letterbox.errors import ImageError
+from triton_letterbox.geometry import place
 
 ROOT = Path(__file__).resolve().parent.parent
 HAS_GPU = cuda.gpu_count() > 0
@@ -68,6 +71,20 @@ def jpeg(width=320, height=200, seed=0, **options):
 
 def peek(file, max_pixels=10**8, max_bytes=10**8):
     return headers.peek(memoryview(file), max_pixels, max_bytes)
+
+
+def decoded(file, background=None, canvas=None):
+    """What the CPU codecs make of a file, in this process: pixels, or an error's code."""
+    try:
+        header = peek(file, 10**9, 10**9)
+    except ImageError as error:
+        return error.code
+    placement = place(*header.upright_size, *(canvas or header.upright_size))
+    result = codecs.picture(memoryview(file)[: header.length], header, placement, background)
+    if isinstance(result, ImageError):
+        return result.code
+    assert result.pixels.flags.c_contiguous and result.pixels.dtype == np.uint8
+    return result.pixels
 
 
 def opencv_decode(file):
@@ -146,7 +163,7 @@ def bad_files():
         "empty": (b"", "empty"),
         "zeros": (bytes(500), "empty"),
         "text": (b"BMW,3,series\n" * 9, "unknown_format"),
-        "gif": (encode(scene(8, 8), "GIF"), "unsupported"),
+        "float TIFF": (encode(np.zeros((8, 8), np.float32), "TIFF"), "unsupported"),
         "half a JPEG": (half(jpeg()), "truncated"),
         "half a JPEG and zeros": (half(jpeg()) + bytes(50_000), "truncated"),
         "PNG with a flipped bit": (bytes(png), "corrupt"),

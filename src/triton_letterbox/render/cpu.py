@@ -1,30 +1,13 @@
-"""Rendering with OpenCV and NumPy: the reference for the kernel."""
+"""Rendering with NumPy: the reference for the kernel."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import cv2
 import numpy as np
-from numpy.typing import NDArray
 
-from triton_letterbox.geometry import Placement
 from triton_letterbox.pictures import HostPicture, Picture
 from triton_letterbox.presets import DTYPES, PRESETS
 from triton_letterbox.render import Canvases, new_arrays
 from triton_letterbox.settings import Settings
-
-# cv2.flip's code for each EXIF orientation, applied after 5 to 8 have been transposed.
-_FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
-
-
-def resize(pixels: NDArray[Any], orientation: int, placement: Placement) -> HostPicture:
-    """Turn RGB pixels upright, then resize. The other order would round differently."""
-    if orientation > 4:
-        pixels = cv2.transpose(pixels)
-    if orientation in _FLIPS:
-        pixels = cv2.flip(pixels, _FLIPS[orientation])
-    pixels = cv2.resize(pixels, (placement.width, placement.height), interpolation=cv2.INTER_LINEAR)
-    return HostPicture(placement, np.asarray(pixels, np.uint8))
 
 
 class CpuRenderer:
