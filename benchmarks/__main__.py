@@ -7,7 +7,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import library, neighbour, served, stages, workloads
+from benchmarks import library, memory, neighbour, served, stages, workloads
 from benchmarks.library import in_a_new_process
 from benchmarks.report import Run, Table
 from triton_letterbox import cuda
@@ -19,6 +19,7 @@ _PARTS = {
     "patterns": library.on_patterns,
     "stages": stages.by_stage,
     "neighbour": neighbour.beside_a_detector,
+    "memory": memory.against_nvml,
     "served": served.through_triton,
 }
 
@@ -36,8 +37,8 @@ def _options() -> argparse.Namespace:
     options = parser.parse_args()
     if not options.cpu and not cuda.gpu_count():
         parser.error("there is no GPU: add --cpu to compare on the CPU")
-    if options.cpu and set(options.parts) & {"patterns", "stages", "neighbour"}:
-        parser.error("the parts patterns, stages and neighbour need a GPU")
+    if options.cpu and set(options.parts) & {"patterns", "stages", "neighbour", "memory"}:
+        parser.error("the parts patterns, stages, neighbour and memory need a GPU")
     return options
 
 

@@ -14,7 +14,7 @@ class Run(NamedTuple):
         return {
             name: list(itertools.islice(itertools.cycle(files), self.batch))
             for name, files in self.workloads.items()
-            if name != "png"
+            if not name.startswith("png")
         }
 
 

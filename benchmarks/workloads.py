@@ -1,13 +1,15 @@
 """The benchmark's files, made from a folder of photographs."""
 
+import io
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-NAMES = ("coco", "1080p", "12mp", "png")
+NAMES = ("coco", "1080p", "12mp", "png", "png-pillow")
 
 _CROP_WIDTH, _CROP_HEIGHT = 2880, 1620
 _SMALL_PIXELS = 1_000_000
@@ -16,6 +18,13 @@ _SMALL_PIXELS = 1_000_000
 def _jpeg(pixels: NDArray[Any]) -> bytes:
     """Quality 90, 4:2:0, no restart markers."""
     return cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 90])[1].tobytes()
+
+
+def _png_by_pillow(pixels: NDArray[Any]) -> bytes:
+    """Pillow chooses a filter for each row and compresses harder, so its files decode slower."""
+    file = io.BytesIO()
+    Image.fromarray(pixels[..., ::-1]).save(file, "PNG")
+    return file.getvalue()
 
 
 def build(folder: Path) -> dict[str, list[bytes]]:
@@ -50,4 +59,5 @@ def build(folder: Path) -> dict[str, list[bytes]]:
         "1080p": [_jpeg(crop) for crop in crops],
         "12mp": [_jpeg(camera), *(_jpeg(cv2.flip(camera, code)) for code in (1, 0, -1))],
         "png": [cv2.imencode(".png", crop)[1].tobytes() for crop in crops[::5]],
+        "png-pillow": [_png_by_pillow(crop) for crop in crops[::5]],
     }

@@ -66,7 +66,9 @@ def _synchronize():
         raise RuntimeError("cudaErrorIllegalAddress")
 
 
-_IDLE = "GetErrorName StreamQuery DeviceGet DevicePrimaryCtxRetain CtxPushCurrent_v2 CtxPopCurrent_v2"
+_IDLE = (
+    "GetErrorName StreamQuery DeviceGet DevicePrimaryCtxRetain CtxPushCurrent_v2 CtxPopCurrent_v2"
+)
 _DRIVER = SimpleNamespace(
     cuLaunchKernel=_launch,
     cuMemcpyAsync=_copy,

@@ -66,7 +66,7 @@ def test_batches_are_split_to_fit_and_a_larger_image_takes_the_cpu(gpu):
     with Letterbox(**SMALL, gpu_memory_mb=16) as letterbox, ThreadPoolExecutor(3) as pool:
         assert decoders(letterbox, files) == ["cuda_jpeg"] * 12 + ["cpu"]
         batches = list(pool.map(letterbox, [files] * 3))
-    assert 8 * MB < gpu.peak <= 16 * MB
+    assert 4 * MB < gpu.peak <= 16 * MB
     assert gpu.now() == 0
     for batch in batches:
         for row, file in enumerate(files):

@@ -90,7 +90,7 @@ class Settings:
     preset: str = _setting("ultralytics", _choice(PRESETS), "the detector's preprocessing rules")
     width: int = _setting(640, _whole(1, 16384), "width of the canvas")
     height: int = _setting(640, _whole(1, 16384), "height of the canvas")
-    background: Colour | None = _setting(
+    background: tuple[int, int, int] | None = _setting(
         None, _colour, "R,G,B to lay transparent pictures over; none drops alpha"
     )
     dtype: str = _setting("fp32", _choice(DTYPES), "fp32, fp16, or uint8 (not normalised)")

@@ -22,7 +22,9 @@ WAITS_FOR_THREE = (
     "dynamic_batching { }",
     "dynamic_batching { preferred_batch_size: 3 max_queue_delay_microseconds: 20000000 }",
 )
-KINDS = pytest.mark.parametrize("kind", [pytest.param(None, id="cpu"), *emulation.EMULATED_AND_REAL])
+KINDS = pytest.mark.parametrize(
+    "kind", [pytest.param(None, id="cpu"), *emulation.EMULATED_AND_REAL]
+)
 GPU_KINDS = pytest.mark.parametrize("kind", emulation.EMULATED_AND_REAL)
 
 
@@ -124,7 +126,9 @@ def test_nothing_outlives_a_server_that_is_killed(models, kind):
 
 @GPU_KINDS
 @pytest.mark.parametrize("output_memory", ["auto", "host"])
-def test_after_a_fatal_cuda_error_the_cpu_answers_and_the_model_says_so(models, kind, output_memory):
+def test_after_a_fatal_cuda_error_the_cpu_answers_and_the_model_says_so(
+    models, kind, output_memory
+):
     add_faulty(models, kind, **({"output_memory": output_memory} if kind == "real" else {}))
     files, ready = [jpeg(), tiff(0), half(jpeg())], models / "letterbox" / "1" / "ready.txt"
     with serving(models, EXPLICIT_LOADING, "--load-model=letterbox") as triton:

@@ -47,7 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--max-batch-size", repository.MAX_BATCH_SIZE, "as in config.pbtxt"),
     ):
         parser.add_argument(
-            option, metavar="N", type=_count, default=default, help=f"{meaning} (default: {default})"
+            option,
+            metavar="N",
+            type=_count,
+            default=default,
+            help=f"{meaning} (default: {default})",
         )
     add_settings(parser)
 
@@ -82,7 +86,9 @@ def _context_bytes(settings: Settings) -> tuple[int, str]:
         return context.ON_AN_H200, f"as on an H200, since {error}"
 
 
-def _gpu_sections(settings: Settings, images: list[Job], instances: int, batch: int) -> list[Section]:
+def _gpu_sections(
+    settings: Settings, images: list[Job], instances: int, batch: int
+) -> list[Section]:
     rows = split.output_rows(settings, instances, batch, _OUTPUTS)
     outputs = split.output_bytes(settings, rows, _OUTPUTS)
     limit = split.working_bytes(settings, Share(on_this_gpu=instances, output_bytes=outputs))
@@ -112,7 +118,9 @@ def _pool_bytes(settings: Settings, batch: int) -> int:
     return server.pool_bytes(4 * 3 * settings.width * settings.height * batch)
 
 
-def _host_sections(settings: Settings, images: list[Job], instances: int, batch: int) -> list[Section]:
+def _host_sections(
+    settings: Settings, images: list[Job], instances: int, batch: int
+) -> list[Section]:
     on_cpu = settings.device == "cpu"
     workers = instances * thread_count(settings.decoder_threads) * ("cpu" in settings.decoders)
     decoding = settings.host_memory_mb * MB
@@ -122,7 +130,11 @@ def _host_sections(settings: Settings, images: list[Job], instances: int, batch:
     longest = max((len(job.data) for job in images), default=settings.max_bytes)
     host = {
         "Pictures being decoded": decoding * (workers > 0),
-        "Resized pictures": instances * min(batch, MOST_ON_THE_CPU) * 3 * settings.width * settings.height,
+        "Resized pictures": instances
+        * min(batch, MOST_ON_THE_CPU)
+        * 3
+        * settings.width
+        * settings.height,
         f"{workers} worker processes": workers * _CPU_WORKER_BYTES,
         "Outputs": outputs * on_cpu,
     }

@@ -34,7 +34,7 @@ def working_bytes(settings: Settings, share: Share) -> int:
     if left < _LEAST_FOR_PASSES:
         least = settings.gpu_memory_mb - (left - _LEAST_FOR_PASSES) // MB * share.on_this_gpu
         raise SetupError(
-            f"gpu_memory_mb={settings.gpu_memory_mb} is too little for {share.on_this_gpu} x "
-            f"{settings.width} x {settings.height} (instances, width, height): give at least {least}"
+            f"gpu_memory_mb={settings.gpu_memory_mb} is too little for {share.on_this_gpu} "
+            f"instances of {settings.width} x {settings.height}: give at least {least}"
         )
     return left // GRAIN * GRAIN

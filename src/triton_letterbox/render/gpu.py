@@ -58,7 +58,9 @@ class GpuRenderer:
         arrays = new_arrays(cupy.empty, self._settings, count, images, preview)
         # CuPy's pool may hand out memory that work queued on the caller's stream has yet to read.
         callers = cupy.cuda.get_current_stream()
-        writable = None if is_idle(callers) else callers.record(cupy.cuda.Event(disable_timing=True))
+        writable = (
+            None if is_idle(callers) else callers.record(cupy.cuda.Event(disable_timing=True))
+        )
         return Canvases(*arrays, True, writable)
 
     def draw(self, pictures: Sequence[DevicePicture], canvases: Canvases, lane: Lane) -> None:

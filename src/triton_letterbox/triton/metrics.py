@@ -62,10 +62,10 @@ class Metrics:
     def count(self, engine: Engine, report: Report | None) -> None:
         sums = engine.tally.drain()
         if report:
-            codes = [error and error.code for error in report.errors]
+            codes = [error.code if error else None for error in report.errors]
             kinds = Counter(zip(codes, report.formats, report.decoders, strict=True))
             for (code, format, decoder), images in kinds.items():
-                key = ("errors", code) if code else ("images", str(format), str(decoder))
+                key: Key = ("errors", code) if code else ("images", str(format), str(decoder))
                 sums[key] = sums.get(key, 0) + images
         for key, amount in sums.items() if self._families else ():
             self._of(key).increment(amount)

@@ -176,7 +176,9 @@ class Library:
             raise SetupError(f"the installed nvImageCodec is not version 0.9: {INSTALL_HINT}")
         self.instance = c_void_p()
         info = InstanceCreateInfo(load_builtin_modules=1, load_extension_modules=1)
-        if status := library.nvimgcodecInstanceCreate(ctypes.byref(self.instance), ctypes.byref(info)):
+        if status := library.nvimgcodecInstanceCreate(
+            ctypes.byref(self.instance), ctypes.byref(info)
+        ):
             raise SetupError(f"nvImageCodec does not start (status {status}): {INSTALL_HINT}")
 
 

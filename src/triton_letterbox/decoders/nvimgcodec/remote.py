@@ -39,7 +39,7 @@ class RemoteDecoder:
         self.claim = self._attached_claim = 0
 
     def prepare(self) -> None:
-        """Have a worker that uses our whole claim. Raises SetupError, MemoryError, WorkerFailure."""
+        """Have a worker that uses our claim. Raises SetupError, MemoryError or WorkerFailure."""
         if self.worker.alive and self._attached_claim == self.claim:
             return
         self._detach(free_own=False)
