@@ -5,11 +5,12 @@ from collections.abc import Callable
 from functools import partial
 
 from triton_letterbox.errors import ImageError, too_many_bytes
-from triton_letterbox.headers import bmp, gif, heif, jpeg, jpeg2000, png, pnm, tiff, webp
+from triton_letterbox.headers import bmp, gif, heif, jpeg, jpeg2000, mistakes, png, pnm, tiff, webp
 from triton_letterbox.headers.header import Header, unpadded_length
 from triton_letterbox.headers.signatures import SIGNATURE_BYTES, sniff
+from triton_letterbox.headers.text import unwrap
 
-__all__ = ["SIGNATURE_BYTES", "Header", "peek", "sniff"]
+__all__ = ["SIGNATURE_BYTES", "Header", "peek", "sniff", "unwrap"]
 
 _READERS: dict[str, Callable[[memoryview, int, int], Header]] = {
     "JPEG": jpeg.read,
@@ -39,8 +40,7 @@ def peek(data: memoryview, max_pixels: int, max_bytes: int) -> Header:
         raise too_many_bytes(length, max_bytes)
     name = "JPEG" if length > 1 and data[0] == 0xFF and data[1] == 0xD8 else sniff(data)
     if name is None:
-        start = bytes(data[: min(length, 12)])
-        raise ImageError("unknown_format", f"not an image file: it starts with {start!r}")
+        raise mistakes.refusal(bytes(data[: mistakes.HEAD_BYTES]), "this is")
     try:
         return _READERS[name](data, length, max_pixels)
     except (struct.error, OverflowError):

@@ -16,8 +16,8 @@ _SIGNATURES = {
     # A sentence can start like these two.
     "GIF": rb"GIF8[79]a(?!%s{16}|%s{7,}(?:\Z|\0{16}))" % (_TEXT, _TEXT),
     "PNM": rb"P[1-6](?=[\s#])(?:\s+\d+\s+\d+\s|[\s\d]*(?:[#\0]|\Z))",
-    "AVIF": rb"\0\0..ftyp(?!hei|hev)%savi[fs]" % _BRANDS,
-    "HEIC": rb"\0\0..ftyp(?!crx )%s(?:hei[cxms]|hev[cxms]|mif[12]|msf1)" % _BRANDS,
+    "AVIF": rb"\0\0..ftyp(?!hei|hev|mif3)%savi[fs]" % _BRANDS,
+    "HEIC": rb"\0\0..ftyp(?!crx |mif3)%s(?:hei[cxms]|hev[cxms]|mif[12]|msf1)" % _BRANDS,
 }
 FORMATS = list(_SIGNATURES)
 _SIGNATURE = re.compile(b"|".join(b"(%s)" % pattern for pattern in _SIGNATURES.values()), re.S)
