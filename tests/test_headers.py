@@ -1,25 +1,14 @@
+import io
+import json
 import struct
 
+import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from PIL import Image
 
-from tests.support import LOSSLESS, encode, jpeg, lossless, peek, scene
-from triton_letterbox import ImageError
-
-PIXELS = scene(70, 45)
-FILES = {kind: lossless(kind, PIXELS) for kind in LOSSLESS} | {
-    "jpeg": encode(PIXELS),
-    "jpeg-progressive": encode(PIXELS, progressive=True),
-    "webp-lossy": encode(PIXELS, "WEBP"),
-    "webp-extended": encode(PIXELS, "WEBP", orientation=1),
-}
-
-
-def code_of(file, **limits):
-    with pytest.raises(ImageError) as raised:
-        peek(file, **limits)
-    return raised.value.code
+from tests.header_files import FILES, PIXELS, code_of, tiff
+from tests.support import CORPUS, encode, jpeg, needs_corpus, peek, scene
+from triton_letterbox import headers
 
 
 @pytest.mark.parametrize("padding", [0, 1, 200_000])
@@ -55,18 +44,31 @@ def test_a_jpeg_that_cuda_jpeg_cannot_check_is_not_for_nvimgcodec():
     assert (peek(file).scan, peek(file).ordinary) == (None, False)
 
 
+@pytest.mark.parametrize("stray", [b"\xff", b"\xff\0", b"\xff\xd3", b"\xc0"])
+@pytest.mark.parametrize("count", [*range(1021, 1026), *range(33789, 33794), 100_000])
+def test_a_marker_is_found_after_stray_bytes(stray, count):
+    start = FILES["jpeg-progressive"][:-2] + b"\xff\xfe\0\2"  # the search begins after this
+    file = start + (b"x" + stray * count)[:count] + b"\xff\xd9"
+    assert peek(file + b"more").length == peek(file + b"more" * 300_000).length == len(file)
+
+
 def test_a_top_down_bmp():
     file = bytearray(FILES["bmp"])
     struct.pack_into("<i", file, 22, -45)
     assert peek(file).height == 45
 
 
-@pytest.mark.parametrize("kind", FILES)
+@pytest.mark.parametrize("kind", [kind for kind in FILES if kind != "heic-cropped"])
 def test_limits_are_inclusive_and_padding_does_not_count(kind):
     file = FILES[kind]
     assert peek(file + bytes(10**5), max_pixels=70 * 45, max_bytes=len(file)).width == 70
     assert code_of(file, max_pixels=70 * 45 - 1) == "too_large"
     assert code_of(file, max_bytes=len(file) // 2) == "too_large"
+
+
+def test_max_pixels_applies_before_a_crop():
+    assert peek(FILES["heic-cropped"], max_pixels=72 * 48).crop == (0, 0)
+    assert code_of(FILES["heic-cropped"], max_pixels=72 * 48 - 1) == "too_large"
 
 
 def test_a_jpeg_too_short_for_its_size_reaches_no_decoder():
@@ -100,22 +102,134 @@ def test_only_whole_plain_files_may_go_to_the_gpu(file, ordinary):
     assert peek(file).ordinary == ordinary
 
 
-@settings(max_examples=1500)
-@given(
-    kind=st.sampled_from(sorted(FILES)),
-    changes=st.lists(st.tuples(st.integers(-150, 250), st.integers(0, 255)), max_size=5),
-    cut=st.none() | st.integers(0, 700),
-    padding=st.sampled_from([0, 3, 64]),
+@needs_corpus
+def test_every_corpus_file_gives_its_format_and_size():
+    for entry in json.loads((CORPUS / "manifest.json").read_text()):
+        file = (CORPUS / entry["file"]).read_bytes()
+        header = peek(file + bytes(9))
+        assert header.upright_size == (entry["width"], entry["height"]), entry["file"]
+        assert header.format == headers.sniff(file[: headers.SIGNATURE_BYTES])
+        assert header.format.replace(" ", "") == entry["format"].replace("MPO", "JPEG")
+
+
+@pytest.mark.parametrize(
+    ("format", "mode", "channels", "bits"),
+    [
+        ("JPEG", "L", 1, 8),
+        ("JPEG", "CMYK", 4, 8),
+        ("PNG", "1", 1, 1),
+        ("PNG", "P", 1, 8),
+        ("PNG", "LA", 2, 8),
+        ("PNG", "I;16", 1, 16),
+        ("WEBP", "RGB", 3, 8),
+        ("WEBP", "RGBA", 4, 8),
+        ("BMP", "1", 1, 1),
+        ("BMP", "RGBA", 4, 8),
+        ("TIFF", "CMYK", 4, 8),
+        ("TIFF", "I;16", 1, 16),
+        ("JPEG2000", "RGBA", 4, 8),
+        ("JPEG2000", "I;16", 1, 16),
+        ("GIF", "P", 1, 8),
+        ("PPM", "1", 1, 1),
+        ("PPM", "I;16", 1, 16),
+        ("PPM", "RGB", 3, 8),
+        ("AVIF", "RGB", 3, 8),
+        ("AVIF", "RGBA", 4, 8),
+    ],
 )
-def test_any_bytes_give_a_header_or_an_image_error(kind, changes, cut, padding):
-    file = bytearray(FILES[kind])
-    for at, value in changes:
-        file[at] = value
-    file = file[:cut] + bytes(padding)
-    try:
-        header = peek(file)
-    except ImageError as error:
-        assert error.message
-    else:
-        assert 0 < header.width * header.height <= 10**8
-        assert header.length <= len(file)
+def test_channels_and_bits(format, mode, channels, bits):
+    image = Image.fromarray(PIXELS).convert("P") if mode == "P" else Image.new(mode, (70, 45))
+    header = peek(encode(image, format))
+    assert (header.channels, header.bits) == (channels, bits)
+
+
+@pytest.mark.parametrize(
+    ("file", "scratch"),
+    [
+        pytest.param(FILES["jpeg"], 0, id="baseline"),
+        pytest.param(FILES["jpeg-progressive"], 5 * 3 * 6 * 128, id="progressive 4:2:0"),
+        pytest.param(FILES["png"], 0, id="PNG"),
+        pytest.param(tiff(70, 45, {278: 4}, pieces=12), 70 * 4, id="strips"),
+        pytest.param(tiff(70, 45, {322: 256, 323: 128}), 256 * 128, id="a tile"),
+        pytest.param(FILES["jp2"], 0, id="JPEG 2000"),
+        pytest.param(FILES["j2k-tiled"], 5 * 13_300, id="JPEG 2000 tiles"),
+        pytest.param(
+            encode(scene(64, 32), "JPEG2000", codeblock_size=(4, 4)),
+            16 * 8 * 3 * 600,
+            id="JPEG 2000 small code-blocks",
+        ),
+    ],
+)
+def test_scratch(file, scratch):
+    assert peek(file).scratch == scratch
+
+
+@pytest.mark.parametrize("padding", [0, 1, 20_000])
+@pytest.mark.parametrize("kind", [kind for kind in FILES if kind[:3] in ("gif", "avi", "hei")])
+def test_a_gif_or_heif_cut_anywhere_is_truncated(kind, padding):
+    file = FILES[kind]
+    assert {code_of(file[:cut] + bytes(padding)) for cut in range(12, len(file))} == {"truncated"}
+
+
+@pytest.mark.parametrize("screen", [(0, 0), (20, 60), (100, 10), (100, 60)])
+def test_a_gif_grows_to_hold_its_first_frame_as_in_pillow(screen):
+    file = bytearray(FILES["gif"])
+    struct.pack_into("<HH", file, 6, *screen)
+    struct.pack_into("<HH", file, file.index(b",\0\0\0\0F\0") + 1, 3, 2)
+    size = max(screen[0], 73), max(screen[1], 47)
+    assert peek(file).upright_size == Image.open(io.BytesIO(file)).size == size
+    assert code_of(file, max_pixels=73 * 47 - 1) == "too_large"
+
+
+def test_a_gif_ends_at_its_trailer_and_needs_a_frame():
+    assert peek(FILES["gif"] + b"more").length == len(FILES["gif"])
+    assert code_of(b"GIF89a\1\0\1\0\0\0\0;") == "corrupt"
+
+
+@pytest.mark.parametrize(
+    ("file", "channels", "bits"),
+    [
+        (b"P1 3 2 010110", 1, 1),
+        (b"P1\n# 9 9\n3 2\n0 1 0 # 1\n1 1 0\n", 1, 1),
+        (b"P2\r\n3 #c\r\n2\r\n15\r\n1 2 3#c\r\n4 5 15", 1, 4),
+        (b"P3 3 2 1023\n" + b"7 " * 18, 3, 10),
+        (b"P4 3 2\n\0\0", 1, 1),
+        (b"P5 3 2 256\n" + bytes(12), 1, 9),
+        (b"P6\n#" + b"c" * 99 + b"\n3\t2 255 " + b"\n" * 18, 3, 8),
+    ],
+)
+def test_pnm(file, channels, bits):
+    header = peek(file)
+    assert (header.upright_size, header.channels, header.bits) == ((3, 2), channels, bits)
+    assert header.length == len(file)
+    assert {code_of(file[:cut]) for cut in range(3, len(file.rstrip()))} == {"truncated"}
+
+
+@pytest.mark.parametrize("padding", [0, 9999])
+def test_a_long_text_pnm_needs_every_sample(padding):
+    samples = np.random.default_rng(0).integers(0, 256, 300 * 300)
+    lines = [b"P2 300 300 255\n", *(b"%d " % sample for sample in samples)]
+    assert peek(b"".join(lines) + bytes(padding)).width == 300
+    assert code_of(b"".join(lines[:-1]) + bytes(padding)) == "truncated"
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"P5 3 2 0\n",
+        b"P5 3 2 65536\n",
+        b"P5 3 0 255\n",
+        b"P5 3 2 -1\n",
+        b"P5 3 2 255#c\n",
+        b"P5\r\n3 2\r\n255\r\n",
+        b"P5 3 2 " + b"9" * 5000 + b"\n",
+    ],
+    ids=lambda start: repr(start[:20]),
+)
+def test_a_bad_pnm_header_is_corrupt(start):
+    assert code_of(start + b"x" * 99) == "corrupt"
+
+
+@pytest.mark.parametrize("tags", [{50706: 1}, {254: 1, 330: 8}], ids=["DNG", "NEF"])
+def test_a_raw_file_does_not_give_its_thumbnail(tags):
+    assert code_of(tiff(16, 12, tags)) == "unsupported"

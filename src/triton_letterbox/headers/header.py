@@ -49,10 +49,6 @@ class Header:
     crop: tuple[int, int] | None = None
 
     @property
-    def deep(self) -> bool:
-        return self.format == "JPEG 2000" and self.bits > 8
-
-    @property
     def upright_size(self) -> tuple[int, int]:
         return (self.height, self.width) if self.orientation > 4 else (self.width, self.height)
 

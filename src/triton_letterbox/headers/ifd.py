@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_letterbox.errors import ImageError
-from triton_letterbox.headers.limits import MAX_PARTS, too_many
+from triton_letterbox.headers.limits import MAX_PARTS, Steps, too_many
 
 ORIENTATION = 274
 
-_WHOLE_NUMBER_BYTES = {1: 1, 3: 2, 4: 4, 16: 8}  # by field type: BYTE, SHORT, LONG, LONG8
+_WHOLE_NUMBER_BYTES = {1: 1, 3: 2, 4: 4, 13: 4, 16: 8}  # BYTE, SHORT, LONG, IFD and LONG8
+_VALUE_BYTES = dict(enumerate((1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4, 0, 0, 8, 8, 8), start=1))
 
 
 def read_tags(
@@ -32,6 +33,8 @@ def read_tags(
     (entries,) = struct.unpack_from(order + count_code, data, start)
     entry = struct.Struct(f"{order}HH{word}{word}")
     found = {}
+    # Values may overlap, and Pillow reads each of them.
+    value_bytes = Steps("TIFF", "bytes of tag values", 4 * len(data))
     for index in range(entries):
         if index == MAX_PARTS:
             raise too_many("TIFF", "tags", MAX_PARTS)
@@ -39,6 +42,8 @@ def read_tags(
         tag, kind, count, offset = entry.unpack_from(data, at)
         if tag == 0 and kind == 0:  # zero padding, where the rest of the directory should be
             break
+        if offset + (size := count * _VALUE_BYTES.get(kind, 0)) <= len(data):
+            value_bytes.take(size)
         if tag in wanted and kind in _WHOLE_NUMBER_BYTES and count:
             item = _WHOLE_NUMBER_BYTES[kind]
             if count * item <= word_bytes:

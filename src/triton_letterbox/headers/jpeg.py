@@ -1,13 +1,13 @@
 """JPEG (ITU-T T.81): the frame header, EXIF, and whether the file reaches its end."""
 
 import itertools
-import re
 import struct
 from collections.abc import Iterator
 
 from triton_letterbox.errors import ImageError
 from triton_letterbox.headers.header import Header, cut_short
 from triton_letterbox.headers.ifd import exif_orientation
+from triton_letterbox.headers.jpeg_markers import next_marker
 from triton_letterbox.headers.limits import MAX_PARTS, check_samples, check_size, too_many
 
 END_MARKER = b"\xff\xd9"
@@ -39,14 +39,13 @@ _SCAN_SAMPLING = {bytes([x << 4 | y]): (1, 1, 0, 0) for x in range(1, 5) for y i
 }
 _LONGEST_SIDE = 65500  # libjpeg's limit
 _LONGEST_SCAN = 1 << 28  # so that a bit's position fits 32 bits
-_MAX_SCANS = 500  # each costs a pass over the picture; libjpeg-turbo's tools offer this limit
+_MAX_SCANS = 500  # each costs a pass over the picture; TurboJPEG's optional limit is the same
+_R = ord("R")
 _STEPS = range(MAX_PARTS)
 _ALL_COEFFICIENTS = (1 << 64) - 1
 
 _SEGMENT = struct.Struct(">HH").unpack_from
 _FRAME = struct.Struct(">BHHB").unpack_from
-# Any marker but a restart; FF 00 is a data byte, and FF FF is fill.
-_NEXT_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]").search
 _NO_MORE = 0, 0, 0
 
 
@@ -68,10 +67,9 @@ def _next_segment(
         if marker in _WITH_LENGTH:
             end = at + 2 + size
             return (marker, at + 4, end) if end <= length >= at + 4 else _NO_MORE
-        found = _NEXT_MARKER(data, at, length)
-        if not found:
+        at = next_marker(data, at, length)
+        if at == length:
             return _NO_MORE
-        at = found.start()
         marker = 0xFF00 | data[at + 1]
         if marker == _EOI:
             return marker, at + 2, at + 2
@@ -105,7 +103,7 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
                 raise ImageError("corrupt", f"bad JPEG frame header at byte {start - 4}")
             process, components = marker, data[frame:end].tobytes()
             precision, height, width, count = _FRAME(data, start)
-            if not 0 < width * height <= max_pixels:
+            if not 0 < (pixels := width * height) <= max_pixels:
                 check_size("JPEG", width, height, max_pixels)
         elif marker == _APP1 and not orientation and data[start : start + 6] == b"Exif\0\0":
             orientation = exif_orientation(data[start:end])
@@ -118,7 +116,7 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
         marker, start, end = _next_segment(data, end, length, steps)
     if not process:
         raise ImageError("corrupt", "the JPEG has a scan before any frame header")
-    if (length - end) * 8 < width * height // 64 and process in _HUFFMAN_DCT:
+    if (length - end) * 8 < pixels >> 6 and process in _HUFFMAN_DCT:
         raise cut_short("JPEG", length, "the last block")  # a block takes at least one bit
 
     single_scan = process in _SEQUENTIAL and end - start == 4 + 2 * count
@@ -130,7 +128,8 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
     factors = components[1::3]
     fits = width <= _LONGEST_SIDE >= height and length <= _LONGEST_SCAN
     if single_scan and precision == 8 and fits and (sampling := _SCAN_SAMPLING.get(factors)):
-        if count == 1 or (transform in (None, 1) and components[::3] != b"RGB"):
+        named_rgb = components[0] == _R and components[::3] == b"RGB"
+        if count == 1 or (not named_rgb and (transform is None or transform == 1)):
             scan = frame, end, sampling, interval_mcus, False
             if whole and width >= _NARROWEST_ORDINARY:
                 chroma = _ORDINARY_SAMPLING.get(factors)

@@ -20,13 +20,16 @@ from triton_letterbox.headers.limits import (
 
 _WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC, _BIT_ORDER = 256, 257, 258, 259, 262, 266
 _SAMPLES, _STRIP_HEIGHT, _PLANAR, _TILE_WIDTH, _TILE_HEIGHT, _FORMAT = 277, 278, 284, 322, 323, 339
+_SUBFILE_TYPE, _SUB_DIRECTORIES, _DNG_VERSION = 254, 330, 50706
 _STRIPS, _TILES = (273, 279), (324, 325)  # offsets and byte counts
 _YCBCR, _OLD_JPEG = 6, 6  # a photometric, and a compression
 _SMALLEST_TILE = 16 * 16
+_PIECE_HEADER_BYTES = 1024  # enough for a JPEG's tables
 _PLAIN_COLOUR = {(1, 1), (2, 3)}  # photometric and samples: grey from black, and RGB
 _WANTED = {
     *(_WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC, _BIT_ORDER, ORIENTATION, _SAMPLES),
     *(_STRIP_HEIGHT, _PLANAR, _TILE_WIDTH, _TILE_HEIGHT, _FORMAT, *_STRIPS, *_TILES),
+    *(_SUBFILE_TYPE, _SUB_DIRECTORIES, _DNG_VERSION),
 }
 
 
@@ -73,11 +76,15 @@ def _check_pieces(tags: _Tags, width: int, height: int, length: int) -> None:
         raise ImageError("corrupt", "the TIFF's offsets and byte counts differ in number")
     if (offsets.astype(float) + counts).max() > length:
         raise cut_short("TIFF", length, "the end of its pixels")
+    row_bits = piece_width * tags.first(_BITS) * tags.first(_SAMPLES) // planes
+    # Blank pieces may share their bytes, but a decoder reads them again for each.
+    limit = length + pieces * (_PIECE_HEADER_BYTES + piece_height * row_bits // 4)
+    if counts.sum(dtype=float) > limit:
+        raise too_many("TIFF", "bytes in overlapping strips or tiles", limit)
     if is_raw:
         rows = np.full(pieces, float(piece_height))
         if not tiled:
             rows[down - 1 :: down] = height - (down - 1) * piece_height
-        row_bits = piece_width * tags.first(_BITS) * tags.first(_SAMPLES) // planes
         if (counts[:pieces] < rows * -(-row_bits // 8)).any():
             raise ImageError("corrupt", "a strip or tile of the TIFF is shorter than its pixels")
 
@@ -89,6 +96,8 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
         raise cut_short("TIFF", length, "the end of its directory") from None
     if not tags:
         raise cut_short("TIFF", length, "its directory")
+    if _DNG_VERSION in tags or (tags.first(_SUBFILE_TYPE, 0) & 1 and _SUB_DIRECTORIES in tags):
+        raise ImageError("unsupported", "camera raw, or another TIFF that starts with a preview")
     if _WIDTH not in tags or _HEIGHT not in tags:
         raise ImageError("corrupt", "the TIFF directory gives no size")
     width, height = tags.first(_WIDTH), tags.first(_HEIGHT)

@@ -10,7 +10,7 @@ from triton_letterbox.headers.heif.items import Items
 from triton_letterbox.headers.heif.picture import Coded, Picture
 from triton_letterbox.headers.limits import MAX_PARTS, Steps, check_coded_pixels, check_size
 
-_MAX_STEPS = 5 * MAX_PARTS  # a tile takes about 20, and 200 megapixels are 800 tiles
+_MAX_STEPS = 5 * MAX_PARTS  # a tile takes about 25, and 200 megapixels are 800 tiles
 _CODECS = {
     b"av01": ("AVIF", frames.av1),
     b"hvc1": ("HEIC", frames.hevc),

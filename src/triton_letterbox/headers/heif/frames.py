@@ -91,13 +91,13 @@ def _av1_pixels(bits: _Bits, steps: Steps) -> int:
 def hevc(data: memoryview, properties: Properties, steps: Steps) -> Frame:
     record = Fields(find(properties, b"hvcC"))
     fixed = record.take(22)
-    pixels = max((_hevc_pixels(unit) for unit in _parameter_sets(record, steps)), default=0)
+    pixels = max((_hevc_pixels(unit, steps) for unit in _parameter_sets(record, steps)), default=0)
     end = 0
     fields = Fields(data)
     while fields.at < len(data):
         steps.take()
         unit = fields.take(fields.number((fixed[21] & 3) + 1))
-        pixels = max(pixels, _hevc_pixels(unit))
+        pixels = max(pixels, _hevc_pixels(unit, steps))
         if not unit:
             raise struct.error("an empty unit")
         if unit[0] >> 1 < 32:
@@ -113,10 +113,11 @@ def _parameter_sets(record: Fields, steps: Steps) -> Iterator[memoryview]:
             yield record.take(record.number(2))
 
 
-def _hevc_pixels(unit: memoryview) -> int:
+def _hevc_pixels(unit: memoryview, steps: Steps) -> int:
     """The frame of the base layer's sequence parameter set (H.265, 7.3.2.2), or 0."""
     if len(unit) < 2 or unit[0] != _SPS << 1 or unit[1] >> 3:
         return 0
+    steps.take(4)  # it takes as long as several boxes
     bits = _Bits(bytes(unit[2:_SIZE_WITHIN_BYTES]).replace(b"\0\0\3", b"\0\0"))
     sub_layers = bits.take(8) >> 1 & 7
     bits.take(96)  # profile, tier and level

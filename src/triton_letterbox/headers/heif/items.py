@@ -20,7 +20,9 @@ class Items:
         self._boxes = dict(children(meta[4:], steps))
         fields = Fields(self._boxes[b"pitm"])
         self._primary = fields.number(4 if fields.version_and_flags()[0] else 2)
-        self._properties = self._read_properties()
+        iprp = list(children(self._boxes[b"iprp"], steps))
+        self._known = list(children(find(iprp, b"ipco"), steps))
+        self._links = dict(self._read_links(iprp))
         self._size(self._primary)  # too large a picture is refused before the longer tables
         self._types = dict(self._read_types())
         self._places = dict(self._read_places())
@@ -30,27 +32,27 @@ class Items:
         """The primary picture, and then its alpha if it has any."""
         for (kind, item), targets in self._references.items():
             if kind == b"auxl" and self._primary in targets:
-                role = dict(self._properties[item]).get(b"auxC")
+                role = dict(self._properties(item)).get(b"auxC")
                 if role and bytes(role[4:64]).startswith(_ALPHA):
                     return [self._picture(self._primary), self._picture(item)]
         return [self._picture(self._primary)]
 
     def _size(self, item: int) -> tuple[int, int]:
-        width, height = struct.unpack_from(">4xII", find(self._properties[item], b"ispe"))
+        width, height = struct.unpack_from(">4xII", find(self._properties(item), b"ispe"))
         check_size(self._steps.name, width, height, self._max_pixels)
         return width, height
 
     def _picture(self, item: int) -> Picture:
         width, height = self._size(item)
         tiles = self._tiles(item, width, height) if self._types[item] == b"grid" else [item]
-        return Picture(width, height, self._properties[item], [self._coded(tile) for tile in tiles])
+        return Picture(width, height, self._properties(item), [self._coded(tile) for tile in tiles])
 
     def _coded(self, item: int) -> Coded:
         method, extents = self._places[item]
-        self._steps.take(len(extents) + len(self._properties[item]))  # tiles may share an item
+        self._steps.take(len(extents))  # tiles may share an item
         if method != _IN_FILE:
             raise ImageError("unsupported", f"{self._steps.name} with pixels outside its mdat box")
-        return Coded(self._types[item], self._properties[item], extents)
+        return Coded(self._types[item], self._properties(item), extents)
 
     def _tiles(self, grid: int, width: int, height: int) -> list[int]:
         method, extents = self._places[grid]
@@ -60,7 +62,7 @@ class Items:
         size = [fields.number(4 if flags & 1 else 2) for _ in range(2)]
         tiles = self._references[b"dimg", grid]
         rows, columns = last_row + 1, last_column + 1
-        sizes = {self._size(tile) for tile in tiles}
+        sizes = {self._size(tile) for tile in set(tiles)}
         if size == [width, height] and len(tiles) == rows * columns and len(sizes) == 1:
             tile_width, tile_height = sizes.pop()
             if tile_width * columns >= width and tile_height * rows >= height:
@@ -72,20 +74,23 @@ class Items:
         self._steps.take(count)
         return range(count)
 
-    def _read_properties(self) -> dict[int, Properties]:
-        boxes = list(children(self._boxes[b"iprp"], self._steps))
-        known = list(children(find(boxes, b"ipco"), self._steps))
-        found: dict[int, Properties] = {}
-        for fields in (Fields(payload) for kind, payload in boxes if kind == b"ipma"):
+    def _properties(self, item: int) -> Properties:
+        size, links = self._links[item]
+        self._steps.take(len(links) // size)
+        fields, mask = Fields(links), (1 << 8 * size - 1) - 1  # the top bit marks it as essential
+        numbers = [fields.number(size) & mask for _ in range(len(links) // size)]
+        if max(numbers, default=0) > len(self._known):
+            raise KeyError(b"ipco")
+        return [self._known[number - 1] for number in numbers if number]
+
+    def _read_links(self, iprp: Properties) -> Iterator[tuple[int, tuple[int, memoryview]]]:
+        """Each item's property numbers, still packed, and the bytes that one takes."""
+        for fields in (Fields(payload) for kind, payload in iprp if kind == b"ipma"):
             version, flags = fields.version_and_flags()
-            size, mask = (2, 0x7FFF) if flags & 1 else (1, 0x7F)
+            size = 2 if flags & 1 else 1
             for _ in self._count(fields, 4):
-                item = fields.number(4 if version else 2)
-                numbers = [fields.number(size) & mask for _ in self._count(fields, 1)]
-                if max(numbers, default=0) > len(known):
-                    raise KeyError(b"ipco")
-                found.setdefault(item, []).extend(known[number - 1] for number in numbers if number)
-        return found
+                item, count = divmod(fields.number(5 if version else 3), 256)
+                yield item, (size, fields.take(size * count))
 
     def _read_types(self) -> Iterator[tuple[int, bytes]]:
         fields = Fields(self._boxes[b"iinf"])
