@@ -230,6 +230,15 @@ def test_a_bad_pnm_header_is_corrupt(start):
     assert code_of(start + b"x" * 99) == "corrupt"
 
 
+def test_a_tiff_tag_may_repeat_only_with_the_same_value():
+    same, other = (
+        tiff(16, 12, {60_000: width}).replace(struct.pack("<H", 60_000), struct.pack("<H", 256))
+        for width in (16, 17)
+    )
+    assert peek(same).width == 16
+    assert code_of(other) == "corrupt"
+
+
 @pytest.mark.parametrize("tags", [{50706: 1}, {254: 1, 330: 8}], ids=["DNG", "NEF"])
 def test_a_raw_file_does_not_give_its_thumbnail(tags):
     assert code_of(tiff(16, 12, tags)) == "unsupported"

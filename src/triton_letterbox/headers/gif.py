@@ -19,7 +19,7 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
         check_size("GIF", width, height, max_pixels)
     at = 13 + _palette_bytes(flags)
     has_frame = in_block = False
-    limit = max_data_parts(length)
+    limit = max_data_parts(length, part_bytes=200)  # a sub-block has at most 255
     for _ in range(limit):
         # Zeros after a cut close the open block just as its own terminator would. So only the
         # trailer shows that a frame is whole.

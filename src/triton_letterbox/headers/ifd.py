@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_letterbox.errors import ImageError
-from triton_letterbox.headers.limits import MAX_PARTS, Steps, too_many
+from triton_letterbox.headers.limits import Steps, too_many
 
 ORIENTATION = 274
 
+_MAX_TAGS = 4096  # as in libtiff and tifffile
+_MAX_REPEATS = 64  # tifffile takes quadratic time over a repeated tag
 _WHOLE_NUMBER_BYTES = {1: 1, 3: 2, 4: 4, 13: 4, 16: 8}  # BYTE, SHORT, LONG, IFD and LONG8
 _VALUE_BYTES = dict(enumerate((1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4, 0, 0, 8, 8, 8), start=1))
 
@@ -32,16 +34,20 @@ def read_tags(
     (start,) = struct.unpack_from(order + word, data, word_bytes)
     (entries,) = struct.unpack_from(order + count_code, data, start)
     entry = struct.Struct(f"{order}HH{word}{word}")
-    found = {}
+    found: dict[int, NDArray[np.unsignedinteger[Any]]] = {}
+    seen = set()
     # Values may overlap, and Pillow reads each of them.
     value_bytes = Steps("TIFF", "bytes of tag values", 4 * len(data))
     for index in range(entries):
-        if index == MAX_PARTS:
-            raise too_many("TIFF", "tags", MAX_PARTS)
+        if index == _MAX_TAGS:
+            raise too_many("TIFF", "tags", _MAX_TAGS)
         at = start + count_bytes + index * entry.size
         tag, kind, count, offset = entry.unpack_from(data, at)
         if tag == 0 and kind == 0:  # zero padding, where the rest of the directory should be
             break
+        seen.add(tag)
+        if index - len(seen) >= _MAX_REPEATS:
+            raise too_many("TIFF", "repeated tags", _MAX_REPEATS)
         if offset + (size := count * _VALUE_BYTES.get(kind, 0)) <= len(data):
             value_bytes.take(size)
         if tag in wanted and kind in _WHOLE_NUMBER_BYTES and count:
@@ -50,7 +56,10 @@ def read_tags(
                 offset = at + entry.size - word_bytes
             if offset + count * item > len(data):
                 raise struct.error("a value lies outside the data")
-            found[tag] = np.frombuffer(data, f"{order}u{item}", count, offset)
+            values = np.frombuffer(data, f"{order}u{item}", count, offset)
+            if tag in found and not np.array_equal(found[tag], values):  # decoders pick either
+                raise ImageError("corrupt", f"the TIFF gives two values for tag {tag}")
+            found[tag] = values
             if len(found) == len(wanted):
                 break
     return found

@@ -14,7 +14,7 @@ _USUAL_FF = _STEP // 32  # coded data has one in about 256 bytes
 def next_marker(data: memoryview, at: int, length: int) -> int:
     """Where the first marker from `at` on starts, or `length` if there is none."""
     near = length if length - at <= _SHORT else at + _NEAR
-    if found := _MARKER(data, min(at, length), near):
+    if found := _MARKER(data, at, near):
         return found.start()
     for start in range(near - 1, length - 1, _STEP):
         end = min(start + _STEP + 1, length)

@@ -2,7 +2,7 @@
 
 from triton_letterbox.errors import ImageError
 
-MAX_PARTS = 10_000  # segments, boxes, tags or comments, which describe a picture
+MAX_PARTS = 10_000  # segments, boxes or comments, which describe a picture
 MAX_DATA_PARTS = 100_000  # chunks, blocks or tiles, which hold it; a larger file may have more
 MAX_CHANNELS = 16
 MAX_SPARE_PIXELS = 4096 * 4096
@@ -26,9 +26,9 @@ def too_many(name: str, parts: str, limit: int) -> ImageError:
     return ImageError("too_large", f"the {name} has more than {limit:,} {parts}")
 
 
-def max_data_parts(length: int) -> int:
-    """Room for parts as small as GIF's, of 255 bytes, in a file of any length."""
-    return MAX_DATA_PARTS + length // 200
+def max_data_parts(length: int, part_bytes: int = 1024) -> int:
+    """A file of any length is within this if its parts have `part_bytes` on average."""
+    return MAX_DATA_PARTS + length // part_bytes
 
 
 def check_size(name: str, width: int, height: int, max_pixels: int) -> None:

@@ -91,18 +91,18 @@ def _digits(text: bytes) -> bytes:
 
 
 def _decode(digits: bytes) -> bytes:
-    return binascii.a2b_base64(digits + b"==")
+    return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4))
 
 
 def _decode_whole(text: bytes) -> bytes:
     """Strictly, since one character skipped shifts every later bit, and a JPEG may still decode."""
     if b" " in text and b"A A" in text.translate(_DIGITS_AS_A):
         raise ImageError("corrupt", "the base64 text has a space inside a line, perhaps once a +")
-    padded = _digits(text)
-    digits = padded.rstrip(b"=")
-    if stray := digits.translate(None, _ALPHABET)[:1]:
+    digits = _digits(text)
+    others = digits.translate(None, _ALPHABET)
+    if stray := others.lstrip(b"=")[:1] or (not digits.endswith(others) and b"="):
         raise ImageError("corrupt", f"the base64 text has a stray {stray!r}")
-    padding, needed = len(padded) - len(digits), -len(digits) % 4
+    padding, needed = len(others), (len(others) - len(digits)) % 4
     if padding > needed or (padding and needed == 3):
         raise ImageError("corrupt", "the base64 text has lost or gained characters")
     if needed == 3 or 0 < padding < needed:
