@@ -46,3 +46,24 @@ def test_half_of_each_jpeg_is_truncated(letterbox, name):
     cut = file[: len(file) // 2]
     errors = letterbox([cut, cut + bytes(len(file))]).errors
     assert [error and error.code for error in errors] == ["truncated"] * 2
+
+
+# Elsewhere, zeros can be valid data.
+SHOWS_A_CUT_BEFORE_ZEROS = {"JPEG", "PNG", "GIF", "JPEG2000", "AVIF", "HEIC"}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's remarks on damaged tags
+@pytest.mark.parametrize("name", ENTRIES)
+def test_a_cut_file_is_truncated_unless_its_picture_is_whole(name):
+    file, format = (CORPUS / name).read_bytes(), ENTRIES[name]["format"]
+    count = 4 if len(file) > 100_000 else 24
+    cuts = {*np.linspace(32, len(file) - 24, count, dtype=int), len(file) - 3, len(file) - 1}
+    right = decoded(file, canvas=(256, 256))
+    for cut in sorted(cuts):
+        endings = [b""]
+        # One zero can complete the last blocks of a JPEG.
+        if format in SHOWS_A_CUT_BEFORE_ZEROS and (format != "JPEG" or cut != len(file) - 3):
+            endings.append(bytes(len(file)))
+        for ending in endings:
+            result = decoded(file[:cut] + ending, canvas=(256, 256))
+            assert np.array_equal(result, "truncated" if isinstance(result, str) else right), cut

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import cv2
 
-from triton_letterbox.decoders.codecs.raster import Raster, to_rgb
-from triton_letterbox.decoders.codecs.resize import resize
+from triton_letterbox.decoders.codecs.raster import Raster, to_pixels
+from triton_letterbox.decoders.codecs.resizing import resize
 from triton_letterbox.errors import Code, ImageError
 from triton_letterbox.geometry import Placement
 from triton_letterbox.headers import Header
@@ -44,7 +44,7 @@ def picture(
             return ImageError(
                 "corrupt", f"the {header.format} decodes to another size than it gives"
             )
-        pixels = to_rgb(raster, background)
+        pixels = to_pixels(raster, background)
         del raster
         return HostPicture(
             placement, resize(pixels, orientation, placement.width, placement.height)

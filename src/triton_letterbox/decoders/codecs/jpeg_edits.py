@@ -34,6 +34,10 @@ def _parts(data: memoryview) -> Iterator[tuple[int, memoryview]]:
         yield 0, data[scan:]
 
 
+def is_arithmetic(data: memoryview) -> bool:
+    return next(marker for marker, _ in _parts(data) if marker in _FRAMES) >= _FIRST_ARITHMETIC
+
+
 def tidied(data: memoryview) -> memoryview:
     """The same coded data without stray bytes and metadata, and labelled as 8-bit.
 
@@ -58,10 +62,8 @@ def with_noise(data: memoryview) -> memoryview:
     def pieces() -> Pieces:
         yield data[:2]
         intervals = iter(range(_NOISE_BYTES // 2 // len(_SHORT_NOISE)))
-        is_huffman = True  # an arithmetic decoder reads past the end of whole data too
+        is_huffman = not is_arithmetic(data)  # that decoder reads past the end of whole data too
         for marker, part in _parts(data):
-            if marker in _FRAMES:
-                is_huffman = marker < _FIRST_ARITHMETIC
             yield from _noisy_scan(part, intervals) if is_huffman and not marker else (part,)
         yield END_MARKER
 
@@ -77,8 +79,18 @@ def _noisy_scan(scan: memoryview, intervals: Iterator[int]) -> Pieces:
         if next(intervals, None) is not None:
             yield from (scan[at : restart.start()], _SHORT_NOISE)
             at = restart.start()
-    end = len(scan)
-    while end > at and scan[end - 1] == 0xFF:
-        end -= 1
     # One more interval, in case the cut fell exactly between two.
-    yield from (scan[at:end], _NOISE, bytes((0xFF, 0xD0 + number)), _NOISE)
+    yield from (_without_fill(scan[at:]), _NOISE, bytes((0xFF, 0xD0 + number)), _NOISE)
+
+
+def with_noise_beyond(data: memoryview) -> memoryview:
+    """Noise after the two zeros that may be left off the end of whole arithmetic-coded data."""
+    pieces = _without_fill(data), bytes(2), _NOISE, END_MARKER
+    return joined(pieces, sum(map(len, pieces)))
+
+
+def _without_fill(data: memoryview) -> memoryview:
+    end = len(data)
+    while end and data[end - 1] == 0xFF:
+        end -= 1
+    return data[:end]

@@ -97,7 +97,7 @@ def _unfiltered(band: NDArray[Any], width: int, kind: int) -> NDArray[Any]:
         _chunk(b"IDAT", imagecodecs.deflate_encode(band.ravel().data, 0)),
         _chunk(b"IEND", b""),
     )
-    return np.atleast_3d(imagecodecs.spng_decode(b"".join(file)))
+    return np.asarray(imagecodecs.spng_decode(b"".join(file))).reshape(len(band), width, -1)
 
 
 def _by_opencv(data: memoryview, kind: int, with_alpha: bool) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""Samples as a codec gives them, and the one set of rules that turns them into 8-bit RGB."""
+"""Samples as a codec gives them, and the one set of rules that turns them into 8-bit pixels."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -69,14 +69,18 @@ def bands(height: int, width: int) -> Iterator[slice]:
     return (slice(top, min(top + step, height)) for top in range(0, height, step))
 
 
-def to_rgb(raster: Raster, background: Colour | None) -> NDArray[np.uint8]:
-    """C-contiguous bytes [height, width, 3], with alpha dropped or laid over `background`."""
+def to_pixels(raster: Raster, background: Colour | None) -> NDArray[np.uint8]:
+    """C-contiguous bytes [height, width, 3], with alpha dropped or laid over `background`.
+
+    Plain grey keeps its one channel, which is cheaper to resize.
+    """
     samples = raster.samples
     if raster.alpha is None and raster.key is None:
         background = None
     height, width, channels = samples.shape
-    is_rgb = (raster.model, raster.maximum, channels, background) == ("rgb", 255, 3, None)
-    if is_rgb and isinstance(samples, np.ndarray) and samples.flags.c_contiguous:
+    layout = raster.model, raster.maximum, raster.inverted, channels, background
+    is_ready = layout in (("rgb", 255, False, 3, None), ("grey", 255, False, 1, None))
+    if is_ready and isinstance(samples, np.ndarray) and samples.flags.c_contiguous:
         return samples
     pixels = np.empty((height, width, 3), np.uint8)
     for rows in bands(height, width):
@@ -113,7 +117,7 @@ def _colour(band: NDArray[Any], raster: Raster) -> NDArray[Any]:
     if raster.model == "grey":
         return cv2.cvtColor(colour, cv2.COLOR_GRAY2RGB)
     if raster.model == "cmyk":
-        return (colour[..., :3].astype(np.uint16) * colour[..., 3:] + 127) // 255
+        colour = (colour[..., :3].astype(np.uint16) * colour[..., 3:] + 127) // 255
     return colour
 
 

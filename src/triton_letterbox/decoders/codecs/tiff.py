@@ -2,6 +2,8 @@
 
 import io
 import logging
+import operator
+import struct
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,8 @@ from triton_letterbox.decoders.codecs.pillow import open_as, raster_of
 from triton_letterbox.decoders.codecs.raster import COLOUR_CHANNELS, Model, Raster
 from triton_letterbox.errors import ImageError
 from triton_letterbox.headers import Header
-from triton_letterbox.headers.ifd import ORIENTATION
+from triton_letterbox.headers.header import cut_short, unpadded_length
+from triton_letterbox.headers.ifd import ORIENTATION, read_tags
 
 logging.getLogger("tifffile").disabled = True  # it would log a few lines for each damaged file
 TiffImagePlugin.READ_LIBTIFF = True  # Pillow's own reader takes YCbCr for RGB
@@ -21,9 +24,11 @@ TiffImagePlugin.READ_LIBTIFF = True  # Pillow's own reader takes YCbCr for RGB
 # Compressions. tifffile knows many more, and would pass them to codecs of unlisted formats.
 _BY_TIFFFILE = {1, 5, 8, 32773, 32946, 34925, 50000}  # none, LZW, deflate, PackBits, LZMA, Zstd
 _BY_LIBTIFF = {2, 3, 4, 6, 7, 32771}  # CCITT and JPEG
+_UNCOMPRESSED = 1
+_MOST_FINAL_ZEROS = 256  # in compressed data; PackBits has literal runs of up to 128 bytes
 _WHITE_IS_ZERO, _YCBCR = 0, 6
 _MODELS: dict[int, Model] = {_WHITE_IS_ZERO: "grey", 1: "grey", 2: "rgb", 3: "palette", 5: "cmyk"}
-_PHOTOMETRIC, _INK_SET = 262, 332
+_PHOTOMETRIC, _COLOUR_MAP, _INK_SET = 262, 320, 332
 _ASSOCIATED, _UNASSOCIATED = 1, 2
 _READ_BYTES = 1 << 20
 
@@ -33,7 +38,8 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
     flags: dict[str, Any] = {"is_lsm": False, "is_ndpi": False, "is_scanimage": False}
     with tifffile.TiffFile(io.BytesIO(data), **flags) as file:
         page: Any = file.pages.first
-        _check(page, header)
+        _check_ending(data, page, file.tiff)
+        _check_kind(page, header)
         if page.compression not in _BY_LIBTIFF and page.photometric != _YCBCR:
             return _by_tifffile(page)
     image = open_as(TiffImagePlugin.TiffImageFile, data, header)
@@ -43,7 +49,22 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
     return raster
 
 
-def _check(page: Any, header: Header) -> None:
+def _check_ending(data: memoryview, page: Any, variant: Any) -> None:
+    """What the header's reader leaves open: a lost palette, and zeros that stand for lost data."""
+    length = unpadded_length(data)
+    (tags,) = struct.unpack_from(variant.tagnoformat, data, page.offset)
+    if page.offset + variant.tagnosize + (tags - 1) * variant.tagsize + 4 >= length:
+        raise cut_short("TIFF", length, "the end of its directory")
+    try:
+        read_tags(data, {_COLOUR_MAP})
+    except struct.error:
+        raise cut_short("TIFF", length, "the end of its palette") from None
+    ends = map(operator.add, page.dataoffsets, page.databytecounts)
+    if page.compression != _UNCOMPRESSED and max(ends) > length + _MOST_FINAL_ZEROS:
+        raise cut_short("TIFF", length, "the end of its pixels")
+
+
+def _check_kind(page: Any, header: Header) -> None:
     if page.compression not in _BY_TIFFFILE | _BY_LIBTIFF:
         raise NotImplementedError(f"compression {int(page.compression)}")
     if page.imagedepth != 1 or page.tiledepth != 1 or page.sampleformat != 1:

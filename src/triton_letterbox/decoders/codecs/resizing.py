@@ -14,15 +14,19 @@ _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
 
 def resize(pixels: NDArray[Any], orientation: int, width: int, height: int) -> NDArray[np.uint8]:
-    """RGB pixels at the upright size `width` x `height`. `pixels` may be overwritten."""
+    """Grey or RGB `pixels`, which may be overwritten, as RGB at the upright size given."""
     flip = _FLIPS.get(orientation)
-    if orientation > 4:
-        if pixels.nbytes > LARGEST_TURNED_COPY:
-            return _resize_transposed(pixels, flip, width, height)
-        pixels = cv2.transpose(pixels)
-    if flip is not None:
-        pixels = cv2.flip(pixels, flip, dst=pixels if pixels.flags.writeable else None)
-    return np.asarray(cv2.resize(pixels, (width, height), interpolation=cv2.INTER_LINEAR), np.uint8)
+    if orientation > 4 and pixels.nbytes > LARGEST_TURNED_COPY:
+        pixels = _resize_transposed(pixels, flip, width, height)
+    else:
+        if orientation > 4:
+            pixels = cv2.transpose(pixels)
+        if flip is not None:
+            pixels = cv2.flip(pixels, flip, dst=pixels if pixels.flags.writeable else None)
+        pixels = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_LINEAR)
+    if pixels.size == width * height:
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
+    return np.asarray(pixels, np.uint8)
 
 
 def _taps(source: int, target: int, flipped: bool, across: bool) -> tuple[NDArray[Any], ...]:
@@ -41,18 +45,18 @@ def _resize_transposed(
     pixels: NDArray[Any], flip: int | None, width: int, height: int
 ) -> NDArray[np.uint8]:
     """OpenCV's arithmetic on only the pixels that it reads, so that no turned copy is made."""
-    stored_height, stored_width = pixels.shape[:2]
+    stored_height, stored_width, channels = pixels.shape
     rows, across = _taps(stored_height, width, flip in (1, -1), across=True)
     columns, down = _taps(stored_width, height, flip in (0, -1), across=False)
-    down = down.repeat(3, axis=1)
-    flat = pixels.reshape(-1, 3)
-    resized = np.empty((height, width, 3), np.uint8)
+    down = down.repeat(channels, axis=1)
+    flat = pixels.reshape(-1, channels)
+    resized = np.empty((height, width, channels), np.uint8)
     for band in bands(width, 4 * height):
         starts, weights = rows[:, band, None] * stored_width, across[:, band, None]
         total = 2
         for column, weight in zip(columns, down, strict=True):
-            pair = flat.take(starts + column, axis=0).reshape(2, -1, 3 * height) * weights
-            total += (pair[0] + pair[1] >> 4) * weight >> 16
-        turned = np.right_shift(total, 2).astype(np.uint8).reshape(-1, height, 3)
-        resized[:, band] = cv2.transpose(turned)
+            pair = flat.take(starts + column, axis=0).reshape(2, -1, channels * height) * weights
+            total += (((pair[0] + pair[1]) >> 4) * weight) >> 16
+        turned = np.right_shift(total, 2).astype(np.uint8).reshape(-1, height, channels)
+        resized[:, band] = np.atleast_3d(cv2.transpose(turned))
     return resized
