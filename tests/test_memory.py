@@ -75,7 +75,7 @@ def test_batches_are_split_to_fit_and_a_larger_image_takes_the_cpu(gpu):
 
 def test_nvimgcodec_shares_the_budget(gpu):
     tiffs = [lossless("tiff", flat(1000, 800, seed)) for seed in range(6)]
-    files = [*tiffs, encode(flat(6000, 4000), subsampling=0), lossless("tiff", flat(3000, 3000))]
+    files = [*tiffs, encode(flat(6000, 4000), subsampling=0), lossless("tiff", flat(5000, 5000))]
     with Letterbox(**SMALL, gpu_memory_mb=128) as letterbox:
         for _ in range(2):
             assert decoders(letterbox, files) == ["nvimgcodec"] * 6 + ["cuda_jpeg", "cpu"]

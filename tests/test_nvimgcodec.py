@@ -103,7 +103,8 @@ def test_pixels_do_not_depend_on_earlier_batches():
 
 def test_no_gpu_memory_at_the_start_is_reported_as_that(start, monkeypatch):
     reserve = cuda.DeviceBuffer.reserve
-    monkeypatch.setattr(cuda.DeviceBuffer, "reserve", lambda b, n: reserve(b, n << 20 * (n > 2e7)))
+    sizes = {2 << 20: 1 << 42}  # the decoder's first buffer, and not the renderer's
+    monkeypatch.setattr(cuda.DeviceBuffer, "reserve", lambda b, n: reserve(b, sizes.get(n, n)))
     with pytest.raises(RuntimeError, match="cannot allocate"):
         start(decoders="nvimgcodec")
 

@@ -13,7 +13,7 @@ import pytest
 from tests import support
 from tests.support import encode, jpeg, lossless, opencv_decode, scene
 from triton_letterbox import cuda
-from triton_letterbox.decoders.nvimgcodec import abi
+from triton_letterbox.decoders.nvimgcodec import abi, needs
 from triton_letterbox.decoders.nvimgcodec.calls import NativeDecoder, Task
 
 pytestmark = pytest.mark.skipif(not abi.package_folder(), reason="needs the extra cu12 or cu13")
@@ -144,3 +144,5 @@ def test_nothing_is_written_beyond_a_picture(first, size):
     assert good == [True] * len(files)
     assert (before == UNWRITTEN).all() and (after == UNWRITTEN).all()
     assert (pictures[:4] == pixels).all()
+    for file, picture in zip(files, pictures, strict=True):
+        assert (picture.ravel()[needs.samples(support.peek(file)) :] == UNWRITTEN).all()

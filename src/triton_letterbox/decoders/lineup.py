@@ -47,9 +47,12 @@ def thread_count(asked: int) -> int:
     return threads
 
 
-def nvimgcodec_room(limit: int, position: int) -> int:
-    """Behind cuda_jpeg it keeps to what that leaves, or each would evict the other."""
-    return limit // (PASSES_AT_ONCE + 1) if position else limit
+def nvimgcodec_room(settings: Settings, limit: int) -> int:
+    """It keeps to what cuda_jpeg leaves, or each would keep evicting the other."""
+    names, part = settings.decoders, limit // (PASSES_AT_ONCE + 1)
+    if "cuda_jpeg" not in names:
+        return limit
+    return part if names.index("cuda_jpeg") < names.index("nvimgcodec") else limit - part
 
 
 def start_decoders(
@@ -72,7 +75,7 @@ def start_decoders(
         elif gpu is not None:
             # Behind another decoder it gets only rare files, so it starts when the first comes.
             may_wait = bool(decoders)
-            room = nvimgcodec_room(gpu_budget.limit, len(decoders))
+            room = nvimgcodec_room(settings, gpu_budget.limit)
             slots = DecoderSlots(slot_owner_pid, gpu.uuid)
             decoder = NvImageCodec(settings, gpu, threads, slots, gpu_budget, room, tally)
             try:

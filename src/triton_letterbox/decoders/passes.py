@@ -32,16 +32,19 @@ def split(jobs: Sequence[Job], needs: Sequence[int], room: Room) -> list[Sequenc
 
 
 def shrinking(
-    run: Callable[[Sequence[Job]], list[Failure | None]], jobs: Sequence[Job]
+    run: Callable[[Sequence[Job]], list[Failure | None]], jobs: Sequence[Job], tries: int = 2
 ) -> list[Failure | None]:
     """Run a pass, or without the memory its halves, down to single images, which are declined.
 
-    Nothing is remembered, so full passes return as soon as the memory does.
+    A failure frees what is idle, so a second try may succeed. Nothing is remembered, and full
+    passes return as soon as the memory does.
     """
-    try:
-        return run(jobs)
-    except MemoryError as error:
-        if len(jobs) == 1:
-            return [Declined("out_of_memory", str(error))]
+    for _ in range(tries):
+        try:
+            return run(jobs)
+        except MemoryError as error:
+            reason = str(error)
+    if len(jobs) == 1:
+        return [Declined("out_of_memory", reason)]
     half = len(jobs) // 2
-    return shrinking(run, jobs[:half]) + shrinking(run, jobs[half:])
+    return shrinking(run, jobs[:half], 1) + shrinking(run, jobs[half:], 1)

@@ -12,7 +12,7 @@ from triton_letterbox.errors import SetupError
 from triton_letterbox.render.gpu import kept_bytes
 from triton_letterbox.settings import MB, Settings
 
-ON_AN_H200 = 620 * MB
+ON_AN_H200 = 530 * MB
 
 
 class Nvml:

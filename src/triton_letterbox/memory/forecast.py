@@ -1,5 +1,6 @@
 """The most memory that an instance's passes can take, for batches made of known images."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from triton_letterbox.decoders.cuda_jpeg.layout import PASS_BYTES
 from triton_letterbox.decoders.host_needs import host_bytes
 from triton_letterbox.decoders.lineup import nvimgcodec_room
 from triton_letterbox.decoders.nvimgcodec import decoder as nvimgcodec
-from triton_letterbox.decoders.nvimgcodec import needs as nvimgcodec_needs
+from triton_letterbox.decoders.nvimgcodec.needs import of_pass
 from triton_letterbox.memory.gpu import rounded
 from triton_letterbox.render.descriptors import MOST_PICTURES
 from triton_letterbox.settings import Settings
@@ -30,17 +31,17 @@ def _cuda_jpeg(jobs: Sequence[Job], batch: int, limit: int) -> tuple[int, int]:
     if batch <= each:
         return rounded(PASS_BYTES + batch * need), rounded(batch * length + PASS_BYTES)
     lanes = min(-(-batch // each), cuda_jpeg.PASSES_AT_ONCE)
-    claims = {PASS_BYTES + max(need, room.gpu_bytes) for need in needs}
+    claims = {min(rounded(PASS_BYTES + max(need, room.gpu_bytes)), limit) for need in needs}
     if len(claims) == 1:  # otherwise a smaller pass may fit beside the large ones
         lanes = min(lanes, limit // max(claims))
     files = min(batch * length, max(room.file_bytes, length))
-    return lanes * rounded(max(claims)), lanes * rounded(files + PASS_BYTES)
+    return lanes * max(claims), lanes * rounded(files + PASS_BYTES)
 
 
-def _nvimgcodec(jobs: Sequence[Job], batch: int, room: int) -> int:
-    need = max(nvimgcodec_needs.image_needs(jobs), default=0)
-    alone, full = (nvimgcodec_needs.PASS_BYTES + count * need for count in (1, batch))
-    return rounded(max(alone, min(full, room)))
+def _nvimgcodec(jobs: Sequence[Job], room: int, threads: int) -> int:
+    """Its decoder may fill its room, and go beyond for a single image."""
+    kinds = itertools.product(jobs, (True, False))
+    return max([room, *(sum(of_pass([job], threads, has_engines)) for job, has_engines in kinds)])
 
 
 def for_passes(settings: Settings, jobs: Sequence[Job], batch: int, limit: int) -> Forecast:
@@ -57,7 +58,7 @@ def for_passes(settings: Settings, jobs: Sequence[Job], batch: int, limit: int) 
             gpu += on_gpu
             jobs = [job for job in jobs if not takes(job)]
         elif settings.max_decoders_per_gpu and (ours or position == 0):
-            gpu += _nvimgcodec(ours, batch, nvimgcodec_room(limit, position))
+            gpu += _nvimgcodec(ours, nvimgcodec_room(settings, limit), settings.decoder_threads)
             uses_nvimgcodec = True
     return Forecast(min(gpu, limit), pinned, uses_nvimgcodec)
 

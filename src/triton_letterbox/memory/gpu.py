@@ -97,9 +97,8 @@ class GpuBudget:
                 self._evict(next(each for each in self._idle if each is not holder))
             if ours:
                 self._idle.remove(holder)
-            others = self.claimed - holder.claim
-            holder.claim = min(rounded(need), self.limit - others)
-            self.claimed = others + holder.claim
+            self.claimed += need - holder.claim
+            holder.claim = need
             return holder
 
     def release_idle(self) -> None:

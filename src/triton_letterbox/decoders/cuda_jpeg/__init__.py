@@ -72,14 +72,15 @@ class CudaJpeg:
     ) -> list[Failure | None]:
         def in_a_lane(plan: Layout, jobs: Sequence[Job], least: int) -> list[Failure | None]:
             need = PASS_BYTES + max(sum(plan.needs), least)
+            claim = min(rounded(need), max(need, self._budget.limit))
             work = functools.partial(self._decode_in, plan, jobs, draw)
-            return self._budget.use(need, _is_lane, self._new_lane, work)
+            return self._budget.use(claim, _is_lane, self._new_lane, work)
 
         try:
             return in_a_lane(plan, jobs, least)
         except MemoryError:
             pass
-        return shrinking(lambda part: in_a_lane(Layout(part), part, 0), jobs)
+        return shrinking(lambda part: in_a_lane(Layout(part), part, 0), jobs, tries=1)
 
     def _decode_in(
         self, plan: Layout, jobs: Sequence[Job], draw: Draw, lane: Lane

@@ -1,4 +1,7 @@
-"""nvImageCodec's own allocations, which go through us so that they stay within a limit."""
+"""nvImageCodec's own allocations, which go through us so that they stay within a limit.
+
+The buffers of the JPEG engines do not.
+"""
 
 import threading
 from ctypes import c_size_t, c_void_p
@@ -30,11 +33,15 @@ class Allocator:
             ),
         )
 
+    @property
+    def used(self) -> int:
+        return sum(self._sizes.values())
+
     def _malloc(self, _: object, address: Any, size: int, stream: int | None) -> int:
         # The driver packs small allocations into its pages, and gives larger ones whole pages.
         taken = -(-size // GRAIN) * GRAIN if size > GRAIN // 2 else 2 * size
         with self._lock, self._context:
-            fits = sum(self._sizes.values()) + taken <= self.limit
+            fits = self.used + taken <= self.limit
             if not fits or self._driver.cuMemAlloc_v2(address, c_size_t(size or 1)):
                 self.refused = True
                 return _REFUSED

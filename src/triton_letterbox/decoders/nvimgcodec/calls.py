@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from triton_letterbox.decoders.nvimgcodec import abi
+from triton_letterbox.decoders.nvimgcodec.needs import chroma_size
 from triton_letterbox.errors import SetupError
 
 # Otherwise a batch of mixed samplings takes a path that reallocates at each change of sampling.
@@ -107,9 +108,10 @@ class NativeDecoder:
             if info.num_planes != planes:
                 return False
             info.sample_format = abi.SAMPLEFORMAT_P_UNCHANGED
+            others = chroma_size(width, height, chroma)
         for plane in self._planes[:planes]:
-            plane.width, plane.height = width, height
-            plane.num_channels, plane.row_stride = channels, channels * width
+            plane.width, plane.height = (width, height) if plane is first else others
+            plane.num_channels, plane.row_stride = channels, channels * plane.width
             plane.sample_type, plane.precision = abi.SAMPLE_DATA_TYPE_UINT8, 0
         info.buffer, info.buffer_kind, info.cuda_stream = address, self._memory, self._stream
         target = addressof(self._targets) + slot * _HANDLE_BYTES

@@ -7,12 +7,12 @@ from typing import TypeVar
 
 from triton_letterbox.cuda import Gpu
 from triton_letterbox.decoders import Declined, Draw, Failure, Job
-from triton_letterbox.decoders.nvimgcodec import needs
 from triton_letterbox.decoders.nvimgcodec.capped import CappedDecoders
+from triton_letterbox.decoders.nvimgcodec.needs import Needs, passes
 from triton_letterbox.decoders.nvimgcodec.remote import MOST_FILE_BYTES, RemoteDecoder
-from triton_letterbox.decoders.passes import Room, shrinking, split
+from triton_letterbox.decoders.passes import shrinking
 from triton_letterbox.errors import SetupError
-from triton_letterbox.memory.gpu import GpuBudget, rounded_down
+from triton_letterbox.memory.gpu import GpuBudget
 from triton_letterbox.settings import Settings
 from triton_letterbox.slots import DecoderSlots
 from triton_letterbox.tally import Tally
@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _NONE_ALIVE = Declined("out_of_memory", "no nvImageCodec decoder is available on this GPU")
-_PASS_FILE_BYTES = 128 << 20
 
 
 def takes(job: Job) -> bool:
@@ -49,7 +48,7 @@ class NvImageCodec:
         new = functools.partial(RemoteDecoder, gpu, threads, tally)
         self._decoders = CappedDecoders(new, slots, settings.max_decoders_per_gpu)
         self._budget, self._room_bytes = budget, room_bytes
-        self._seconds = settings.decode_timeout_s
+        self._threads, self._seconds = threads, settings.decode_timeout_s
         self._culprits = Culprits()
 
     @property
@@ -59,10 +58,11 @@ class NvImageCodec:
     def start(self) -> bool:
         """Start a decoder if a slot is free. Raises SetupError if it cannot run."""
         with self._decoders.borrowed() as decoder:
+            if decoder is None:
+                return False
             try:
-                return decoder is not None and self._use(decoder, 0, lambda: True)
+                return self._use(decoder, decoder.needs([]), lambda: True)
             except (SetupError, MemoryError) as error:
-                assert decoder is not None
                 self._decoders.discard(decoder)
                 raise SetupError(str(error)) from None
 
@@ -76,11 +76,9 @@ class NvImageCodec:
         outcomes: list[Failure | None] = []
         with self._decoders.borrowed() as decoder:
             if decoder is not None:
-                share = rounded_down(self._room_bytes // len(self._decoders.held))
-                room = Room(share - needs.PASS_BYTES, _PASS_FILE_BYTES)
                 run = functools.partial(self._run_pass, decoder, draw)
                 try:
-                    for part in split(jobs, needs.image_needs(jobs), room):
+                    for part in passes(jobs, self._share(), self._threads, decoder.has_engines):
                         outcomes += shrinking(run, part)
                 except SetupError as error:  # most likely memory; the images can go elsewhere
                     log.warning("could not start an nvImageCodec decoder: %s", error)
@@ -90,8 +88,10 @@ class NvImageCodec:
     def _run_pass(
         self, decoder: RemoteDecoder, draw: Draw, jobs: Sequence[Job]
     ) -> list[Failure | None]:
+        wanted = decoder.needs(jobs)
+
         def attempt(part: Sequence[Job]) -> list[Failure | None]:
-            _prepare(decoder)
+            _prepare(decoder, wanted)
             return decoder.decode(part, draw, self._seconds)
 
         def blame(job: Job, failure: WorkerFailure, is_sure: bool) -> Declined:
@@ -115,30 +115,34 @@ class NvImageCodec:
             # One at a time finds a culprit with one more restart. Halving would take several.
             return [alone(job) for job in jobs]
 
-        return self._use(decoder, sum(needs.image_needs(jobs)), run)
+        return self._use(decoder, wanted, run)
 
-    def _use(self, decoder: RemoteDecoder, need: int, work: Callable[[], T]) -> T:
+    def _share(self) -> int:
+        return self._room_bytes // len(self._decoders.held)
+
+    def _use(self, decoder: RemoteDecoder, wanted: Needs, work: Callable[[], T]) -> T:
         def guarded(_: RemoteDecoder) -> T:
             try:
-                _prepare(decoder)
+                _prepare(decoder, wanted)
                 return work()
             except BaseException:
                 decoder.release()  # the budget is about to forget its claim
                 raise
 
-        need += needs.PASS_BYTES
-        return self._budget.use(need, lambda holder: holder is decoder, lambda: decoder, guarded)
+        # All of its share, because making the library give memory back takes most of a second.
+        claim = max(sum(wanted), self._share())
+        return self._budget.use(claim, lambda holder: holder is decoder, lambda: decoder, guarded)
 
     def close(self) -> None:
         self._decoders.close()
 
 
-def _prepare(decoder: RemoteDecoder) -> None:
+def _prepare(decoder: RemoteDecoder, wanted: Needs) -> None:
     """A failure here is no file's fault."""
     try:
-        decoder.prepare()
+        decoder.prepare(wanted)
     except WorkerFailure:
         try:
-            decoder.prepare()
+            decoder.prepare(wanted)
         except WorkerFailure as failure:
             raise SetupError(str(failure)) from None

@@ -6,9 +6,10 @@ import os
 import weakref
 from collections.abc import Sequence
 
-from triton_letterbox.cuda import TABLE_BYTES, Gpu, Lane
+from triton_letterbox.cuda import TABLE_BYTES, Gpu, Lane, aligned
 from triton_letterbox.decoders import Declined, Draw, Failure, Job
 from triton_letterbox.decoders.nvimgcodec import needs
+from triton_letterbox.decoders.nvimgcodec.needs import Needs
 from triton_letterbox.pictures import DevicePicture
 from triton_letterbox.tally import Tally
 from triton_letterbox.upload import join_into
@@ -36,19 +37,35 @@ class RemoteDecoder:
         self._files = memoryview(mmap.mmap(descriptor, 0))
         arguments = gpu.uuid, threads, descriptor
         self.worker = Worker("nvimgcodec", tally, SERVICE, arguments, [descriptor])
-        self.claim = self._attached_claim = 0
+        self.claim, self.has_engines = 0, True
+        self._threads = threads
+        self._is_attached = False
+        self._engine_bytes = 0  # the most that the JPEG engines may have kept
 
-    def prepare(self) -> None:
-        """Have a worker that uses our claim. Raises SetupError, MemoryError or WorkerFailure."""
-        if self.worker.alive and self._attached_claim == self.claim:
+    def needs(self, jobs: Sequence[Job]) -> Needs:
+        return needs.of_pass(jobs, self._threads, self.has_engines)
+
+    def prepare(self, wanted: Needs) -> None:
+        """Have a worker with room for a pass. Raises SetupError, MemoryError or WorkerFailure."""
+        buffer = self._lane.buffer
+        if not self.worker.alive:
+            self._is_attached, self._engine_bytes = False, 0
+        kept = max(buffer.size, wanted.pixels) + max(self._engine_bytes, wanted.engines)
+        if kept + wanted.threads > self.claim:  # earlier passes had other proportions
+            self.release()
+        self._engine_bytes = max(self._engine_bytes, wanted.engines)
+        if self._is_attached and buffer.size >= wanted.pixels:
             return
         self._detach(free_own=False)
         self.worker.start()
-        pixels, library = needs.halves(self.claim)
-        handle = self._runtime.ipcGetMemHandle(self._lane.buffer.reserve(pixels))
-        if error := self.worker.call("attach", handle, TABLE_BYTES, library, seconds=_ATTACH_S):
-            raise error
-        self._attached_claim = self.claim
+        handle = self._runtime.ipcGetMemHandle(buffer.reserve(wanted.pixels))
+        answer = self.worker.call("attach", handle, self._allowance(), seconds=_ATTACH_S)
+        if isinstance(answer, Exception):
+            raise answer
+        self._is_attached, self.has_engines = True, answer
+
+    def _allowance(self) -> int:
+        return self.claim - self._lane.buffer.size - self._engine_bytes
 
     def decode(self, jobs: Sequence[Job], draw: Draw, seconds: float) -> list[Failure | None]:
         """Follows `prepare`. Raises MemoryError or WorkerFailure."""
@@ -56,20 +73,21 @@ class RemoteDecoder:
         orders, pictures = [], []
         for job in jobs:
             header = job.header
-            width, height = header.width, header.height
-            orders.append((len(job.data), width, height, header.chroma, offset))
+            width, height, chroma = header.width, header.height, header.chroma
+            orders.append((len(job.data), width, height, chroma, offset))
             address = lane.buffer.address + offset
             picture = DevicePicture(
                 job.row, job.placement, address, width, height, header.orientation
             )
-            if header.chroma:
-                picture.planes = *header.chroma, width, height, width, height, False
+            if chroma:
+                other = needs.chroma_size(width, height, chroma)
+                picture.planes = *chroma, width, height, *other, False
             pictures.append(picture)
-            offset += needs.pixel_bytes(job)
+            offset += aligned(needs.samples(header))
         assert offset <= lane.buffer.size
         files = [job.data for job in jobs]
         join_into(self._files[: sum(map(len, files))], files)
-        good = self.worker.call("decode", orders, seconds=seconds)
+        good = self.worker.call("decode", orders, self._allowance(), seconds=seconds)
         if isinstance(good, MemoryError):
             raise good
         if any(good):
@@ -80,7 +98,7 @@ class RemoteDecoder:
         return [None if came_out else _FAILED for came_out in good]
 
     def _detach(self, free_own: bool) -> None:
-        self._attached_claim = 0
+        self._is_attached = False
         if self.worker.alive:
             with contextlib.suppress(WorkerFailure):  # then it has let go of everything
                 self.worker.call("detach", free_own, seconds=_DETACH_S)
@@ -88,3 +106,4 @@ class RemoteDecoder:
     def release(self) -> None:
         self._detach(free_own=True)
         self._lane.release()
+        self._engine_bytes = 0

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import simplejpeg
 
-from triton_letterbox.cuda import INSTALL_HINT
+from triton_letterbox.cuda import INSTALL_HINT, TABLE_BYTES
 from triton_letterbox.decoders.nvimgcodec import abi
 from triton_letterbox.decoders.nvimgcodec.allocator import Allocator
 from triton_letterbox.decoders.nvimgcodec.calls import NativeDecoder, Task
@@ -17,6 +17,7 @@ from triton_letterbox.errors import SetupError
 Order = tuple[int, int, int, tuple[int, int] | None, int]
 
 _PROBE_SIDE = 256
+_TOO_LITTLE = MemoryError("nvImageCodec needs more GPU memory than gpu_memory_mb leaves it")
 
 
 class NvImageCodecService:
@@ -35,20 +36,20 @@ class NvImageCodecService:
         self._backends: Sequence[int] = self.JPEG_BACKENDS
         self._pixels = 0
 
-    def attach(self, handle: bytes, offset: int, own_bytes: int) -> Exception | None:
-        """Decode into this exported buffer, which is ours from `offset`, or say why we cannot.
+    def attach(self, handle: bytes, allowance: int) -> bool | Exception:
+        """Decode into this exported buffer. Says if JPEG engines are used, or why nothing is.
 
-        The library may allocate `own_bytes` more.
+        The library may allocate `allowance` bytes of its own.
         """
-        self._allocator.limit, self._allocator.refused = own_bytes, False
+        self._allocator.limit, self._allocator.refused = allowance, False
         try:
             self._pixels = self._device.map(handle)
-            self._native = self._native or self._working_decoder(self._pixels + offset)
+            self._native = self._native or self._working_decoder(self._pixels + TABLE_BYTES)
         except RuntimeError as error:
             if self._allocator.refused:
                 return MemoryError("no GPU memory for nvImageCodec to start in")
             return SetupError(str(error))
-        return None
+        return self._backends[0] == abi.BACKEND_KIND_HW_GPU_ONLY
 
     def _working_decoder(self, address: int) -> NativeDecoder:
         black = np.zeros((_PROBE_SIDE, _PROBE_SIDE, 3), np.uint8)
@@ -76,8 +77,11 @@ class NvImageCodecService:
             self._native.close()
             self._native = None
 
-    def decode(self, orders: Sequence[Order]) -> list[bool] | MemoryError:
+    def decode(self, orders: Sequence[Order], allowance: int) -> list[bool] | MemoryError:
         """Which of the files, packed end to end, came out."""
+        self._allocator.limit = allowance
+        if self._allocator.used > allowance:
+            return _TOO_LITTLE
         tasks, start = [], 0
         for length, width, height, chroma, offset in orders:
             address = self._pixels + offset
@@ -89,9 +93,7 @@ class NvImageCodecService:
                 self._device.clear(address, 3 * width * height)
         self._device.wait()
         good = self._decode_into(tasks)
-        if self._allocator.refused:
-            return MemoryError("nvImageCodec needs more GPU memory than it was given")
-        return good
+        return _TOO_LITTLE if self._allocator.refused else good
 
     def _decode_into(self, tasks: list[Task]) -> list[bool]:
         """One bad file can fail its whole call, so failures are bisected."""
