@@ -95,6 +95,7 @@ STRAIGHT = {
     "JPEG 2000 alpha first": (jp2(np.dstack([ALPHA, RGB]), cdef=ALPHA_FIRST), RGB, ALPHA),
     "AVIF": (bytes(imagecodecs.avif_encode(RGBA, 100, speed=10)), RGB, ALPHA),
     "HEIC": (files.heic("rgba"), HEIC_RGBA[..., :3], HEIC_RGBA[..., 3]),
+    "HEIC grey": (files.heic("grey-alpha"), as_rgb(HEIC_RGBA[..., 0]), HEIC_RGBA[..., 3]),
     "HEIC 10-bit": (files.heic("rgba-10-bit"), HEIC_RGBA[..., :3], HEIC_RGBA[..., 3]),
 }
 COLOURS = (0, 0, 1), (1, 0, 2), (2, 0, 3)

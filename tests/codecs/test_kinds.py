@@ -118,6 +118,23 @@ def test_the_tiff_kinds_that_libtiff_reads_are_turned_once(orientation):
         assert_close(turned, upright(stored, orientation))
 
 
+@pytest.mark.parametrize("photometric", ["rgb", "ycbcr"])
+def test_a_damaged_tiff_strip_is_corrupt(photometric):
+    options = {"subsampling": (1, 1)} if photometric == "ycbcr" else {}
+    file = tiff(RGB, photometric, compression="zlib", rowsperstrip=8, **options)
+    assert decoded(file).shape == RGB.shape
+    assert decoded(file[:-500] + b"\xff" * 20 + file[-480:]) == "corrupt"
+
+
+def test_zeros_do_not_pass_for_the_end_of_a_tiff():
+    turned = encode(GREY, "TIFF", 3, compression="tiff_lzw")
+    directory_last = turned[: turned.rindex(struct.pack("<HH", 284, 3))]
+    strips_last = tiff(RGB, compression="lzw")[:-1000]
+    assert [decoded(cut + bytes(2000)) for cut in (directory_last, strips_last)] == [
+        "truncated"
+    ] * 2
+
+
 def test_pillows_own_size_limit_does_not_apply():
     file = encode(Image.new("1", (13_400, 13_400), 1), "TIFF", compression="group4")
     assert_close(decoded(file, canvas=(8, 8)), np.full((8, 8, 3), 255))
@@ -182,3 +199,8 @@ def test_deep_avif(samples, bits):
 
 def test_heic_is_turned_once():
     assert_close(decoded(files.heic("orientation-7")), upright(files.HEIC_RGBA[..., :3], 7))
+
+
+@pytest.mark.parametrize("name", ["grey", "grey-10-bit"])
+def test_grey_heic(name):
+    assert_close(decoded(files.heic(name)), as_rgb(files.HEIC_RGBA[..., 0]))

@@ -1,7 +1,10 @@
 """HEIC, by libheif, which crops and turns the picture itself."""
 
+from typing import Any
+
 import numpy as np
 import pi_heif
+from numpy.typing import NDArray
 
 from triton_letterbox.decoders.codecs.raster import Banded, Raster, plain
 from triton_letterbox.errors import ImageError
@@ -16,10 +19,14 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
     image = file[file.primary_index]
     if image.size != header.upright_size:
         raise ImageError("corrupt", "the HEIC gives two different sizes")
-    height, width, channels = np.atleast_3d(np.asarray(image)).shape
-    # The array does not keep libheif's memory alive, so the function holds on to `image`.
-    raster = plain(
-        Banded((height, width, channels), lambda rows: np.atleast_3d(np.asarray(image))[rows])
-    )
+
+    def band(rows: slice) -> NDArray[Any]:
+        """The array does not keep libheif's memory alive, so this function holds `image`."""
+        return np.atleast_3d(np.asarray(image)[rows])
+
+    whole = band(slice(None))
+    height, width, channels = whole.shape
+    # Deep grey is not converted to 8 bits, but shifted up to 16.
+    raster = plain(Banded((height, width, channels), band), int(np.iinfo(whole.dtype).max))
     raster.premultiplied, raster.upright = image.premultiplied_alpha, True
     return raster

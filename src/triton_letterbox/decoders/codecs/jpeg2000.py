@@ -24,12 +24,7 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
             file[start] = 0xFF  # a method that readers must ignore
     space = _colour_space(description.get(b"colr"))
     bits = _palette_bits(description[b"pclr"]) if b"pclr" in description else header.bits
-    try:
-        raster = plain(imagecodecs.jpeg2k_decode(file, numthreads=1), (1 << bits) - 1)
-    except NotImplementedError:  # components that differ in size or depth
-        if bits != 8 or b"pclr" in description:
-            raise
-        return _by_pillow(data, header, with_alpha)
+    raster = plain(imagecodecs.jpeg2k_decode(file, numthreads=1), (1 << bits) - 1)
     channels = raster.samples.shape[2]
     if space == _CMYK and channels >= 4:
         raster.model, raster.alpha = "cmyk", None
@@ -83,11 +78,3 @@ def _find_alpha(raster: Raster, cdef: memoryview) -> None:
             if raster.alpha < COLOUR_CHANNELS[raster.model]:
                 raise ImageError("corrupt", "the JPEG 2000 has too few colour channels")
             return
-
-
-def _by_pillow(data: memoryview, header: Header, with_alpha: bool) -> Raster:
-    from PIL import Jpeg2KImagePlugin
-
-    from triton_letterbox.decoders.codecs.pillow import open_as, raster_of
-
-    return raster_of(open_as(Jpeg2KImagePlugin.Jpeg2KImageFile, data, header), with_alpha)

@@ -40,8 +40,11 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
         page: Any = file.pages.first
         _check_ending(data, page, file.tiff)
         _check_kind(page, header)
-        if page.compression not in _BY_LIBTIFF and page.photometric != _YCBCR:
-            return _by_tifffile(page)
+        if page.compression not in _BY_LIBTIFF:
+            if page.photometric != _YCBCR:
+                return _by_tifffile(page)
+            if page.subsampling == (1, 1):
+                _stored(page)  # raises on damage, which libtiff's YCbCr reader passes over
     image = open_as(TiffImagePlugin.TiffImageFile, data, header)
     image.getexif()[ORIENTATION] = header.orientation  # or Pillow would also ask XMP
     raster = raster_of(image, with_alpha)
@@ -85,13 +88,7 @@ def _by_tifffile(page: Any) -> Raster:
     colours = COLOUR_CHANNELS[model]
     if page.samplesperpixel < colours:
         raise ImageError("corrupt", "the TIFF has too few samples for its colours")
-    if not all(page.dataoffsets) or not all(page.databytecounts):  # tifffile would leave it black
-        raise ImageError("corrupt", "a strip or tile of the TIFF has no data")
-    stored = page.asarray(squeeze=False, maxworkers=1, buffersize=_READ_BYTES)
-    samples = stored[0, 0] if len(stored) == 1 else np.moveaxis(stored[:, 0, ..., 0], 0, 2)
-    if samples.dtype == bool:
-        samples = samples.view(np.uint8)
-    raster = Raster(samples, model, (1 << page.bitspersample) - 1)
+    raster = Raster(_stored(page), model, (1 << page.bitspersample) - 1)
     raster.inverted = page.photometric == _WHITE_IS_ZERO
     if model == "palette":
         raster.palette = _palette(page.colormap)
@@ -102,6 +99,14 @@ def _by_tifffile(page: Any) -> Raster:
             raster.alpha, raster.premultiplied = channel, meaning == _ASSOCIATED
             break
     return raster
+
+
+def _stored(page: Any) -> NDArray[Any]:
+    if not all(page.dataoffsets) or not all(page.databytecounts):  # tifffile would leave it black
+        raise ImageError("corrupt", "a strip or tile of the TIFF has no data")
+    planes: NDArray[Any] = page.asarray(squeeze=False, maxworkers=1, buffersize=_READ_BYTES)
+    samples = planes[0, 0] if len(planes) == 1 else np.moveaxis(planes[:, 0, ..., 0], 0, 2)
+    return samples.view(np.uint8) if samples.dtype == bool else samples
 
 
 def _palette(colormap: NDArray[Any] | None) -> NDArray[np.uint8]:
