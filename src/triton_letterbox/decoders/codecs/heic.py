@@ -22,7 +22,8 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
 
     def band(rows: slice) -> NDArray[Any]:
         """The array does not keep libheif's memory alive, so this function holds `image`."""
-        return np.atleast_3d(np.asarray(image)[rows])
+        samples: NDArray[Any] = np.atleast_3d(np.asarray(image))
+        return samples[rows]
 
     whole = band(slice(None))
     height, width, channels = whole.shape
