@@ -1,6 +1,7 @@
 """What `plan` predicts of a server's GPU memory, beside the peak that NVML shows."""
 
 import itertools
+import random
 import re
 import subprocess
 import sys
@@ -24,8 +25,10 @@ _CLIENTS, _ROUNDS = 4, 3
 _TIGHT = {"gpu_memory_mb": "1024", "host_memory_mb": "1024"}
 
 
-def _cases(run: Run) -> dict[str, tuple[list[bytes], dict[str, str]]]:
-    cases = {name: (files, dict[str, str]()) for name, files in run.jpeg_batches().items()}
+def _cases(run: Run) -> dict[str, tuple[list[bytes], int, dict[str, str]]]:
+    """The files, how many of them make a request, and the settings."""
+    full = repository.MAX_BATCH_SIZE
+    cases = {name: (files, full, dict[str, str]()) for name, files in run.jpeg_batches().items()}
     if "12mp" in run.workloads:
         files = run.workloads["12mp"]
         pixels = cv2.imdecode(np.frombuffer(files[0], np.uint8), cv2.IMREAD_COLOR)
@@ -34,11 +37,14 @@ def _cases(run: Run) -> dict[str, tuple[list[bytes], dict[str, str]]]:
         def resized(suffix: str, width: int, height: int) -> list[bytes]:
             return [cv2.imencode(suffix, cv2.resize(pixels, (width, height)))[1].tobytes()]
 
-        cases["12mp under 1 GB"] = files, _TIGHT
-        cases["200mp under 1 GB"] = resized(".jpg", 16320, 12240), _TIGHT
-        cases["PNG of 3072 x 3072 under 1 GB"] = resized(".png", 3072, 3072), _TIGHT
-        cases["12mp on nvimgcodec"] = files, {"decoders": "nvimgcodec,cpu"}
-        cases["1080p JPEG 2000"] = resized(".jp2", 1920, 1080), {}
+        cases["12mp under 1 GB"] = files, full, _TIGHT
+        cases["200mp under 1 GB"] = resized(".jpg", 16320, 12240), 1, _TIGHT
+        cases["PNG of 3072 x 3072 under 1 GB"] = resized(".png", 3072, 3072), full, _TIGHT
+        cases["12mp on nvimgcodec"] = files, full, {"decoders": "nvimgcodec,cpu"}
+        mixed = [file for batch in run.jpeg_batches().values() for file in batch]
+        random.Random(0).shuffle(mixed)
+        cases["Mixed sizes on nvimgcodec"] = mixed[:full], full, {"decoders": "nvimgcodec,cpu"}
+        cases["1080p JPEG 2000"] = resized(".jp2", 1920, 1080), full, {}
     return cases
 
 
@@ -62,7 +68,7 @@ def _load(url: str, files: list[bytes], rounds: int) -> None:
 
 def _peak_mb(models: Path, files: list[bytes], nvml: Nvml) -> float:
     before = peak = nvml.used()
-    is_heavy = sum(map(len, files)) > 128 * MB
+    is_heavy = sum(map(len, files)) > 128 * MB or len(files) == 1
     with serving(models, tuned=True) as url, ThreadPoolExecutor(_CLIENTS) as pool:
         clients, rounds = (2, 1) if is_heavy else (_CLIENTS, _ROUNDS)
         loads = [pool.submit(_load, url, files, rounds) for _ in range(clients)]
@@ -76,13 +82,13 @@ def _peak_mb(models: Path, files: list[bytes], nvml: Nvml) -> float:
 
 def against_nvml(run: Run) -> list[Table]:
     nvml, rows = Nvml(cuda.uuid_of(0) if cuda.gpu_count() else ""), {}
-    for name, (files, settings) in _cases(run).items():
+    for name, (files, count, settings) in _cases(run).items():
         with tempfile.TemporaryDirectory() as scratch:
             for index, file in enumerate(files):
                 Path(scratch, f"{index}.jpg").write_bytes(file)
             planned = _planned_mb(Path(scratch), settings)
             repository.write(Path(scratch, "models"), settings)
-            batch = list(itertools.islice(itertools.cycle(files), repository.MAX_BATCH_SIZE))
+            batch = list(itertools.islice(itertools.cycle(files), count))
             peak = _peak_mb(Path(scratch, "models"), batch, nvml)
         rows[name] = {"plan": planned, "NVML": peak, "Ratio": planned / peak}
         print(name, rows[name], file=sys.stderr)

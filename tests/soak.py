@@ -25,7 +25,7 @@ from triton_letterbox.memory.context import Nvml
 
 SETTINGS = {"width": 320, "height": 320, "dtype": "uint8"}
 BAD_SHARE = 0.05
-CLIENTS = 24
+INSTANCES, CLIENTS = 4 if HAS_GPU else 2, 40
 KILL_EVERY_S = 2
 SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT)
 PERIODS = 5
@@ -117,7 +117,7 @@ def soak(count, seed=0):
     with tempfile.TemporaryDirectory() as scratch:
         models = Path(scratch, "models")
         as_bytes = [("UINT8 dims: [ -1 ] allow_ragged_batch: true", "STRING dims: [ 1 ]")]
-        add_model(models, edits=as_bytes, instances=2, **SETTINGS)
+        add_model(models, edits=as_bytes, instances=INSTANCES, **SETTINGS)
         with serving(models) as triton, ThreadPoolExecutor(CLIENTS) as pool:
             gauges["host"] = lambda: host_bytes(triton.pid)
             peaks = {name: [0] * PERIODS for name in gauges}

@@ -141,10 +141,7 @@ def test_a_jpeg_2000_with_an_impossible_layout_is_corrupt(small, offset, value):
 
 
 def test_kinds_that_would_come_out_wrong_are_refused(small):
-    deep = cv2.imencode(".tiff", np.zeros((9, 9, 3), np.uint16), [259, 1])[1].tobytes()
     files = [
-        with_tiff_tags(deep, {284: 2}),
-        with_tiff_tags(lossless("tiff", scene(9, 9)), {262: 6}),
         cv2.imencode(".tiff", np.zeros((9, 9), np.int8))[1].tobytes(),
         encode(scene(9, 9), "JPEG2000", signed=True),
         encode(np.zeros((1, 1_000_001), np.uint8), "PNG"),

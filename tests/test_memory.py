@@ -17,11 +17,11 @@ import pytest
 from tests import emulation, faulty
 from tests.support import ROOT, assert_failed_row, assert_row, encode, jpeg, lossless, scene
 from triton_letterbox import Letterbox, cuda, jobs
-from triton_letterbox.decoders.nvimgcodec import remote
+from triton_letterbox.decoders.nvimgcodec import needs, remote
 from triton_letterbox.memory import Share, forecast
 from triton_letterbox.memory.gpu import GRAIN, GpuBudget, rounded, rounded_down
 from triton_letterbox.memory.host import HostBudget
-from triton_letterbox.settings import MB
+from triton_letterbox.settings import MB, Settings
 
 SMALL = {"device": "cuda", "width": 96, "height": 64}
 
@@ -241,3 +241,13 @@ def test_the_host_budget_makes_workers_take_turns():
         batch, rise = _largest_rise_of_the_workers(lambda: letterbox([file] * 6))
     assert batch.errors == [None] * 6
     assert 80 * MB < rise <= 150 * MB
+
+
+def test_the_engines_places_are_counted_in_the_librarys_order():
+    files = [encode(flat(1920, 1080)), encode(flat(640, 480), subsampling=0), jpeg(1280, 720)]
+    first, small, second = jobs.plan([*map(memoryview, files)], Settings()).jobs
+    places = needs.of_pass([second, small, first], 4, has_engines=True).places
+    assert [-(-size // MB) for size in places] == [2, 12, 6]
+    later = needs.of_pass([second, first], 4, has_engines=True)
+    assert [size // MB for size in later.after(needs.Needs(places=places)).places] == [12, 12, 6]
+    assert sorted(map(len, needs.in_groups([first, small, second]))) == [1, 2]

@@ -157,7 +157,8 @@ class Engine:
             nonlocal expected
             self._draw(canvases, pictures, lane)
             if len(pictures) == count and not expected:
-                expected = _report(plan, [None] * count, [first.name] * count)
+                facts = geometry.shift_scale_size([picture.placement for picture in pictures])
+                expected = Report(*facts, [None] * count, [first.name] * count, plan.formats)
                 if meanwhile:
                     meanwhile(expected)
 

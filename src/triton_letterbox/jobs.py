@@ -35,17 +35,21 @@ def plan(files: Sequence[memoryview], settings: Settings) -> Plan:
     errors: list[ImageError | None] = [None] * len(files)
     formats: list[str | None] = []
     header: headers.Header | ImageError
+    peek, max_pixels, max_bytes = headers.peek, settings.max_pixels, settings.max_bytes
+    place, canvas_width, canvas_height = geometry.place, settings.width, settings.height
     for row, data in enumerate(files):
         try:
-            header = headers.peek(data, settings.max_pixels, settings.max_bytes)
+            header = peek(data, max_pixels, max_bytes)
         except ImageError as error:
             data, header = _second_look(data, error, settings)
             if isinstance(header, ImageError):
                 errors[row] = header
                 formats.append(headers.sniff(data))
                 continue
-        width, height = header.upright_size
-        placement = geometry.place(width, height, settings.width, settings.height)
+        if header.orientation > 4:
+            placement = place(header.height, header.width, canvas_width, canvas_height)
+        else:
+            placement = place(header.width, header.height, canvas_width, canvas_height)
         size = header.length
         jobs.append(Job(data if size >= len(data) else data[:size], header, placement, row))
         formats.append(header.format)

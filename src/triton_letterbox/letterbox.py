@@ -22,7 +22,8 @@ class Letterbox:
 
     def __init__(self, **settings: object) -> None:
         self._engine = Engine(Settings.parse(settings), slot_owner_pid=os.getpid())
-        self._state = threading.Condition()
+        self._lock = threading.Lock()
+        self._idle = threading.Condition(self._lock)
         self._calls = 0
         self._closed = False
 
@@ -32,16 +33,17 @@ class Letterbox:
         A bad image raises nothing: `errors` says which and why.
         """
         views = byte_views(files)
-        with self._state:
+        with self._lock:
             if self._closed:
                 raise RuntimeError("this Letterbox is closed")
             self._calls += 1
         try:
             return self._engine.with_fallback(functools.partial(self._process, views))
         finally:
-            with self._state:
+            with self._lock:
                 self._calls -= 1
-                self._state.notify_all()
+                if self._closed:
+                    self._idle.notify_all()
 
     def _process(self, files: list[memoryview], on_gpu: bool) -> Batch:
         canvases = self._engine.allocate(len(files), on_gpu)
@@ -50,9 +52,9 @@ class Letterbox:
 
     def close(self) -> None:
         """Wait for the calls in progress, then free the decoders, their slots and their memory."""
-        with self._state:
+        with self._lock:
             self._closed = True
-            self._state.wait_for(lambda: self._calls == 0)
+            self._idle.wait_for(lambda: self._calls == 0)
             self._engine.close()
 
     def __enter__(self) -> "Letterbox":

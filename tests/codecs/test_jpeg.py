@@ -55,8 +55,7 @@ def test_a_cut_is_truncated(kind, ending):
 def test_a_whole_file_decodes_however_it_ends(kind):
     file = FILES[kind]
     endings = [file + b"more", file + bytes(9), file + jpeg()]
-    if "lossless" not in kind:
-        endings += [file[:-2], file[:-1], file[:-2] + bytes(9)]
+    endings += [file[:-2], file[:-1], file[:-2] + bytes(9)]
     for ending in endings:
         assert_close(decoded(ending), decoded(file))
 

@@ -99,6 +99,7 @@ def _gpu_sections(
     if rows < batch:
         log.warning("batches of over %d would go through host memory: raise gpu_memory_mb", rows)
     one, source = _context_bytes(settings)
+    one += context.GROWTH
     workers = min(instances, settings.max_decoders_per_gpu) * passes.uses_nvimgcodec
     gpu = {
         "Outputs": instances * outputs,

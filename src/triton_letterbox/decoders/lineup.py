@@ -71,7 +71,7 @@ def start_decoders(
         if name == "cpu":
             decoders.append(CpuDecoder(settings, threads, host_budget, tally))
         elif gpu is not None and name == "cuda_jpeg":
-            decoders.append(CudaJpeg(gpu, threads, gpu_budget))
+            decoders.append(CudaJpeg(gpu, threads, gpu_budget, "cpu" in settings.decoders))
         elif gpu is not None:
             # Behind another decoder it gets only rare files, so it starts when the first comes.
             may_wait = bool(decoders)

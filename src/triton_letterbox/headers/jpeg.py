@@ -17,9 +17,9 @@ _APP0, _APP1, _APP14 = 0xFFE0, 0xFFE1, 0xFFEE
 _SEQUENTIAL = {0xFFC0, 0xFFC1}
 _PROGRESSIVE = {0xFFC2, 0xFFCA}
 _HUFFMAN_DCT = {0xFFC0, 0xFFC1, 0xFFC2}
-_FRAMES = {*range(0xFFC0, 0xFFD0)} - {0xFFC4, 0xFFC8, 0xFFCC}
+FRAMES = {*range(0xFFC0, 0xFFD0)} - {0xFFC4, 0xFFC8, 0xFFCC}
 _WITH_LENGTH = {*range(0xFFC0, 0xFFD0), *range(0xFFDA, 0xFFFF)}
-_UNREAD = frozenset(_WITH_LENGTH - _FRAMES - {_SOS, _DRI, _APP1, _APP14})
+_UNREAD = frozenset(_WITH_LENGTH - FRAMES - {_SOS, _DRI, _APP1, _APP14})
 # Sampling factors of grey, 4:4:4, 4:2:2, 4:2:0 and 4:4:0. NVIDIA's JPEG engines garble grey files
 # that give other factors.
 _ORDINARY_SAMPLING = {
@@ -80,7 +80,7 @@ def _next_segment(
     raise too_many("JPEG", "segments", MAX_PARTS)
 
 
-def _segments(
+def segments(
     data: memoryview, at: int, length: int, unread: frozenset[int] = _UNREAD
 ) -> Iterator[tuple[int, int, int]]:
     marker, steps = 0, iter(_STEPS)
@@ -97,7 +97,7 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
     steps = iter(_STEPS)
     marker, start, end = _next_segment(data, 2, length, steps)
     while marker != _SOS:
-        if marker in _FRAMES:
+        if marker in FRAMES:
             frame = start + 6
             if process or end - frame < 3 or end - frame != 3 * data[start + 5]:
                 raise ImageError("corrupt", f"bad JPEG frame header at byte {start - 4}")
@@ -158,7 +158,7 @@ def _has_jfif(data: memoryview, length: int) -> bool:
     """To libjpeg this means YCbCr, whatever an Adobe segment or the components' names say."""
     return any(
         marker == _APP0 and end - start >= 14 and data[start : start + 5] == b"JFIF\0"
-        for marker, start, end in _segments(data, 2, length, _UNREAD - {_APP0})
+        for marker, start, end in segments(data, 2, length, _UNREAD - {_APP0})
     )
 
 
@@ -168,7 +168,7 @@ def _follow_scans(
     """The picture's length, and whether it has every coefficient and an end marker."""
     finished = dict.fromkeys(ids, 0)  # per component, a bit for each coefficient that is complete
     ended, scans = False, 0
-    for marker, start, end in _segments(data, at, length):
+    for marker, start, end in segments(data, at, length):
         if marker == _EOI:
             length, ended = end, True
         elif marker == _SOS:
@@ -189,6 +189,4 @@ def _follow_scans(
         raise cut_short("JPEG", length, "the last scan")
     if ended:
         return length, complete
-    if process not in _HUFFMAN_DCT:  # only a Huffman decoder notices that its data has run out
-        raise cut_short("JPEG", length, "the end marker")
     return min(length + 1, len(data)), False  # a scan may end in a real zero byte

@@ -22,7 +22,7 @@ _WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC, _BIT_ORDER = 256, 257, 258, 
 _SAMPLES, _STRIP_HEIGHT, _PLANAR, _TILE_WIDTH, _TILE_HEIGHT, _FORMAT = 277, 278, 284, 322, 323, 339
 _SUBFILE_TYPE, _SUB_DIRECTORIES, _DNG_VERSION = 254, 330, 50706
 _STRIPS, _TILES = (273, 279), (324, 325)  # offsets and byte counts
-_YCBCR, _OLD_JPEG = 6, 6  # a photometric, and a compression
+_OLD_JPEG = 6  # a compression
 _SMALLEST_TILE = 16 * 16
 _PIECE_HEADER_BYTES = 1024  # enough for a JPEG's tables
 _PLAIN_COLOUR = {(1, 1), (2, 3)}  # photometric and samples: grey from black, and RGB
@@ -39,14 +39,8 @@ class _Tags(dict[int, NDArray[np.unsignedinteger[Any]]]):
 
 
 def _check_kind(tags: _Tags) -> None:
-    """Refuse the kinds for which Pillow returns wrong pixels."""
     if tags.first(_FORMAT) != 1:
         raise ImageError("unsupported", "TIFF with signed or float samples")
-    if tags.first(_COMPRESSION) == 1 and tags.first(_SAMPLES) > 1:
-        if tags.first(_PHOTOMETRIC) == _YCBCR:  # in Pillow 11
-            raise ImageError("unsupported", "uncompressed TIFF in YCbCr")
-        if tags.first(_PLANAR) == 2 and tags.first(_BITS) != 8:
-            raise ImageError("unsupported", "uncompressed TIFF in planes of other than 8 bits")
 
 
 def _piece_size(tags: _Tags, width: int, height: int) -> tuple[int, int]:

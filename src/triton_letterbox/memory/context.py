@@ -12,7 +12,8 @@ from triton_letterbox.errors import SetupError
 from triton_letterbox.render.gpu import kept_bytes
 from triton_letterbox.settings import MB, Settings
 
-ON_AN_H200 = 530 * MB
+ON_AN_H200 = 524 * MB
+GROWTH = 24 * MB  # of a context in use, for streams, page tables and kernels that load late
 
 
 class Nvml:

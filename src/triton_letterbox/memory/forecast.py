@@ -41,7 +41,7 @@ def _cuda_jpeg(jobs: Sequence[Job], batch: int, limit: int) -> tuple[int, int]:
 def _nvimgcodec(jobs: Sequence[Job], room: int, threads: int) -> int:
     """Its decoder may fill its room, and go beyond for a single image."""
     kinds = itertools.product(jobs, (True, False))
-    return max([room, *(sum(of_pass([job], threads, has_engines)) for job, has_engines in kinds)])
+    return max([room, *(of_pass([job], threads, has_engines).total for job, has_engines in kinds)])
 
 
 def for_passes(settings: Settings, jobs: Sequence[Job], batch: int, limit: int) -> Forecast:
@@ -51,13 +51,13 @@ def for_passes(settings: Settings, jobs: Sequence[Job], batch: int, limit: int) 
     for position, name in enumerate(settings.decoders):
         if name == "cpu":
             break
-        takes = cuda_jpeg.takes if name == "cuda_jpeg" else nvimgcodec.takes
-        ours = [job for job in jobs if takes(job)]
         if name == "cuda_jpeg":
-            on_gpu, pinned = _cuda_jpeg(ours, batch, limit)
+            on_gpu, pinned = _cuda_jpeg([job for job in jobs if job.header.scan], batch, limit)
             gpu += on_gpu
-            jobs = [job for job in jobs if not takes(job)]
-        elif settings.max_decoders_per_gpu and (ours or position == 0):
+            jobs = [job for job in jobs if not job.header.scan]
+            continue
+        ours = [job for job in jobs if nvimgcodec.takes(job)]
+        if settings.max_decoders_per_gpu and (ours or position == 0):
             gpu += _nvimgcodec(ours, nvimgcodec_room(settings, limit), settings.decoder_threads)
             uses_nvimgcodec = True
     return Forecast(min(gpu, limit), pinned, uses_nvimgcodec)

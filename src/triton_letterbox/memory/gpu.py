@@ -1,5 +1,6 @@
 """Dividing an instance's GPU memory among the passes that run in it."""
 
+import operator
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -31,6 +32,7 @@ class Holder(Protocol):
 
 H = TypeVar("H", bound=Holder)
 T = TypeVar("T")
+_CLAIM = operator.attrgetter("claim")
 
 
 class GpuBudget:
@@ -44,7 +46,8 @@ class GpuBudget:
         self.claimed = 0
         self._idle: list[Any] = []  # the longest unused first
         self._turn = threading.Lock()  # or small needs could keep a large one waiting for ever
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
 
     def use(
         self,
@@ -66,12 +69,12 @@ class GpuBudget:
             if isinstance(error, MemoryError):
                 holder.release()
                 self.release_idle()
-            with self._changed:
+            with self._lock:
                 self.claimed -= holder.claim
                 holder.claim = 0
                 self._changed.notify()
             raise
-        with self._changed:
+        with self._lock:
             self._idle.append(holder)
             self._changed.notify()
         return result
@@ -82,14 +85,14 @@ class GpuBudget:
                 f"it needs {need >> 20:,} MB on the GPU, and gpu_memory_mb leaves "
                 f"{self.limit >> 20:,}"
             )
-        with self._turn, self._changed:
+        with self._turn, self._lock:
             while True:
-                ours: list[H] = sorted(filter(suits, self._idle), key=lambda each: each.claim)
+                ours: list[H] = sorted(filter(suits, self._idle), key=_CLAIM)
                 for holder in ours:
                     if holder.claim >= need:
                         self._idle.remove(holder)
                         return holder
-                if self.claimed - sum(each.claim for each in self._idle) + need <= self.limit:
+                if self.claimed - sum(map(_CLAIM, self._idle)) + need <= self.limit:
                     break
                 self._changed.wait()
             holder = ours[-1] if ours else new()
@@ -102,7 +105,7 @@ class GpuBudget:
             return holder
 
     def release_idle(self) -> None:
-        with self._changed:
+        with self._lock:
             while self._idle:
                 self._evict(self._idle[0])
 

@@ -34,7 +34,6 @@ def picture(
 ) -> HostPicture | ImageError:
     """The file's picture, upright and resized, or why it has none."""
     try:
-        cv2.setNumThreads(1)
         module = importlib.import_module(f"{__name__}.{_MODULES[header.format]}")
         raster: Raster = module.decode(data, header, background is not None)
         orientation = 1 if raster.upright else header.orientation

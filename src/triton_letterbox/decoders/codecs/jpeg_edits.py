@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from triton_letterbox.decoders.codecs.buffers import joined
 from triton_letterbox.errors import ImageError
-from triton_letterbox.headers.jpeg import _FRAMES, END_MARKER, _segments
+from triton_letterbox.headers.jpeg import END_MARKER, FRAMES, segments
 
 _SOS, _EOI, _FIRST_METADATA, _FIRST_ARITHMETIC = 0xFFDA, 0xFFD9, 0xFFE0, 0xFFC9
 _RESTART = re.compile(rb"\xff(?<!\xff\xff)\xff*[\xd0-\xd7]")
@@ -23,7 +23,7 @@ def ended(data: memoryview) -> memoryview:
 def _parts(data: memoryview) -> Iterator[tuple[int, memoryview]]:
     """Each whole segment with its marker, and each scan's coded data with 0. No stray bytes."""
     scan = None
-    for marker, start, end in _segments(data, 2, len(data), frozenset()):
+    for marker, start, end in segments(data, 2, len(data), frozenset()):
         start -= 2 if marker == _EOI else 4
         if scan is not None:
             yield 0, data[scan:start]
@@ -35,7 +35,7 @@ def _parts(data: memoryview) -> Iterator[tuple[int, memoryview]]:
 
 
 def is_arithmetic(data: memoryview) -> bool:
-    return next(marker for marker, _ in _parts(data) if marker in _FRAMES) >= _FIRST_ARITHMETIC
+    return next(marker for marker, _ in _parts(data) if marker in FRAMES) >= _FIRST_ARITHMETIC
 
 
 def tidied(data: memoryview) -> memoryview:
@@ -47,7 +47,7 @@ def tidied(data: memoryview) -> memoryview:
     def pieces() -> Pieces:
         yield data[:2]
         for marker, part in _parts(data):
-            if marker in _FRAMES:
+            if marker in FRAMES:
                 yield from (part[:4], b"\x08", part[5:])
             elif marker < _FIRST_METADATA:
                 yield part

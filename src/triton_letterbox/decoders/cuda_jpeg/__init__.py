@@ -19,10 +19,6 @@ PASSES_AT_ONCE = 3  # one uploads as the others run
 _FULL_PASS = Room(288 << 20, 64 << 20)  # 11 photographs of 12 megapixels, which fill a GPU
 
 
-def takes(job: Job) -> bool:
-    return job.header.scan is not None
-
-
 def pass_room(limit: int) -> Room:
     """Passes that run at once leave a quarter of the budget to other decoders."""
     claim = min(_FULL_PASS.gpu_bytes, rounded_down(limit // (PASSES_AT_ONCE + 1)))
@@ -31,7 +27,7 @@ def pass_room(limit: int) -> Room:
 
 def image_needs(jobs: Sequence[Job]) -> list[int]:
     starts = range(0, len(jobs), MOST_PICTURES)
-    return [need for at in starts for need in Layout(jobs[at : at + MOST_PICTURES]).needs]
+    return [need for at in starts for need in Layout(jobs[at : at + MOST_PICTURES]).needs()]
 
 
 def _is_lane(holder: Holder) -> bool:
@@ -40,19 +36,23 @@ def _is_lane(holder: Holder) -> bool:
 
 class CudaJpeg:
     name = "cuda_jpeg"
-    takes = staticmethod(takes)
 
-    def __init__(self, gpu: Gpu, threads: int, budget: GpuBudget) -> None:
+    def __init__(self, gpu: Gpu, threads: int, budget: GpuBudget, has_cpu: bool) -> None:
+        self._has_cpu = has_cpu
         self._gpu, self._budget, self._room = gpu, budget, pass_room(budget.limit)
         self._new_lane = functools.partial(Lane, gpu)
         self._kernels = kernels.Kernels(gpu)
         self._uploader = Uploader(gpu, threads)
         self._pool = ThreadPoolExecutor(PASSES_AT_ONCE, "letterbox-pass")
 
+    def takes(self, job: Job) -> bool:
+        # A last zero may be data or padding, and the CPU can tell which more often.
+        return job.header.scan is not None and (job.data[-1] != 0 or not self._has_cpu)
+
     def decode(self, jobs: Sequence[Job], draw: Draw) -> list[Failure | None]:
         room = self._room
         whole = Layout(jobs) if len(jobs) <= MOST_PICTURES else None
-        if whole and (len(jobs) == 1 or room.holds(sum(whole.needs), whole.file_bytes)):
+        if whole and (len(jobs) == 1 or room.holds(whole.need, whole.file_bytes)):
             return self._run(whole, jobs, draw)
 
         def run(part: Sequence[Job]) -> list[Failure | None]:
@@ -60,7 +60,7 @@ class CudaJpeg:
             with self._gpu.selected():
                 return self._run(Layout(part), part, draw, room.gpu_bytes)
 
-        passes = split(jobs, whole.needs if whole else image_needs(jobs), room)
+        passes = split(jobs, whole.needs() if whole else image_needs(jobs), room)
         futures = [self._pool.submit(run, part) for part in passes]
         try:
             return [outcome for future in futures for outcome in future.result()]
@@ -71,7 +71,7 @@ class CudaJpeg:
         self, plan: Layout, jobs: Sequence[Job], draw: Draw, least: int = 0
     ) -> list[Failure | None]:
         def in_a_lane(plan: Layout, jobs: Sequence[Job], least: int) -> list[Failure | None]:
-            need = PASS_BYTES + max(sum(plan.needs), least)
+            need = PASS_BYTES + max(plan.need, least)
             claim = min(rounded(need), max(need, self._budget.limit))
             work = functools.partial(self._decode_in, plan, jobs, draw)
             return self._budget.use(claim, _is_lane, self._new_lane, work)

@@ -32,6 +32,14 @@ _PER_SPAN = STRUCT_BYTES["Span"] + STRETCHES * STRUCT_BYTES["Stretch"] + SPAN_BY
 _PER_BLOCK = STRUCT_BYTES["Block"] + 64
 # Of a pass, beyond its images' needs: the standard tables, and the gaps between the arrays.
 PASS_BYTES = TABLE_BYTES + 1024 + 8 * ALIGNMENT
+_LENGTH, _INTERVALS = 1, 11  # fields of FILE
+
+
+def _need(images: int, file_bytes: int, spans: int, blocks: int, intervals: int) -> int:
+    """Bytes of GPU memory."""
+    return (
+        _PER_IMAGE * images + file_bytes + _PER_SPAN * spans + _PER_BLOCK * blocks + 4 * intervals
+    )
 
 
 class Arrays(NamedTuple):
@@ -49,12 +57,11 @@ class Arrays(NamedTuple):
 class Layout:
     """The `File` rows of a batch whose files are packed end to end, and the room that it needs.
 
-    The addresses of `pictures` count from the start of the array `planes`. `needs` has each
-    image's bytes in GPU memory.
+    The addresses of `pictures` count from the start of the array `planes`.
     """
 
     def __init__(self, jobs: Sequence[Job]) -> None:
-        rows, pictures, block_counts, span_counts, needs = [], [], [], [], []
+        rows, pictures, block_counts, span_counts = [], [], [], []
         offset = all_spans = all_blocks = all_intervals = 0
         for job in jobs:
             header, length = job.header, len(job.data)
@@ -85,16 +92,12 @@ class Layout:
             )
             block_counts.append(blocks)
             span_counts.append(spans)
-            needs.append(
-                _PER_IMAGE + length + _PER_SPAN * spans + _PER_BLOCK * blocks + 4 * intervals
-            )
             offset += length
             all_spans += spans
             all_blocks += blocks
             all_intervals += intervals
         self.rows, self.file_bytes = b"".join(rows), offset
         self.pictures, self.block_counts = pictures, block_counts
-        self.needs = needs
         self.most_spans = max(span_counts)
         self.most_tiles = max(block_counts) // TILE_BLOCKS + 3  # each plane ends in a part of one
         self.sizes = Arrays(
@@ -106,3 +109,10 @@ class Layout:
             blocks=all_blocks * STRUCT_BYTES["Block"],
             planes=all_blocks * 64,
         )
+        self.need = _need(len(jobs), offset, all_spans, all_blocks, all_intervals)
+        self._span_counts = span_counts
+
+    def needs(self) -> list[int]:
+        """Each image's part of `need`."""
+        parts = zip(FILE.iter_unpack(self.rows), self._span_counts, self.block_counts, strict=True)
+        return [_need(1, row[_LENGTH], spans, n, row[_INTERVALS]) for row, spans, n in parts]

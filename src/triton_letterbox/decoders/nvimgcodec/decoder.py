@@ -8,7 +8,7 @@ from typing import TypeVar
 from triton_letterbox.cuda import Gpu
 from triton_letterbox.decoders import Declined, Draw, Failure, Job
 from triton_letterbox.decoders.nvimgcodec.capped import CappedDecoders
-from triton_letterbox.decoders.nvimgcodec.needs import Needs, passes
+from triton_letterbox.decoders.nvimgcodec.needs import Needs, in_groups
 from triton_letterbox.decoders.nvimgcodec.remote import MOST_FILE_BYTES, RemoteDecoder
 from triton_letterbox.decoders.passes import shrinking
 from triton_letterbox.errors import SetupError
@@ -48,7 +48,7 @@ class NvImageCodec:
         new = functools.partial(RemoteDecoder, gpu, threads, tally)
         self._decoders = CappedDecoders(new, slots, settings.max_decoders_per_gpu)
         self._budget, self._room_bytes = budget, room_bytes
-        self._threads, self._seconds = threads, settings.decode_timeout_s
+        self._seconds = settings.decode_timeout_s
         self._culprits = Culprits()
 
     @property
@@ -67,28 +67,36 @@ class NvImageCodec:
                 raise SetupError(str(error)) from None
 
     def decode(self, jobs: Sequence[Job], draw: Draw) -> list[Failure | None]:
-        known = {job.row: self._culprits.find(job.data) for job in jobs}
-        unknown = [job for job in jobs if not known[job.row]]
-        outcomes = iter(self._decode(unknown, draw) if unknown else ())
-        return [Declined(*why) if (why := known[job.row]) else next(outcomes) for job in jobs]
+        outcomes: dict[int, Failure | None] = {
+            job.row: Declined(*known) for job in jobs if (known := self._culprits.find(job.data))
+        }
+        if len(outcomes) < len(jobs):
+            outcomes.update(self._decode([job for job in jobs if job.row not in outcomes], draw))
+        return [outcomes.get(job.row, _NONE_ALIVE) for job in jobs]
 
-    def _decode(self, jobs: Sequence[Job], draw: Draw) -> list[Failure | None]:
-        outcomes: list[Failure | None] = []
+    def _decode(self, jobs: Sequence[Job], draw: Draw) -> dict[int, Failure | None]:
+        outcomes: dict[int, Failure | None] = {}
         with self._decoders.borrowed() as decoder:
-            if decoder is not None:
-                run = functools.partial(self._run_pass, decoder, draw)
-                try:
-                    for part in passes(jobs, self._share(), self._threads, decoder.has_engines):
-                        outcomes += shrinking(run, part)
-                except SetupError as error:  # most likely memory; the images can go elsewhere
-                    log.warning("could not start an nvImageCodec decoder: %s", error)
-                    self._decoders.discard(decoder)
-        return outcomes + [_NONE_ALIVE] * (len(jobs) - len(outcomes))
+            if decoder is None:
+                return outcomes
+            try:
+                for rest in in_groups(jobs):
+                    while rest:
+                        part, wanted = decoder.next_pass(rest, self._share())
+                        run = functools.partial(self._run_pass, decoder, draw, wanted, len(part))
+                        rows = (job.row for job in part)
+                        outcomes.update(zip(rows, shrinking(run, part), strict=True))
+                        rest = rest[len(part) :]
+            except SetupError as error:  # most likely memory; the images can go elsewhere
+                log.warning("could not start an nvImageCodec decoder: %s", error)
+                self._decoders.discard(decoder)
+        return outcomes
 
     def _run_pass(
-        self, decoder: RemoteDecoder, draw: Draw, jobs: Sequence[Job]
+        self, decoder: RemoteDecoder, draw: Draw, whole: Needs, count: int, jobs: Sequence[Job]
     ) -> list[Failure | None]:
-        wanted = decoder.needs(jobs)
+        """Of all `count` jobs, whose needs are `whole`, or of a part of them."""
+        wanted = whole if len(jobs) == count else decoder.needs(jobs)
 
         def attempt(part: Sequence[Job]) -> list[Failure | None]:
             _prepare(decoder, wanted)
@@ -130,7 +138,7 @@ class NvImageCodec:
                 raise
 
         # All of its share, because making the library give memory back takes most of a second.
-        claim = max(sum(wanted), self._share())
+        claim = max(wanted.total, self._share())
         return self._budget.use(claim, lambda holder: holder is decoder, lambda: decoder, guarded)
 
     def close(self) -> None:

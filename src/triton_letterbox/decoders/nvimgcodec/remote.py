@@ -11,6 +11,7 @@ from triton_letterbox.decoders import Declined, Draw, Failure, Job
 from triton_letterbox.decoders.nvimgcodec import needs
 from triton_letterbox.decoders.nvimgcodec.needs import Needs
 from triton_letterbox.pictures import DevicePicture
+from triton_letterbox.render.descriptors import MOST_PICTURES
 from triton_letterbox.tally import Tally
 from triton_letterbox.upload import join_into
 from triton_letterbox.workers.worker import Worker, WorkerFailure
@@ -18,6 +19,8 @@ from triton_letterbox.workers.worker import Worker, WorkerFailure
 SERVICE = "triton_letterbox.decoders.nvimgcodec.service:NvImageCodecService"
 MOST_FILE_BYTES = 256 << 20  # only the pages that have been used take memory
 
+_PASS_FILE_BYTES = 128 << 20
+_ENGINES = 7  # of an H100 or H200, which take that many pictures at a time
 _ATTACH_S, _DETACH_S = 60, 5
 _FAILED = Declined("unsupported", "nvImageCodec cannot decode this file: add cpu to the decoders")
 
@@ -40,32 +43,44 @@ class RemoteDecoder:
         self.claim, self.has_engines = 0, True
         self._threads = threads
         self._is_attached = False
-        self._engine_bytes = 0  # the most that the JPEG engines may have kept
+        self._kept = Needs()
 
     def needs(self, jobs: Sequence[Job]) -> Needs:
         return needs.of_pass(jobs, self._threads, self.has_engines)
 
+    def next_pass(self, jobs: Sequence[Job], room: int) -> tuple[Sequence[Job], Needs]:
+        """The longest start of `jobs` that fits in `room` and leaves no engine idle, or one job.
+
+        Giving memory back takes the library most of a second. So a pass is sooner cut to one round
+        of the engines than made to wait for that.
+        """
+        count = len(jobs) if len(jobs) <= MOST_PICTURES else MOST_PICTURES // _ENGINES * _ENGINES
+        while True:
+            part = jobs[:count]
+            wanted = self.needs(part)
+            total = (wanted.after(self._kept) if count > _ENGINES else wanted).total
+            fits = total <= room and sum(len(job.data) for job in part) <= _PASS_FILE_BYTES
+            if fits or count == 1:
+                return part, wanted
+            count = (count - 1) // _ENGINES * _ENGINES or count - 1
+
     def prepare(self, wanted: Needs) -> None:
         """Have a worker with room for a pass. Raises SetupError, MemoryError or WorkerFailure."""
-        buffer = self._lane.buffer
-        if not self.worker.alive:
-            self._is_attached, self._engine_bytes = False, 0
-        kept = max(buffer.size, wanted.pixels) + max(self._engine_bytes, wanted.engines)
-        if kept + wanted.threads > self.claim:  # earlier passes had other proportions
+        if not self.worker.alive or wanted.after(self._kept).total > self.claim:
             self.release()
-        self._engine_bytes = max(self._engine_bytes, wanted.engines)
+        self._kept, buffer = wanted.after(self._kept), self._lane.buffer
         if self._is_attached and buffer.size >= wanted.pixels:
             return
         self._detach(free_own=False)
         self.worker.start()
-        handle = self._runtime.ipcGetMemHandle(buffer.reserve(wanted.pixels))
+        handle = self._runtime.ipcGetMemHandle(buffer.reserve(self._kept.pixels))
         answer = self.worker.call("attach", handle, self._allowance(), seconds=_ATTACH_S)
         if isinstance(answer, Exception):
             raise answer
         self._is_attached, self.has_engines = True, answer
 
     def _allowance(self) -> int:
-        return self.claim - self._lane.buffer.size - self._engine_bytes
+        return self.claim - self._kept.pixels - sum(self._kept.places)
 
     def decode(self, jobs: Sequence[Job], draw: Draw, seconds: float) -> list[Failure | None]:
         """Follows `prepare`. Raises MemoryError or WorkerFailure."""
@@ -106,4 +121,4 @@ class RemoteDecoder:
     def release(self) -> None:
         self._detach(free_own=True)
         self._lane.release()
-        self._engine_bytes = 0
+        self._kept = Needs()
