@@ -1,5 +1,6 @@
 """A bad image costs only its own row."""
 
+import base64
 import re
 import struct
 import zlib
@@ -15,6 +16,7 @@ from tests.support import (
     assert_failed_row,
     assert_row,
     bad_files,
+    decoded,
     encode,
     half,
     jpeg,
@@ -174,3 +176,21 @@ def test_random_damage_never_reaches_the_batch_mates(small, kind):
         damaged[random.integers(0, reach, 2)] = random.integers(0, 256, 2)
         batch = small([MATES[0], damaged, MATES[1]])
         np.testing.assert_array_equal(on_host(batch.images)[::2], alone)
+
+
+def test_a_file_sent_as_text_is_unwrapped(letterbox, path):
+    file, png = jpeg(), encode(scene(40, 30), "PNG")
+    text = base64.b64encode(file)
+    uri = b"data:image/png;base64," + base64.b64encode(png)
+    batch = letterbox([text + bytes(7), uri, half(text), b"/etc/hostname", b"%PDF-1.7\n" * 9])
+    assert_row(batch, 0, file, TOLERANCE[path])
+    assert_row(batch, 1, png)
+    assert codes(batch)[2:] == ["truncated", "unknown_format", "unknown_format"]
+    assert "path" in batch.errors[3].message
+    assert "PDF" in batch.errors[4].message
+
+
+def test_a_padding_zero_that_could_end_a_scan_is_judged_alike_on_every_device(small):
+    files = [jpeg(24, 16, seed)[:-3] + bytes(9) for seed in range(100)]
+    on_the_cpu = [decoded(file) for file in files]
+    assert codes(small(files)) == [code if isinstance(code, str) else None for code in on_the_cpu]

@@ -25,12 +25,35 @@ def test_text_and_values_mean_the_same():
         ({"max_bytes": "1MB"}, "max_bytes must be a whole number from 1 up"),
         ({"device": "gpu"}, "device must be one of auto, cpu, cuda, cuda:N"),
         ({"decoders": ""}, "decoders must be .* of cuda_jpeg, nvimgcodec, cpu"),
+        ({"background": "1,2"}, "background must be none, #RRGGBB, or one grey level or R,G,B"),
+        ({"background": (0, 0, 256)}, "background must be"),
+        ({"decode_timeout_s": "nan"}, "decode_timeout_s must be a number of seconds"),
+        ({"decode_timeout_s": 0}, "decode_timeout_s must be a number of seconds"),
+        ({"gpu_memory_mb": "2GB"}, "gpu_memory_mb must be a whole number from 16 up"),
         ({"decoders": "cpu,cpu"}, "without repeats"),
     ],
 )
 def test_a_bad_setting_names_the_choices(settings, message):
     with pytest.raises(ValueError, match=message):
         Letterbox(**settings)
+
+
+@pytest.mark.parametrize(
+    ("given", "colour"),
+    [
+        ("None", None),
+        ("#FF8000", (255, 128, 0)),
+        (" 255, 128,0", (255, 128, 0)),
+        ("(255, 128, 0)", (255, 128, 0)),
+        ([255, 128, 0], (255, 128, 0)),
+        (114, (114, 114, 114)),
+    ],
+)
+def test_background(given, colour):
+    settings = Settings(background=given, decode_timeout_s="0.25")
+    assert (settings.background, settings.decode_timeout_s) == (colour, 0.25)
+    texts = {name: settings.text(name) for name in ("background", "decode_timeout_s")}
+    assert Settings.parse(texts) == settings
 
 
 def test_128_threads_are_cut_with_a_warning(device, caplog):

@@ -6,9 +6,7 @@ import pytest
 from PIL import Image
 
 from tests.codecs.files import GREY, RGB, assert_close, deepened, jpeg_of_depth
-from tests.support import CORPUS, decoded, encode, jpeg, needs_corpus, opencv_decode, peek
-from triton_letterbox.decoders.codecs import picture
-from triton_letterbox.geometry import place
+from tests.support import CORPUS, decoded, encode, jpeg, needs_corpus, opencv_decode
 
 END = b"\xff\xd9"
 
@@ -86,11 +84,9 @@ def test_a_padding_zero_seldom_passes_for_the_lost_end_of_a_scan():
 
 
 @pytest.mark.parametrize("kind", ["lossless", pytest.param("arithmetic", marks=needs_corpus)])
-def test_the_codec_tells_a_lost_end_marker_from_lost_data(kind):
+def test_a_lost_end_marker_is_told_from_lost_data(kind):
     file = FILES.get(kind) or (CORPUS / "formats/jpeg_arithmetic.jpg").read_bytes()
-    header = peek(file)
-    placement = place(*header.upright_size, *header.upright_size)
-    for whole in file[:-2], file[:-1], file[:-2] + b"\0":
-        assert_close(picture(memoryview(whole), header, placement, None).pixels, decoded(file))
+    for whole in file[:-2], file[:-1], file[:-2] + bytes(9):
+        assert_close(decoded(whole), decoded(file))
     for cut in range(len(file) // 5, len(file) - 8, len(file) // 60):
-        assert picture(memoryview(file[:cut]), header, placement, None).code == "truncated"
+        assert decoded(file[:cut]) == decoded(file[:cut] + bytes(len(file))) == "truncated"

@@ -88,6 +88,7 @@ DEEP = deepened(RGB, 16)
 INK = np.dstack([255 - RGB, 0 * GREY])
 TIFFS = {
     "16-bit planes": (tiff(DEEP, planar=True, compression="zlib"), RGB),
+    "16-bit planes, uncompressed": (tiff(DEEP, planar=True), RGB),
     "8-bit planes": (tiff(RGB, planar=True), RGB),
     "big-endian": (tiff(DEEP, byteorder=">"), RGB),
     "predictor": (tiff(DEEP, compression="lzw", predictor=True, rowsperstrip=5), RGB),
@@ -204,3 +205,7 @@ def test_heic_is_turned_once():
 @pytest.mark.parametrize("name", ["grey", "grey-10-bit"])
 def test_grey_heic(name):
     assert_close(decoded(files.heic(name)), as_rgb(files.HEIC_RGBA[..., 0]))
+
+
+def test_uncompressed_ycbcr_tiff():
+    assert_close(decoded(encode(Image.fromarray(RGB).convert("YCbCr"), "TIFF")), RGB, 3)
