@@ -67,6 +67,21 @@ def test_a_forked_worker_can_use_its_parents_cpu_letterbox():
     assert worker.exitcode == 0
 
 
+def test_a_thread_may_go_on_after_the_main_one_has_returned(path):
+    script = f"""
+import sys, threading
+from triton_letterbox import Letterbox
+file, letterbox = sys.stdin.buffer.read(), Letterbox(width=8, height=8, **{PATHS[path]!r})
+letterbox([file])
+def later():
+    threading.main_thread().join()
+    print(set(letterbox([file] * 70).errors))
+threading.Thread(target=later).start()
+"""
+    result = subprocess.run([sys.executable, "-c", script], input=jpeg(), capture_output=True)
+    assert (result.stdout, result.stderr) == (b"{None}\n", b"")
+
+
 def test_closed(device):
     letterbox = Letterbox(device=device)
     letterbox.close()

@@ -15,7 +15,17 @@ import psutil
 import pytest
 
 from tests import emulation, faulty
-from tests.support import ROOT, assert_failed_row, assert_row, encode, jpeg, lossless, scene
+from tests.support import (
+    ROOT,
+    assert_failed_row,
+    assert_row,
+    decoded,
+    encode,
+    jpeg,
+    lossless,
+    peek,
+    scene,
+)
 from triton_letterbox import Letterbox, cuda, jobs
 from triton_letterbox.decoders.nvimgcodec import needs, remote
 from triton_letterbox.memory import Share, forecast
@@ -251,3 +261,11 @@ def test_the_engines_places_are_counted_in_the_librarys_order():
     later = needs.of_pass([second, first], 4, has_engines=True)
     assert [size // MB for size in later.after(needs.Needs(places=places)).places] == [12, 12, 6]
     assert sorted(map(len, needs.in_groups([first, small, second]))) == [1, 2]
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF"])
+def test_padding_does_not_count_against_the_budget(format):
+    black = np.zeros((700, 700, 3), np.uint8)  # where it is stored plainly, it ends in zeros
+    padded = encode(black, format) + bytes(40 * MB)
+    assert peek(padded).length < 3 * MB
+    np.testing.assert_array_equal(decoded(padded), black)

@@ -64,3 +64,8 @@ def test_bad_images_are_named_and_left_out(photos, tmp_path):
     assert "empty.jpg': truncated" in done.stderr
     assert "these 2 images" in done.stdout
     assert command("plan", tmp_path).returncode == 2
+
+
+def test_shared_memory_counts_the_bytes_after_a_picture(tmp_path):
+    (tmp_path / "motion.jpg").write_bytes(jpeg() + b"a video " * 2**20)
+    assert totals(command("plan", tmp_path))["Shared"] > 2 * 32 * 8

@@ -1,6 +1,7 @@
 """A decoder that crashes, hangs or grows costs one image, and leaves nothing behind."""
 
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -14,9 +15,9 @@ from tests import emulation, faulty
 from tests.served.harness import wait_for
 from tests.support import ROOT, assert_failed_row, assert_row, jpeg, lossless, scene
 from triton_letterbox import Letterbox
-from triton_letterbox.decoders import cpu
+from triton_letterbox.decoders import cpu, routing
 from triton_letterbox.decoders.nvimgcodec import remote
-from triton_letterbox.workers import culprits
+from triton_letterbox.workers import culprits, process
 
 SMALL = {"width": 96, "height": 64}
 # Fault: its code, and a part of its message.
@@ -134,10 +135,12 @@ def test_a_culprit_is_forgotten_in_time(monkeypatch):
 
 
 @pytest.mark.parametrize(("megabytes", "fits"), [(100, False), (400, True)])
-def test_a_worker_that_outgrows_its_estimate_gets_the_budget_and_no_more(megabytes, fits):
+def test_a_worker_that_outgrows_its_estimate_gets_the_budget_and_no_more(caplog, megabytes, fits):
     files = [tiff(0, "cpu", "grow"), tiff(1)]
     with Letterbox(device="cpu", host_memory_mb=megabytes, **SMALL) as letterbox:
-        batch = letterbox(files)
+        for _ in range(3):
+            batch = letterbox(files)
+    assert caplog.text.count("outgrew") == (1 if fits else 2)
     assert_row(batch, 0, files[0]) if fits else assert_failed_row(batch, 0, "out_of_memory")
     assert_row(batch, 1, files[1])
 
@@ -149,6 +152,26 @@ def test_a_worker_that_cannot_start_is_not_tried_for_every_image(monkeypatch, ca
     assert {error.code for error in batch.errors} == {"decoder_crashed"}
     assert "no_such_codec" in batch.errors[0].message
     assert caplog.text.count("does not start") == 1
+
+
+def test_while_no_more_workers_can_start_those_that_run_serve(monkeypatch):
+    with Letterbox(device="cpu", **SMALL) as letterbox:
+        letterbox([jpeg()])
+        monkeypatch.setattr(process, "_python", lambda: "/no/such/python")
+        assert letterbox([jpeg()] * 32).errors == [None] * 32
+
+
+def test_close_does_not_wait_for_a_hung_decode_that_ctrl_c_left(monkeypatch):
+    def interrupt(*_):
+        assert not psutil.wait_procs(faulty.workers(), 0.2)[0]
+        raise KeyboardInterrupt
+
+    with Letterbox(device="cpu", decode_timeout_s=1000, **SMALL) as letterbox:
+        letterbox([jpeg()])
+        monkeypatch.setattr(routing.Routing, "_collect", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            letterbox([tiff(0, "cpu", "hang")])
+    assert not faulty.workers()
 
 
 def test_workers_start_on_first_need_and_end_with_their_letterbox(gpu):
@@ -200,3 +223,19 @@ def test_a_worker_imports_nothing_from_the_current_folder(tmp_path, monkeypatch)
     monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
     with Letterbox(device="cpu", **SMALL) as letterbox:
         assert_row(letterbox([jpeg()]), 0, jpeg())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_during_a_call_can_close_and_leaves_the_parents_workers_alone():
+    with Letterbox(device="cpu") as letterbox, ThreadPoolExecutor(1) as pool:
+        letterbox([jpeg()])
+        (worker,) = faulty.workers()
+        worker.suspend()
+        call = pool.submit(letterbox, [jpeg()])
+        assert wait([call], 0.2).not_done
+        child = multiprocessing.get_context("fork").Process(target=letterbox.close, daemon=True)
+        child.start()
+        child.join(20)
+        worker.resume()
+        assert_row(call.result(), 0, jpeg())
+        assert (child.exitcode, faulty.workers()) == (0, [worker])

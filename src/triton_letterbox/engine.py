@@ -186,6 +186,13 @@ class Engine:
         routing.run(functools.partial(self._draw, canvases), render, tell)
         return _report(plan, routing.errors, routing.names)
 
+    def after_fork(self) -> None:
+        """In the child, which has none of the threads, and whose workers are its parent's."""
+        self.tally.reset()
+        self.host_budget.reset()
+        for decoder in self._on_the_host:
+            decoder.reset()
+
     def workers_alive(self) -> dict[str, int]:
         return {
             decoder.name: decoder.alive

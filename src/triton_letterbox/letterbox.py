@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Iterable
 
 from triton_letterbox.batch import Batch, Encoded, byte_views
@@ -22,10 +23,14 @@ class Letterbox:
 
     def __init__(self, **settings: object) -> None:
         self._engine = Engine(Settings.parse(settings), slot_owner_pid=os.getpid())
+        self._closed = False
+        self._reset_calls()
+        _OPEN.add(self)
+
+    def _reset_calls(self) -> None:
         self._lock = threading.Lock()
         self._idle = threading.Condition(self._lock)
         self._calls = 0
-        self._closed = False
 
     def __call__(self, files: Iterable[Encoded]) -> Batch:
         """Preprocess a batch. Safe from several threads, and the result is the caller's to keep.
@@ -56,9 +61,23 @@ class Letterbox:
             self._closed = True
             self._idle.wait_for(lambda: self._calls == 0)
             self._engine.close()
+        _OPEN.discard(self)
 
     def __enter__(self) -> "Letterbox":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+_OPEN: weakref.WeakSet[Letterbox] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """As in a data loader."""
+    for letterbox in _OPEN:
+        letterbox._reset_calls()
+        letterbox._engine.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

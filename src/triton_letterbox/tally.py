@@ -14,6 +14,9 @@ class Tally:
     """Safe to call from several threads."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self._lock = threading.Lock()
         self._sums: defaultdict[Key, float] = defaultdict(float)
 

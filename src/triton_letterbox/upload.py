@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from triton_letterbox.cuda import Gpu, Lane
 from triton_letterbox.stream import Stream
+from triton_letterbox.threads import submit
 
 # Less is not worth waking a thread for, and with more the GPU would wait to start its transfer.
 _PIECE_BYTES = (4 << 20, 8 << 20)
@@ -78,7 +79,7 @@ class Uploader:
                 for offset, piece in pieces:
                     _copy(piece, lane.staging.address + offset, to + offset, lane.stream)
 
-        helping = [self._helpers.submit(copy) for _ in range(min(count, self._threads) - 1)]
+        helping = [submit(self._helpers, copy) for _ in range(min(count, self._threads) - 1)]
         copy()
         for helper in helping:
             if not helper.cancel():

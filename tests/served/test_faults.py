@@ -204,6 +204,24 @@ def test_metrics(models, device):
         assert triton.metric("decoders_alive", decoder="cpu") == len(faulty.workers(triton.pid))
 
 
+def test_reloading_in_place_keeps_the_server_and_the_series(models):
+    add_model(models, instances=2, device="cpu", **SMALL)
+    config = models / "letterbox" / "config.pbtxt"
+    with serving(models, EXPLICIT_LOADING, "--load-model=letterbox") as triton:
+        for old, new, count in (('"ultralytics"', '"Ultralytics"', 2), ("count: 2", "count: 1", 1)):
+            triton.infer([jpeg()])
+            config.write_text(config.read_text().replace(old, new))
+            triton.load("letterbox")
+            wait_for(lambda count=count: len(triton.instances()) == count)
+            before = triton.metric("images_total")
+            assert_row(triton.infer([jpeg()]), 0, jpeg())
+            assert triton.metric("images_total") == before + 1
+            assert triton.metric("decoders_alive") == count
+        triton.unload("letterbox")
+        wait_for(lambda: not triton.instances())
+        assert triton.metric("decoders_alive") == 0
+
+
 def test_the_model_serves_without_metrics(models):
     add_model(models, **SMALL)
     with serving(models, "--allow-metrics=false") as triton:

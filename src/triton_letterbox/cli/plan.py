@@ -4,15 +4,16 @@ import argparse
 import logging
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from triton_letterbox import cuda, jobs
 from triton_letterbox.cli import inputs
 from triton_letterbox.cli.options import add_settings, chosen_settings
-from triton_letterbox.decoders import Job
+from triton_letterbox.decoders import Job, cpu
 from triton_letterbox.decoders.lineup import thread_count
-from triton_letterbox.decoders.routing import MOST_ON_THE_CPU
+from triton_letterbox.decoders.nvimgcodec.remote import MOST_FILE_BYTES
 from triton_letterbox.errors import ImageError, SetupError
 from triton_letterbox.memory import Share, context, forecast, split
 from triton_letterbox.render.gpu import kept_bytes
@@ -21,10 +22,13 @@ from triton_letterbox.triton import hazards, repository, server
 
 log = logging.getLogger(__name__)
 
-Section = tuple[str, dict[str, int]]
+Sections = dict[str, dict[str, int]]
 
+_GPU, _PINNED = "GPU memory", "Pinned memory"
+_HOST, _SHARED = "Host memory for decoding", "Shared memory (--shm-size)"
 _OUTPUTS = frozenset({"images"})
 _NVIMGCODEC_CODE_BYTES = 160 * MB  # its kernels and engines, beyond a context of ours
+_NVIMGCODEC_WORKER_BYTES = 500 * MB
 _CPU_WORKER_BYTES = 100 * MB  # the interpreter, the codecs, and freed memory that is kept
 
 
@@ -56,14 +60,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
 
 
-def _read_jobs(paths: list[Path], settings: Settings) -> tuple[list[Job], bool]:
-    """The jobs of the good images, and whether all were good."""
+class Images(NamedTuple):
+    """Without jobs, they stand for any images."""
+
+    jobs: list[Job]
+    longest_file: int
+    all_good: bool = True
+
+
+def _read(paths: list[Path], settings: Settings) -> Images:
     found = inputs.find(paths, [])[0]
     good: list[Job] = []
+    longest = 0
     for path in found:
         data = inputs.read(path, settings.max_bytes)
         error: inputs.Problem | ImageError | None = None
         if isinstance(data, bytes):
+            longest = max(longest, len(data))
             read, (error,), _ = jobs.plan([memoryview(data)], settings)
             for job in read:  # only its length counts, and a data set would not fit in memory
                 job.data = np.broadcast_to(np.uint8(0), len(job.data)).data
@@ -74,7 +87,7 @@ def _read_jobs(paths: list[Path], settings: Settings) -> tuple[list[Job], bool]:
             print(f"{str(path)!r}: {error.code}: {error.message}", file=sys.stderr)
     if not good:
         raise ValueError("none of the images can be decoded")
-    return good, len(good) == len(found)
+    return Images(good, longest, len(good) == len(found))
 
 
 def _context_bytes(settings: Settings) -> tuple[int, str]:
@@ -86,14 +99,16 @@ def _context_bytes(settings: Settings) -> tuple[int, str]:
         return context.ON_AN_H200, f"as on an H200, since {error}"
 
 
-def _gpu_sections(
-    settings: Settings, images: list[Job], instances: int, batch: int
-) -> list[Section]:
+def _pool_bytes(settings: Settings, batch: int) -> int:
+    return server.pool_bytes(4 * 3 * settings.width * settings.height * batch)
+
+
+def _for_the_gpu(settings: Settings, images: Images, instances: int, batch: int) -> Sections:
     rows = split.output_rows(settings, instances, batch, _OUTPUTS)
     outputs = split.output_bytes(settings, rows, _OUTPUTS)
     limit = split.working_bytes(settings, Share(on_this_gpu=instances, output_bytes=outputs))
-    if images:
-        passes = forecast.for_passes(settings, images, rows, limit)
+    if images.jobs:
+        passes = forecast.for_passes(settings, images.jobs, rows, limit)
     else:
         passes = forecast.for_any_images(settings, limit)
     if rows < batch:
@@ -101,63 +116,62 @@ def _gpu_sections(
     one, source = _context_bytes(settings)
     one += context.GROWTH
     workers = min(instances, settings.max_decoders_per_gpu) * passes.uses_nvimgcodec
-    gpu = {
-        "Outputs": instances * outputs,
-        "Decoding": instances * (kept_bytes(settings) + passes.gpu_bytes),
-        f"{instances + 1} CUDA contexts, {source}": (instances + 1) * one,
-        f"{workers} nvImageCodec workers' contexts": workers * (one + _NVIMGCODEC_CODE_BYTES),
-        "Triton's CUDA pool": _pool_bytes(settings, batch),
+    files = min(batch * images.longest_file, MOST_FILE_BYTES)
+    return {
+        _GPU: {
+            "Outputs": instances * outputs,
+            "Decoding": instances * (kept_bytes(settings) + passes.gpu_bytes),
+            f"{instances + 1} CUDA contexts, {source}": (instances + 1) * one,
+            f"{workers} nvImageCodec workers' contexts": workers * (one + _NVIMGCODEC_CODE_BYTES),
+            "Triton's CUDA pool": _pool_bytes(settings, batch),
+        },
+        _PINNED: {
+            "Files on their way to the GPU": instances * passes.pinned_bytes + workers * files,
+            "Outputs": instances * outputs * (settings.output_memory == "host"),
+        },
+        _HOST: {f"{workers} nvImageCodec workers": workers * (_NVIMGCODEC_WORKER_BYTES + files)},
     }
-    pinned = {
-        "Files on their way to the GPU": instances * passes.pinned_bytes,
-        "Outputs": instances * outputs * (settings.output_memory == "host"),
-    }
-    return [("GPU memory", gpu), ("Pinned memory", pinned)]
 
 
-def _pool_bytes(settings: Settings, batch: int) -> int:
-    return server.pool_bytes(4 * 3 * settings.width * settings.height * batch)
-
-
-def _host_sections(
-    settings: Settings, images: list[Job], instances: int, batch: int
-) -> list[Section]:
-    on_cpu = settings.device == "cpu"
-    workers = instances * thread_count(settings.decoder_threads) * ("cpu" in settings.decoders)
+def _for_the_host(settings: Settings, images: Images, instances: int, batch: int) -> Sections:
+    each = thread_count(settings.decoder_threads)
+    workers = instances * each * ("cpu" in settings.decoders)
     decoding = settings.host_memory_mb * MB
-    if images:
-        decoding = min(decoding, forecast.for_the_cpu(settings, images, workers))
-    outputs = instances * split.output_bytes(settings, batch, _OUTPUTS)
-    longest = max((len(job.data) for job in images), default=settings.max_bytes)
-    host = {
-        "Pictures being decoded": decoding * (workers > 0),
-        "Resized pictures": instances
-        * min(batch, MOST_ON_THE_CPU)
-        * 3
-        * settings.width
-        * settings.height,
-        f"{workers} worker processes": workers * _CPU_WORKER_BYTES,
-        "Outputs": outputs * on_cpu,
+    if images.jobs:
+        decoding = min(decoding, forecast.for_the_cpu(settings, images.jobs, workers))
+    waiting = min(batch, cpu.most_at_once(settings, each)) * 3 * settings.width * settings.height
+    outputs, longest = (
+        instances * split.output_bytes(settings, batch, _OUTPUTS),
+        images.longest_file,
+    )
+    return {
+        _HOST: {
+            "Pictures being decoded": decoding * (workers > 0),
+            "Resized pictures": instances * waiting,
+            f"{workers} CPU workers": workers * _CPU_WORKER_BYTES,
+            "Outputs, when they are not on a GPU": outputs,
+        },
+        _SHARED: {
+            f"Batches of files of {longest:,} bytes": instances * (batch * longest + 2 * MB),
+            "Outputs that are sent to clients or to the host": outputs,
+        },
     }
-    shared = {
-        f"Batches of files of {longest:,} bytes": instances * (batch * longest + 2 * MB),
-        "Outputs that are sent to clients or to the host": outputs,
-    }
-    return [("Host memory of the CPU decoder", host), ("Shared memory (--shm-size)", shared)]
 
 
 def main(options: argparse.Namespace) -> int:
     settings = Settings.parse(chosen_settings(options))
-    images, all_good = _read_jobs(options.images, settings) if options.images else ([], True)
+    images = _read(options.images, settings) if options.images else Images([], settings.max_bytes)
     case = settings, images, options.instances, options.max_batch_size
     on_gpu = settings.device != "cpu"
-    sections = [*(_gpu_sections(*case) if on_gpu else []), *_host_sections(*case)]
-    kind = f"these {len(images):,} images" if images else "any images"
+    sections = _for_the_gpu(*case) if on_gpu else {}
+    for title, parts in _for_the_host(*case).items():
+        sections[title] = parts | sections.get(title, {})
+    kind = f"these {len(images.jobs):,} images" if images.jobs else "any images"
     print(
         f"At most, for {options.instances} instances on {'one GPU' if on_gpu else 'the CPU'} and "
         f"batches of {options.max_batch_size} from {kind}:"
     )
-    for title, parts in sections:
+    for title, parts in sections.items():
         megabytes = {name: -(-size // MB) for name, size in parts.items() if size}
         print(f"\n{title}: {sum(megabytes.values()):,} MB")
         for name, size in megabytes.items():
@@ -167,4 +181,4 @@ def main(options: argparse.Namespace) -> int:
         pool = _pool_bytes(settings, options.max_batch_size)
         flags.append(server.pool_flag(settings.device_index or 0, pool))
     print("\nServer flags:", *flags)
-    return 0 if all_good else 1
+    return 0 if images.all_good else 1

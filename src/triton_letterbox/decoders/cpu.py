@@ -1,111 +1,102 @@
 """The decoder that takes every supported file, in worker processes that do one image at a time."""
 
-import logging
-import os
-import time
+import functools
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pickle import PickleBuffer
+from typing import cast
 
+from triton_letterbox import threads
 from triton_letterbox.decoders import Declined, Failure, Job
 from triton_letterbox.decoders.host_needs import host_bytes
-from triton_letterbox.errors import SetupError
+from triton_letterbox.errors import ImageError, SetupError
 from triton_letterbox.memory.host import HostBudget
 from triton_letterbox.pictures import HostPicture
-from triton_letterbox.settings import Settings
+from triton_letterbox.settings import MB, Settings
 from triton_letterbox.tally import Tally
 from triton_letterbox.workers.culprits import Culprits
+from triton_letterbox.workers.pool import WorkerPool
 from triton_letterbox.workers.worker import Worker, WorkerFailure
 
-log = logging.getLogger(__name__)
-
 SERVICE = "triton_letterbox.decoders.cpu_service:CpuService"
-_RETRY_START_S = 5.0
+_WAITING_BYTES, _MOST_WAITING = 80 * MB, 64
+
+
+def need_of(job: Job, settings: Settings) -> int:
+    """Bytes of the host's budget. The resized picture is in the worker and here for a moment."""
+    resized = 3 * job.placement.width * job.placement.height
+    return host_bytes(job.header, settings.background) + 2 * resized
+
+
+def most_at_once(settings: Settings, workers: int) -> int:
+    """The jobs that one call may have submitted, which bounds the pictures that wait for it."""
+    fitting = _WAITING_BYTES // (3 * settings.width * settings.height)
+    return max(min(fitting, _MOST_WAITING), workers)
 
 
 class CpuDecoder:
-    """Safe to call from several threads. A worker starts when the others are busy."""
+    """Safe to call from several threads."""
 
     name = "cpu"
 
     def __init__(self, settings: Settings, workers: int, budget: HostBudget, tally: Tally) -> None:
-        self._settings, self._count, self._tally = settings, workers, tally
-        self.budget = budget
-        self._cannot_start = 0.0, ""  # until when, and why
-        self._set_up()
+        self._settings, self._count, self._budget, self._tally = settings, workers, budget, tally
+        self.most_at_once = most_at_once(settings, workers)
+        self.reset()
 
-    def _set_up(self) -> None:
-        arguments = (self._settings.background,)
-        self._workers = [
-            Worker(self.name, self._tally, SERVICE, arguments) for _ in range(self._count)
-        ]
-        self._idle = self._workers.copy()
+    def reset(self) -> None:
+        """Start without workers or threads, as a forked process must."""
+        order = self.name, self._tally, SERVICE, (self._settings.background,)
+        self._workers = WorkerPool([Worker(*order) for _ in range(self._count)])
         self._threads = ThreadPoolExecutor(self._count, "letterbox-cpu")
-        self._culprits = Culprits()
-        self._pid = os.getpid()
+        self._culprits, self._understated = Culprits(), Culprits()
 
     @property
     def alive(self) -> int:
-        return sum(worker.alive for worker in self._workers)
+        return self._workers.alive
 
     def takes(self, job: Job) -> bool:
         return True
 
     def submit(self, job: Job) -> "Future[HostPicture | Failure]":
-        if self._pid != os.getpid():  # forked, as in a data loader: those are the parent's workers
-            self.budget.reset()
-            self._set_up()
-        return self._threads.submit(self._decode, job)
+        return threads.submit(self._threads, functools.partial(self._decode, job))
 
     def _decode(self, job: Job) -> HostPicture | Failure:
-        need, limit = host_bytes(job.header, self._settings.background), self.budget.limit
+        need, limit = need_of(job, self._settings), self._budget.limit
         if need > limit:
             message = f"it needs {need >> 20:,} MB to decode, and host_memory_mb is {limit >> 20:,}"
             return Declined("out_of_memory", message)
-        worker = self._idle.pop()
         try:
-            return self._attempt(worker, job, need, is_last=False)
+            with self._workers.borrowed() as running:
+                return self._attempt(running, job, need, is_last=False)
+        except SetupError as error:
+            return Declined("decoder_crashed", str(error))
         except MemoryError:
             return Declined("out_of_memory", "no host memory for the resized picture")
-        finally:
-            self._idle.append(worker)
 
-    def _attempt(self, worker: Worker, job: Job, need: int, is_last: bool) -> HostPicture | Failure:
+    def _attempt(
+        self, running: Callable[[], Worker], job: Job, need: int, is_last: bool
+    ) -> HostPicture | Failure:
         if known := self._culprits.find(job.data):
             return Declined(*known)
-        if not self._start(worker):
-            return Declined("decoder_crashed", self._cannot_start[1])
-        at = job.placement
+        if self._understated.find(job.data):
+            need = self._budget.limit
+        worker, seconds = running(), self._settings.decode_timeout_s
+        order = PickleBuffer(job.data), job.header, job.placement
         try:
-            with self.budget.reserve(need):
-                answer: HostPicture | Failure = worker.call(
-                    "decode",
-                    *(PickleBuffer(job.data), job.header, at),
-                    seconds=self._settings.decode_timeout_s,
-                    most_bytes=need + 2 * 3 * at.width * at.height,
-                )
-                return answer
+            with self._budget.reserve(need):
+                answer = worker.call("decode", *order, seconds=seconds, most_bytes=need)
+            return cast("HostPicture | ImageError", answer)
         except WorkerFailure as failure:
             code, message = failure.code, str(failure)
         if is_last or code == "timeout":
             self._culprits.add(job.data, code, message, is_sure=is_last)
             return Declined(code, message)
         # Something else may have killed the worker, or the header understated the need.
-        need = self.budget.limit if code == "out_of_memory" else need
-        return self._attempt(worker, job, need, is_last=True)
-
-    def _start(self, worker: Worker) -> bool:
-        if not worker.alive and time.monotonic() >= self._cannot_start[0]:
-            try:
-                worker.start()
-            except SetupError as error:
-                log.error("%s", error)
-                self._cannot_start = time.monotonic() + _RETRY_START_S, str(error)
-            else:
-                return True
-        return worker.alive
+        if code == "out_of_memory":
+            self._understated.add(job.data, code, message, is_sure=True)
+        return self._attempt(running, job, need, is_last=True)
 
     def close(self) -> None:
-        if self._pid == os.getpid():
-            self._threads.shutdown(cancel_futures=True)
-            for worker in self._workers:
-                worker.stop()
+        self._workers.close()
+        self._threads.shutdown(cancel_futures=True)

@@ -16,7 +16,6 @@ from triton_letterbox.headers.jpeg import END_MARKER
 from triton_letterbox.pictures import HostPicture
 from triton_letterbox.tally import Tally
 
-MOST_ON_THE_CPU = 64  # at once, which bounds the resized pictures that wait to be drawn
 _PATIENCE_S = 0.05  # after which finished rows are reported without the others
 
 CpuAnswer = Future[HostPicture | Failure]
@@ -132,7 +131,7 @@ class Routing:
         for position, decoder in enumerate(self._decoders):
             jobs = self._queues[position]
             while isinstance(decoder, CpuDecoder) and jobs:
-                if len(self._on_the_cpu) == MOST_ON_THE_CPU:
+                if len(self._on_the_cpu) >= decoder.most_at_once:
                     return
                 job = jobs.popleft()
                 answer = decoder.submit(job)

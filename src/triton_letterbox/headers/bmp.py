@@ -2,7 +2,7 @@
 
 import struct
 
-from triton_letterbox.headers.header import Header, cut_short
+from triton_letterbox.headers.header import Header, cut_short, kept_length
 from triton_letterbox.headers.limits import check_size
 
 _OS2_HEADER_BYTES = 12
@@ -23,4 +23,5 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
         pixel_bytes = (width * bits + 31) // 32 * 4 * (height - 1) + (width * bits + 7) // 8
     if pixels_at + pixel_bytes > len(data):
         raise cut_short("BMP", len(data), "the last row")
-    return Header("BMP", width, height, 1, len(data), False, channels, min(bits, 8) or 8)
+    end = kept_length(data, max(length, pixels_at + pixel_bytes))
+    return Header("BMP", width, height, 1, end, False, channels, min(bits, 8) or 8)

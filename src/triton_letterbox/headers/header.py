@@ -65,5 +65,13 @@ def unpadded_length(data: memoryview) -> int:
     return 0
 
 
+def kept_length(data: memoryview, end: int) -> int:
+    """For a format with no end marker, whose last known part ends at `end`.
+
+    Some zeros after that may be the file's own. The rest are padding, and must cost it nothing.
+    """
+    return min(len(data), end + (1 << 20))
+
+
 def cut_short(name: str, length: int, missing: str) -> ImageError:
     return ImageError("truncated", f"{name} data ends at byte {length}, before {missing}")

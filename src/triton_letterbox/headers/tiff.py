@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_letterbox.errors import ImageError
-from triton_letterbox.headers.header import Header, cut_short
+from triton_letterbox.headers.header import Header, cut_short, kept_length
 from triton_letterbox.headers.ifd import ORIENTATION, orientation_of, read_tags
 from triton_letterbox.headers.limits import (
     MAX_CHANNELS,
@@ -49,8 +49,8 @@ def _piece_size(tags: _Tags, width: int, height: int) -> tuple[int, int]:
     return width, min(tags.first(_STRIP_HEIGHT, height), height)
 
 
-def _check_pieces(tags: _Tags, width: int, height: int, length: int) -> None:
-    """The strips or tiles must cover the picture, since decoders leave the rest as it was."""
+def _check_pieces(tags: _Tags, width: int, height: int, length: int) -> int:
+    """Where they end. They must cover the picture, since decoders leave the rest as it was."""
     tiled = _TILE_WIDTH in tags
     offsets, counts = (tags.get(tag) for tag in (_TILES if _TILES[0] in tags else _STRIPS))
     piece_width, piece_height = _piece_size(tags, width, height)
@@ -65,10 +65,10 @@ def _check_pieces(tags: _Tags, width: int, height: int, length: int) -> None:
     if len(offsets) < pieces or (is_raw and len(offsets) > pieces):
         raise ImageError("corrupt", f"the TIFF has {len(offsets)} strips or tiles, not {pieces}")
     if counts is None:
-        return
+        return length
     if len(offsets) != len(counts):
         raise ImageError("corrupt", "the TIFF's offsets and byte counts differ in number")
-    if (offsets.astype(float) + counts).max() > length:
+    if (end := (offsets.astype(float) + counts).max()) > length:
         raise cut_short("TIFF", length, "the end of its pixels")
     row_bits = piece_width * tags.first(_BITS) * tags.first(_SAMPLES) // planes
     # Blank pieces may share their bytes, but a decoder reads them again for each.
@@ -81,6 +81,7 @@ def _check_pieces(tags: _Tags, width: int, height: int, length: int) -> None:
             rows[down - 1 :: down] = height - (down - 1) * piece_height
         if (counts[:pieces] < rows * -(-row_bits // 8)).any():
             raise ImageError("corrupt", "a strip or tile of the TIFF is shorter than its pixels")
+    return int(end)
 
 
 def read(data: memoryview, length: int, max_pixels: int) -> Header:
@@ -105,8 +106,9 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
         coded = (width + -width % piece_width) * (height + -height % piece_height)
         check_coded_pixels("TIFF", coded, width, height, max_pixels)
     scratch = -(-piece_width * channels * bits // 8) * piece_height
+    end = len(data)
     if tags.first(_COMPRESSION) != _OLD_JPEG:  # which may keep its pixels elsewhere
-        _check_pieces(tags, width, height, len(data))
+        end = kept_length(data, max(length, _check_pieces(tags, width, height, end)))
     ordinary = (
         (tags.first(_PHOTOMETRIC, 0), tags.first(_SAMPLES)) in _PLAIN_COLOUR
         and set(map(int, tags.get(_BITS, [1])[:3])) == {8}
@@ -115,4 +117,4 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
         and (_TILES if _TILE_WIDTH in tags else _STRIPS)[1] in tags
     )
     orientation = orientation_of(tags)
-    return Header("TIFF", width, height, orientation, len(data), ordinary, channels, bits, scratch)
+    return Header("TIFF", width, height, orientation, end, ordinary, channels, bits, scratch)

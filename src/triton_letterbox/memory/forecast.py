@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from triton_letterbox.decoders import Job, cuda_jpeg
+from triton_letterbox.decoders import Job, cpu, cuda_jpeg
 from triton_letterbox.decoders.cuda_jpeg.layout import PASS_BYTES
-from triton_letterbox.decoders.host_needs import host_bytes
 from triton_letterbox.decoders.lineup import nvimgcodec_room
 from triton_letterbox.decoders.nvimgcodec import decoder as nvimgcodec
 from triton_letterbox.decoders.nvimgcodec.needs import of_pass
@@ -49,8 +48,8 @@ def for_passes(settings: Settings, jobs: Sequence[Job], batch: int, limit: int) 
     gpu = pinned = 0
     uses_nvimgcodec = False
     for position, name in enumerate(settings.decoders):
-        if name == "cpu":
-            break
+        if name == "cpu":  # it may pass on any image
+            continue
         if name == "cuda_jpeg":
             on_gpu, pinned = _cuda_jpeg([job for job in jobs if job.header.scan], batch, limit)
             gpu += on_gpu
@@ -73,4 +72,4 @@ def for_any_images(settings: Settings, limit: int) -> Forecast:
 
 def for_the_cpu(settings: Settings, jobs: Sequence[Job], at_once: int) -> int:
     """Of `at_once` decodes. Any image may end up there."""
-    return at_once * max(host_bytes(job.header, settings.background) for job in jobs)
+    return at_once * max(cpu.need_of(job, settings) for job in jobs)

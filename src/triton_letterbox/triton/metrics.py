@@ -1,6 +1,7 @@
 """The model's series on Triton's metrics endpoint."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -32,9 +33,9 @@ GAUGES = {
 class Metrics:
     """Each update is a round trip to the server, so there is one a batch for what has changed."""
 
-    def __init__(self, model: Mapping[str, str], instance: Mapping[str, str]) -> None:
-        """Counters have the labels of the `model`, and gauges those of the `instance` as well."""
-        self._model, self._instance = model, {**model, **instance}
+    def __init__(self, labels: Mapping[str, str]) -> None:
+        # Triton crashes if two processes share a series and one of them deletes it, as in a reload.
+        self._labels = {**labels, "pid": str(os.getpid())}
         self._series: dict[Key, Any] = {}
         self._shown: dict[Key, float] = {}
         family = pb_utils.MetricFamily
@@ -54,9 +55,8 @@ class Metrics:
     def _of(self, key: Key) -> Any:
         if key not in self._series:
             name, *values = key
-            common = self._model if name in COUNTERS else self._instance
             own = zip((COUNTERS | GAUGES)[name][0], values, strict=True)
-            self._series[key] = self._families[name].Metric(labels={**common, **dict(own)})
+            self._series[key] = self._families[name].Metric(labels={**self._labels, **dict(own)})
         return self._series[key]
 
     def count(self, engine: Engine, report: Report | None) -> None:

@@ -89,7 +89,7 @@ class LetterboxModel:
             )
         self._warm_up(rows > 0)
         instance = {"instance": args["model_instance_name"], "device": device}
-        self._metrics = Metrics(model, instance)
+        self._metrics = Metrics(model | instance)
         self._metrics.show(self._gauges())
         place = "GPU" if self._lends_gpu else "host"
         log.info("ready on %s, with outputs in %s memory", device, place)

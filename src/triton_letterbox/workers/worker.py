@@ -28,7 +28,7 @@ class WorkerFailure(Exception):
 
 
 class Worker:
-    """For one thread at a time."""
+    """For one thread at a time, but any may `kill` it."""
 
     def __init__(
         self,
@@ -105,7 +105,10 @@ class Worker:
             process.stop()
             raise
 
+    def kill(self) -> None:
+        if process := self._process:
+            process.stop()
+
     def stop(self) -> None:
-        if self._process:
-            self._process.stop()
+        self.kill()
         self._process = None

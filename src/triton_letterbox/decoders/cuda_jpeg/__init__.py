@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
+from triton_letterbox import threads
 from triton_letterbox.cuda import Gpu, Lane
 from triton_letterbox.decoders import Draw, Failure, Job
 from triton_letterbox.decoders.cuda_jpeg import kernels
@@ -37,12 +38,12 @@ def _is_lane(holder: Holder) -> bool:
 class CudaJpeg:
     name = "cuda_jpeg"
 
-    def __init__(self, gpu: Gpu, threads: int, budget: GpuBudget, has_cpu: bool) -> None:
+    def __init__(self, gpu: Gpu, copiers: int, budget: GpuBudget, has_cpu: bool) -> None:
         self._has_cpu = has_cpu
         self._gpu, self._budget, self._room = gpu, budget, pass_room(budget.limit)
         self._new_lane = functools.partial(Lane, gpu)
         self._kernels = kernels.Kernels(gpu)
-        self._uploader = Uploader(gpu, threads)
+        self._uploader = Uploader(gpu, copiers)
         self._pool = ThreadPoolExecutor(PASSES_AT_ONCE, "letterbox-pass")
 
     def takes(self, job: Job) -> bool:
@@ -61,7 +62,7 @@ class CudaJpeg:
                 return self._run(Layout(part), part, draw, room.gpu_bytes)
 
         passes = split(jobs, whole.needs() if whole else image_needs(jobs), room)
-        futures = [self._pool.submit(run, part) for part in passes]
+        futures = [threads.submit(self._pool, functools.partial(run, part)) for part in passes]
         try:
             return [outcome for future in futures for outcome in future.result()]
         finally:  # nothing may write to the canvases once the caller has them back

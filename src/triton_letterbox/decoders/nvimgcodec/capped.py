@@ -14,7 +14,7 @@ from triton_letterbox.slots import DecoderSlots
 log = logging.getLogger(__name__)
 
 _RETRY_S = 1.0
-_RETRY_AFTER_FAILURE_S = 10.0
+_RETRY_AFTER_FAILURE_S = 15.0
 
 
 class CappedDecoders:
@@ -29,7 +29,7 @@ class CappedDecoders:
         self.held: dict[RemoteDecoder, socket.socket] = {}
         self._idle: list[RemoteDecoder] = []
         self._returned = threading.Condition()
-        self._next_try, self._pause_s = 0.0, _RETRY_AFTER_FAILURE_S
+        self._next_try = 0.0
 
     def _grow(self) -> None:
         slot = self._slots.take(self._cap)
@@ -63,16 +63,14 @@ class CappedDecoders:
             with self._returned:
                 if decoder in self.held:
                     self._idle.append(decoder)
-                    self._pause_s = _RETRY_AFTER_FAILURE_S
                 self._returned.notify_all()
 
     def discard(self, decoder: RemoteDecoder) -> None:
-        """Give up a borrowed decoder that cannot run. The pause doubles while none can."""
+        """Give up a borrowed decoder that cannot run."""
         decoder.worker.stop()
         with self._returned:
             self.held.pop(decoder).close()
-            self._next_try = time.monotonic() + self._pause_s
-            self._pause_s = min(2 * self._pause_s, 60 * _RETRY_AFTER_FAILURE_S)
+            self._next_try = time.monotonic() + _RETRY_AFTER_FAILURE_S
 
     def close(self) -> None:
         """Stop the idle decoders, and start no more."""

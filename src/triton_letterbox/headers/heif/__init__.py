@@ -4,7 +4,7 @@ import struct
 
 from triton_letterbox.errors import ImageError
 from triton_letterbox.headers.boxes import boxes, children
-from triton_letterbox.headers.header import Header, cut_short
+from triton_letterbox.headers.header import Header, cut_short, kept_length
 from triton_letterbox.headers.heif import frames, tracks, transforms
 from triton_letterbox.headers.heif.items import Items
 from triton_letterbox.headers.heif.picture import Coded, Picture
@@ -38,7 +38,9 @@ def read(name: str, data: memoryview, length: int, max_pixels: int) -> Header:
             raise cut_short(name, length, "the end of its last box")
         if claimed > length and kind == b"meta" and _ends_in_associations(top[kind], steps):
             raise cut_short(name, length, "the end of its meta box")
-        return _describe(data, length, pictures, steps, max_pixels)
+        header = _describe(data, length, pictures, steps, max_pixels)
+        header.length = kept_length(data, max(length, claimed))
+        return header
     except KeyError as error:
         (missing,) = error.args
         part = f"box {missing!r}" if isinstance(missing, bytes) else "item"
