@@ -59,6 +59,8 @@ def test_a_cut_file_is_truncated_unless_its_picture_is_whole(name):
     count = 4 if len(file) > 100_000 else 24
     cuts = {*np.linspace(32, len(file) - 24, count, dtype=int), len(file) - 3, len(file) - 1}
     right = decoded(file, canvas=(256, 256))
+    if "arithmetic" in name:  # less its last byte, such a stream is that of another picture
+        cuts.remove(len(file) - 3)
     for cut in sorted(cuts):
         endings = [b""]
         # One zero can complete the last blocks of a JPEG.
