@@ -253,14 +253,22 @@ def test_the_host_budget_makes_workers_take_turns():
     assert 80 * MB < rise <= 150 * MB
 
 
-def test_the_engines_places_are_counted_in_the_librarys_order():
-    files = [encode(flat(1920, 1080)), encode(flat(640, 480), subsampling=0), jpeg(1280, 720)]
-    first, small, second = jobs.plan([*map(memoryview, files)], Settings()).jobs
-    places = needs.of_pass([second, small, first], 4, has_engines=True).places
-    assert [-(-size // MB) for size in places] == [2, 12, 6]
-    later = needs.of_pass([second, first], 4, has_engines=True)
-    assert [size // MB for size in later.after(needs.Needs(places=places)).places] == [12, 12, 6]
-    assert sorted(map(len, needs.in_groups([first, small, second]))) == [1, 2]
+@pytest.mark.parametrize(
+    ("size", "megabytes"),
+    [((1280, 720), 6), ((1500, 1300), 12), ((3000, 2700), 30), ((8200, 4200), 114)],
+)
+def test_a_place_of_the_jpeg_engines_is_as_large_as_on_an_h200(size, megabytes):
+    assert needs.Needs(places=(size,)).engines == megabytes * MB
+
+
+def test_a_place_keeps_its_largest_width_and_height_in_the_librarys_order():
+    files = [encode(flat(1920, 1080)), encode(flat(480, 1200), subsampling=0), jpeg(1280, 720)]
+    first, full_chroma, second = jobs.plan([*map(memoryview, files)], Settings()).jobs
+    earlier = needs.of_pass([second, full_chroma, first], 4, has_engines=True)
+    assert earlier.places == ((480, 1200), (1920, 1080), (1280, 720))
+    later = needs.of_pass([second, first], 4, has_engines=True).after(earlier)
+    assert later.places == ((1920, 1200), (1920, 1080), (1280, 720))
+    assert sorted(map(len, needs.in_groups([first, full_chroma, second]))) == [1, 2]
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF"])

@@ -28,7 +28,7 @@ _GPU, _PINNED = "GPU memory", "Pinned memory"
 _HOST, _SHARED = "Host memory for decoding", "Shared memory (--shm-size)"
 _OUTPUTS = frozenset({"images"})
 _NVIMGCODEC_CODE_BYTES = 160 * MB  # its kernels and engines, beyond a context of ours
-_NVIMGCODEC_WORKER_BYTES = 500 * MB
+_NVIMGCODEC_WORKER_BYTES = 300 * MB
 _CPU_WORKER_BYTES = 100 * MB  # the interpreter, the codecs, and freed memory that is kept
 
 

@@ -98,10 +98,6 @@ class NvImageCodec:
         """Of all `count` jobs, whose needs are `whole`, or of a part of them."""
         wanted = whole if len(jobs) == count else decoder.needs(jobs)
 
-        def attempt(part: Sequence[Job]) -> list[Failure | None]:
-            _prepare(decoder, wanted)
-            return decoder.decode(part, draw, self._seconds)
-
         def blame(job: Job, failure: WorkerFailure, is_sure: bool) -> Declined:
             self._culprits.add(job.data, failure.code, str(failure), is_sure)
             return Declined(failure.code, str(failure))
@@ -109,14 +105,15 @@ class NvImageCodec:
         def alone(job: Job) -> Failure | None:
             if known := self._culprits.find(job.data):
                 return Declined(*known)
+            _prepare(decoder, decoder.needs([job]))
             try:
-                return attempt([job])[0]
+                return decoder.decode([job], draw, self._seconds)[0]
             except WorkerFailure as failure:
                 return blame(job, failure, is_sure=True)
 
         def run() -> list[Failure | None]:
             try:
-                return attempt(jobs)
+                return decoder.decode(jobs, draw, self._seconds)
             except WorkerFailure as failure:
                 if len(jobs) == 1 and failure.code == "timeout":
                     return [blame(jobs[0], failure, is_sure=False)]

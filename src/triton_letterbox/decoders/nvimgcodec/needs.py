@@ -3,6 +3,7 @@
 The library's figures were measured with version 0.9 on an H200, and are rounded up.
 """
 
+import functools
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
@@ -15,29 +16,41 @@ from triton_letterbox.memory.gpu import GRAIN, rounded
 # Each of the library's threads keeps this for the largest picture that it has decoded.
 _BYTES_PER_SAMPLE = {"JPEG": 3.5, "TIFF": 1.1, "JPEG 2000": 10}
 _BYTES_PER_THREAD = 4 * GRAIN
-_SMALL_BYTES = 3 * GRAIN // 4
+_SMALL_PLANE = GRAIN // 2  # the driver packs these into its pages
 # The order in which the library sorts a call's JPEGs, and then by falling area.
 _RANKS = {chroma: rank for rank, chroma in enumerate([(1, 1), (2, 1), (2, 2), (1, 2), (0, 0)])}
 
 
-class Needs(NamedTuple):
-    """Bytes for the decoded pixels, the library's threads, and each place in a call to the engines.
+@functools.lru_cache(maxsize=4096)
+def _place_bytes(size_wh: tuple[int, int]) -> int:
+    """Three planes of the full size, whatever the sampling."""
+    plane = -(-size_wh[0] // 512) * -(-size_wh[1] // 256) * 512 * 256
+    return 4 * plane if plane <= _SMALL_PLANE else 3 * -(-plane // GRAIN) * GRAIN
 
-    The JPEG engines keep a buffer for each place, as large as the largest picture that has stood
-    there. They do not ask our allocator, so that figure must not be too low.
+
+class Needs(NamedTuple):
+    """Bytes for the decoded pixels and for the library's threads, and what the JPEG engines take.
+
+    They keep a buffer for each place in a call, as wide as the widest picture that has stood there
+    and as high as the highest. They do not ask our allocator, so this must not be too low.
     """
 
     pixels: int = 0
     threads: int = 0
-    places: tuple[int, ...] = ()
+    places: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def engines(self) -> int:
+        return sum(map(_place_bytes, self.places))
 
     @property
     def total(self) -> int:
-        return self.pixels + self.threads + sum(self.places)
+        return self.pixels + self.threads + self.engines
 
     def after(self, kept: "Needs") -> "Needs":
         """In a decoder that has kept the pixel buffer and the places of earlier passes."""
-        places = tuple(map(max, zip_longest(self.places, kept.places, fillvalue=0)))
+        pairs = zip_longest(self.places, kept.places, fillvalue=(0, 0))
+        places = tuple((max(w, old_w), max(h, old_h)) for (w, h), (old_w, old_h) in pairs)
         return Needs(max(self.pixels, kept.pixels), self.threads, places)
 
 
@@ -55,28 +68,21 @@ def samples(header: Header) -> int:
     return width * height + 2 * columns * rows
 
 
-def _place_bytes(header: Header) -> int:
-    size = 3 * aligned(header.width) * (-(-header.height // 16) * 16)
-    if size <= _SMALL_BYTES:
-        return size * 3 // 2
-    steps = -(-size // (3 * GRAIN))  # it takes 1, 2, 3, 4, 6, 8, 12 or more of them
-    unit = max((1 << steps.bit_length()) // 4, 1)
-    return -(-steps // unit) * unit * 3 * GRAIN
-
-
 def in_groups(jobs: Sequence[Job]) -> list[Sequence[Job]]:
     """Jobs that may share a call.
 
     Large pictures go by their sampling, or over time they would stand in every place.
     """
     kinds = {job.header.chroma for job in jobs}
-    if len(kinds) == 1 or all(_place_bytes(job.header) < 3 * GRAIN for job in jobs):
+    sizes = (_place_bytes((job.header.width, job.header.height)) for job in jobs)
+    if len(kinds) == 1 or max(sizes) <= 4 * _SMALL_PLANE:
         return [jobs]
     return [[job for job in jobs if job.header.chroma == kind] for kind in kinds]
 
 
 def of_pass(jobs: Sequence[Job], threads: int, has_engines: bool) -> Needs:
-    pixels, places = 0, []
+    pixels = 0
+    places: list[tuple[int, int, int, tuple[int, int]]] = []
     largest: dict[str, float] = {}
     for job in jobs:
         header = job.header
@@ -84,10 +90,12 @@ def of_pass(jobs: Sequence[Job], threads: int, has_engines: bool) -> Needs:
         pixels += aligned(count)
         if has_engines and header.chroma:
             area = header.width * header.height
-            places.append((_RANKS[header.chroma], -area, _place_bytes(header)))
+            places.append(
+                (_RANKS[header.chroma], -area, len(places), (header.width, header.height))
+            )
         else:
             size = _BYTES_PER_SAMPLE[kind] * count + header.length + _BYTES_PER_THREAD
             largest[kind] = max(largest.get(kind, 0), size)
     at_work = threads if len(jobs) > 1 else 1
     own = int(at_work * sum(largest.values())) + (threads + 1) * GRAIN
-    return Needs(rounded(TABLE_BYTES + pixels), own, tuple(size for *_, size in sorted(places)))
+    return Needs(rounded(TABLE_BYTES + pixels), own, tuple(place[-1] for place in sorted(places)))

@@ -66,9 +66,11 @@ class RemoteDecoder:
 
     def prepare(self, wanted: Needs) -> None:
         """Have a worker with room for a pass. Raises SetupError, MemoryError or WorkerFailure."""
-        if not self.worker.alive or wanted.after(self._kept).total > self.claim:
+        kept, buffer = wanted.after(self._kept), self._lane.buffer
+        if not self.worker.alive or kept.total > self.claim:
             self.release()
-        self._kept, buffer = wanted.after(self._kept), self._lane.buffer
+            kept = wanted
+        self._kept = kept
         if self._is_attached and buffer.size >= wanted.pixels:
             return
         self._detach(free_own=False)
@@ -80,7 +82,7 @@ class RemoteDecoder:
         self._is_attached, self.has_engines = True, answer
 
     def _allowance(self) -> int:
-        return self.claim - self._kept.pixels - sum(self._kept.places)
+        return self.claim - self._kept.pixels - self._kept.engines
 
     def decode(self, jobs: Sequence[Job], draw: Draw, seconds: float) -> list[Failure | None]:
         """Follows `prepare`. Raises MemoryError or WorkerFailure."""
