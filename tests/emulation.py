@@ -22,6 +22,7 @@ import numpy as np
 import pytest
 
 from triton_letterbox import cuda, stream
+from triton_letterbox.workers.shared import unnamed_file
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 EMULATED_AND_REAL = [
@@ -90,9 +91,8 @@ class _SharedMemory:
     def __init__(self, size):
         if size > 1 << 40:
             raise MemoryError
-        descriptor = os.memfd_create("emulated-gpu")
+        descriptor = unnamed_file(size)
         weakref.finalize(self, os.close, descriptor)
-        os.ftruncate(descriptor, size)
         self._array = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
         self.ptr, self.size = self._array.ctypes.data, size
         self.handles[self.ptr] = f"/proc/{os.getpid()}/fd/{descriptor}".encode()

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -239,3 +240,25 @@ def test_a_fork_during_a_call_can_close_and_leaves_the_parents_workers_alone():
         worker.resume()
         assert_row(call.result(), 0, jpeg())
         assert (child.exitcode, faulty.workers()) == (0, [worker])
+
+
+def test_a_file_is_never_lent_to_an_object_that_could_join_a_cycle():
+    """Older Pythons crash if they collect a memoryview and a PickleBuffer of it together."""
+    with Letterbox(device="cpu") as letterbox, ThreadPoolExecutor(1) as pool:
+        file = lossless("bmp", scene(900, 700))  # too long for the socket, so the send waits
+        letterbox([file])
+        (worker,) = faulty.workers()
+        worker.suspend()
+        call = pool.submit(letterbox, [file])
+        assert wait([call], 0.3).not_done
+        buffers = [each for each in gc.get_objects() if isinstance(each, pickle.PickleBuffer)]
+        lenders = [type(lender) for lender in gc.get_referents(*buffers)]
+        worker.resume()
+        assert_row(call.result(), 0, file)
+    assert memoryview not in lenders
+
+
+def test_nvimgcodec_on_a_python_without_memfd_create(gpu, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with Letterbox(device="cuda", decoders="nvimgcodec", **SMALL) as letterbox:
+        assert_row(letterbox([tiff(0)]), 0, tiff(0))

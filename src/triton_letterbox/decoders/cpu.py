@@ -3,8 +3,9 @@
 import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pickle import PickleBuffer
 from typing import cast
+
+import numpy as np
 
 from triton_letterbox import threads
 from triton_letterbox.decoders import Declined, Failure, Job
@@ -82,7 +83,9 @@ class CpuDecoder:
         if self._understated.find(job.data):
             need = self._budget.limit
         worker, seconds = running(), self._settings.decode_timeout_s
-        order = PickleBuffer(job.data), job.header, job.placement
+        # Not a PickleBuffer: older Pythons crash on collecting one with its memoryview, as they
+        # may after an exception.
+        order = np.frombuffer(job.data, np.uint8), job.header, job.placement
         try:
             with self._budget.reserve(need):
                 answer = worker.call("decode", *order, seconds=seconds, most_bytes=need)

@@ -1,6 +1,8 @@
 """What a worker process of the `cpu` decoder does."""
 
 import cv2
+import numpy as np
+from numpy.typing import NDArray
 
 from triton_letterbox.decoders import codecs
 from triton_letterbox.errors import ImageError
@@ -15,6 +17,8 @@ class CpuService:
         self._background = background
         cv2.setNumThreads(0)  # the workers are the parallelism
 
-    def decode(self, data: memoryview, header: Header, at: Placement) -> HostPicture | ImageError:
+    def decode(
+        self, file: NDArray[np.uint8], header: Header, at: Placement
+    ) -> HostPicture | ImageError:
         """Resizing here means that only the small picture travels."""
-        return codecs.picture(data, header, at, self._background)
+        return codecs.picture(file.data, header, at, self._background)

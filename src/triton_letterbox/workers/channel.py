@@ -14,7 +14,7 @@ _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class Channel:
-    """Carries pickles. One array or `PickleBuffer` in each goes without being copied first.
+    """Carries pickles. One array in each goes without being copied first.
 
     Raises EOFError or OSError once the other end is gone.
     """

@@ -14,6 +14,7 @@ from triton_letterbox.pictures import DevicePicture
 from triton_letterbox.render.descriptors import MOST_PICTURES
 from triton_letterbox.tally import Tally
 from triton_letterbox.upload import join_into
+from triton_letterbox.workers.shared import unnamed_file
 from triton_letterbox.workers.worker import Worker, WorkerFailure
 
 SERVICE = "triton_letterbox.decoders.nvimgcodec.service:NvImageCodecService"
@@ -33,10 +34,8 @@ class RemoteDecoder:
 
     def __init__(self, gpu: Gpu, threads: int, tally: Tally) -> None:
         self._runtime, self._lane = gpu.cupy.cuda.runtime, Lane(gpu)
-        # It has no name, so nothing is left of it however we end.
-        descriptor = os.memfd_create("letterbox-files")
+        descriptor = unnamed_file(MOST_FILE_BYTES)
         weakref.finalize(self, os.close, descriptor)
-        os.ftruncate(descriptor, MOST_FILE_BYTES)
         self._files = memoryview(mmap.mmap(descriptor, 0))
         arguments = gpu.uuid, threads, descriptor
         self.worker = Worker("nvimgcodec", tally, SERVICE, arguments, [descriptor])

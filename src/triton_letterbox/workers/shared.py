@@ -1,0 +1,19 @@
+"""Host memory that a worker can inherit."""
+
+import ctypes
+import os
+
+_CLOSE_ON_EXEC = 1
+
+
+def unnamed_file(size: int) -> int:
+    """A descriptor of `size` bytes, of which nothing is left however its holders end."""
+    label = "letterbox"
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create(label)
+    else:  # as in conda's Pythons, which are built for an older C library
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(label.encode(), _CLOSE_ON_EXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.ftruncate(descriptor, size)
+    return descriptor
