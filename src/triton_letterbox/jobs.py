@@ -46,10 +46,8 @@ def plan(files: Sequence[memoryview], settings: Settings) -> Plan:
                 errors[row] = header
                 formats.append(headers.sniff(data))
                 continue
-        if header.orientation > 4:
-            placement = place(header.height, header.width, canvas_width, canvas_height)
-        else:
-            placement = place(header.width, header.height, canvas_width, canvas_height)
+        width, height = header.upright_size
+        placement = place(width, height, canvas_width, canvas_height)
         size = header.length
         jobs.append(Job(data if size >= len(data) else data[:size], header, placement, row))
         formats.append(header.format)

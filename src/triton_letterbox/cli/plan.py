@@ -140,10 +140,8 @@ def _for_the_host(settings: Settings, images: Images, instances: int, batch: int
     if images.jobs:
         decoding = min(decoding, forecast.for_the_cpu(settings, images.jobs, workers))
     waiting = min(batch, cpu.most_at_once(settings, each)) * 3 * settings.width * settings.height
-    outputs, longest = (
-        instances * split.output_bytes(settings, batch, _OUTPUTS),
-        images.longest_file,
-    )
+    outputs = instances * split.output_bytes(settings, batch, _OUTPUTS)
+    longest = images.longest_file
     return {
         _HOST: {
             "Pictures being decoded": decoding * (workers > 0),

@@ -1,9 +1,12 @@
-"""Resize, orient, pad, normalise and transpose, to the same bytes on the GPU and the CPU."""
+"""Resize, orient, pad, normalise and transpose, to the same bytes on the GPU and the CPU.
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+Either renderer's `render` fills the rows that it is given, with padding for None, and has finished
+when it returns.
+"""
 
-from triton_letterbox.pictures import HostPicture
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 from triton_letterbox.presets import DTYPES
 from triton_letterbox.settings import Settings
 
@@ -37,11 +40,3 @@ def new_arrays(
         empty((count, 3, height, width), DTYPES[settings.dtype]) if images else None,
         empty((count, height, width, 3), DTYPES["uint8"]) if preview else None,
     )
-
-
-class Renderer(Protocol):
-    def allocate(self, count: int, images: bool, preview: bool) -> Canvases:
-        """New arrays that `render` can fill."""
-
-    def render(self, pictures: Mapping[int, HostPicture | None], canvases: Canvases) -> None:
-        """Fill these rows, with padding for None. All is done when this returns."""
