@@ -73,11 +73,13 @@ def _status_kb(field: str) -> int:
 def _decode_kb(file: bytes) -> int:
     """How far one decode raises this process's resident memory."""
     header = _peek(file)
-    placement = geometry.place(*header.upright_size, 64, 64)
+    settings = Settings(width=64, height=64)
+    placement = geometry.Geometry(settings).place(*header.upright_size)
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     before = _status_kb("VmRSS")
-    if isinstance(outcome := codecs.picture(memoryview(file), header, placement, None), ImageError):
+    outcome = codecs.picture(memoryview(file), header, placement, settings)
+    if isinstance(outcome, ImageError):
         raise outcome
     return _status_kb("VmHWM") - before
 

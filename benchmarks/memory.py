@@ -19,7 +19,7 @@ from benchmarks.served import serving
 from triton_letterbox import cuda
 from triton_letterbox.memory.context import Nvml
 from triton_letterbox.settings import MB
-from triton_letterbox.triton import repository
+from triton_letterbox.triton import repository, templates
 
 _CLIENTS, _ROUNDS = 4, 3
 _TIGHT = {"gpu_memory_mb": "1024", "host_memory_mb": "1024"}
@@ -27,7 +27,7 @@ _TIGHT = {"gpu_memory_mb": "1024", "host_memory_mb": "1024"}
 
 def _cases(run: Run) -> dict[str, tuple[list[bytes], int, dict[str, str]]]:
     """The files, how many of them make a request, and the settings."""
-    full = repository.MAX_BATCH_SIZE
+    full = templates.MAX_BATCH_SIZE
     cases = {name: (files, full, dict[str, str]()) for name, files in run.jpeg_batches().items()}
     if "12mp" in run.workloads:
         files = run.workloads["12mp"]

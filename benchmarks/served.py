@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.report import Run, Table
-from triton_letterbox.triton import allocator, repository
+from triton_letterbox.triton import allocator, templates
 from triton_letterbox.triton.server import Address, Server, safe_flags
 
 IN_FLIGHT = 128
@@ -136,7 +136,7 @@ def through_triton(run: Run) -> list[Table]:
             models = Path(scratch, kind)
             add_sink(models)
             for count in _INSTANCES:
-                config = repository.config_text({} if run.on_gpu else {"device": "cpu"}, count)
+                config = templates.config_text({} if run.on_gpu else {"device": "cpu"}, count)
                 add_ensemble(models, f"of{count}", kind, config)
             with serving(models, tuned=kind != "NoWorkUntuned") as url:
                 for count in _INSTANCES:

@@ -25,7 +25,8 @@ class NoWork(LetterboxModel):
     def initialize(self, args: dict[str, str]) -> None:
         super().initialize(args)
         self._blank = geometry.shift_scale_size([None] * _MOST_IMAGES)
-        self._engine.process = self._process  # type: ignore[method-assign, assignment]
+        # The files stand for their own plan, so that not even a header is read.
+        vars(self._engine).update(plan=lambda files, _: files, process=self._process)
 
     def _process(self, files: Sequence[memoryview], canvases: Canvases, *_: object) -> Report:
         count = len(files)

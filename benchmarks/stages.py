@@ -21,7 +21,7 @@ STAGES = {
     "synchronise": ("settle_spans", "join_spans", "try_entries", "follow_trials"),
     "index": ("index_blocks", "carry_dc"),
     "blocks": ("decode_blocks",),
-    "render": ("letterbox",),
+    "render": ("letterbox", "antialias"),
 }
 
 

@@ -14,7 +14,8 @@ from triton_letterbox import cuda, headers
 from triton_letterbox.decoders import codecs
 from triton_letterbox.decoders.nvimgcodec import abi
 from triton_letterbox.errors import ImageError
-from triton_letterbox.geometry import place
+from triton_letterbox.geometry import Geometry
+from triton_letterbox.settings import Settings
 
 ROOT = Path(__file__).resolve().parent.parent
 HAS_GPU = cuda.gpu_count() > 0
@@ -79,8 +80,10 @@ def decoded(file, background=None, canvas=None):
         header = peek(file, 10**9, 10**9)
     except ImageError as error:
         return error.code
-    placement = place(*header.upright_size, *(canvas or header.upright_size))
-    result = codecs.picture(memoryview(file)[: header.length], header, placement, background)
+    width, height = canvas or (16384, 16384)
+    settings = Settings(width=width, height=height, enlarge=bool(canvas), background=background)
+    placement = Geometry(settings).place(*header.upright_size)
+    result = codecs.picture(memoryview(file)[: header.length], header, placement, settings)
     if isinstance(result, ImageError):
         return result.code
     assert result.pixels.flags.c_contiguous and result.pixels.dtype == np.uint8

@@ -4,6 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triton_letterbox import geometry
+from triton_letterbox.settings import Settings
+
+
+def place(source, canvas, **settings):
+    return geometry.Geometry(Settings(width=canvas[0], height=canvas[1], **settings)).place(*source)
 
 
 @pytest.mark.parametrize(
@@ -18,12 +23,13 @@ from triton_letterbox import geometry
     ],
 )
 def test_placement(source, canvas, left_top_width_height):
-    assert geometry.place(*source, *canvas) == geometry.Placement(*source, *left_top_width_height)
+    at = place(source, canvas)
+    assert (at.left, at.top, at.width, at.height) == left_top_width_height
 
 
 @given(st.integers(1, 40_000), st.integers(1, 40_000), st.integers(1, 2000), st.integers(1, 2000))
 def test_the_picture_is_on_the_canvas_and_maps_back_to_the_whole_source(w, h, width, height):
-    at = geometry.place(w, h, width, height)
+    at = place((w, h), (width, height))
     box = [at.left, at.top, at.left + at.width, at.top + at.height]
     assert 0 <= box[0] < box[2] <= width
     assert 0 <= box[1] < box[3] <= height

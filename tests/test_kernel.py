@@ -47,7 +47,7 @@ def source(size, orientation, chroma, canvas):
     else:
         pixels = memory = noise(width, height)
     pixels = upright(pixels, orientation)
-    at = geometry.place(pixels.shape[1], pixels.shape[0], *canvas)
+    at = geometry.Geometry(Settings(width=canvas[0], height=canvas[1])).place(*pixels.shape[1::-1])
     planes = (*chroma, width, height, width, height, False) if chroma else PACKED_RGB
     picture = DevicePicture(0, at, 0, width, height, orientation, planes)
     return memory, picture, ultralytics(pixels, *canvas)[0]
@@ -78,7 +78,7 @@ def test_a_ragged_batch(kind, sources, canvas, dtype):
         memories, pictures, expected = zip(*(source(*s, canvas) for s in sources), strict=True)
         uploaded = [gpu.cupy.asarray(memory) for memory in memories]
         pictures = [replace(p, row=n, address=uploaded[n].data.ptr) for n, p in enumerate(pictures)]
-        canvases = renderer.allocate(len(pictures), images=True, preview=True)
+        canvases = renderer.allocate(len(pictures), ("images", "preview"), canvas)
         lane = cuda.Lane(gpu)
         lane.buffer.reserve(cuda.TABLE_BYTES)
         renderer.draw(pictures[::-1], canvases, lane)

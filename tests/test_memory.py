@@ -62,7 +62,9 @@ def gpu(request, monkeypatch):
 
 def decoders(letterbox, files):
     engine = letterbox._engine
-    report = engine.process([*map(memoryview, files)], engine.allocate(len(files), True))
+    report = engine.process(
+        engine.plan([*map(memoryview, files)]), engine.allocate(len(files), True)
+    )
     assert not any(report.errors)
     return report.decoders
 

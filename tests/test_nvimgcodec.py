@@ -30,7 +30,9 @@ def start():
 
 
 def decoders(engine, files):
-    report = engine.process([memoryview(file) for file in files], engine.allocate(len(files), True))
+    report = engine.process(
+        engine.plan([*map(memoryview, files)]), engine.allocate(len(files), True)
+    )
     assert not any(report.errors)
     return report.decoders
 

@@ -2,15 +2,15 @@
 
 from triton_letterbox.cuda import NVRTC_OPTIONS, load_cupy
 from triton_letterbox.decoders.cuda_jpeg import kernels
-from triton_letterbox.presets import DTYPES
-from triton_letterbox.render.gpu import kernel_source
+from triton_letterbox.render import kernels as render
+from triton_letterbox.settings import DTYPES, FILTERS
 
 ARCHITECTURES = ("sm_75", "sm_90")
 
 
 def main() -> None:
     nvrtc = load_cupy().cuda.nvrtc
-    sources = {f"letterbox, {name}": kernel_source(dtype) for name, dtype in DTYPES.items()}
+    sources = {f"{f}, {dtype}": render.source(f, dtype) for f in FILTERS for dtype in DTYPES}
     for name, source in {**sources, "cuda_jpeg": kernels.source()}.items():
         for architecture in ARCHITECTURES:
             program = nvrtc.createProgram(source, "kernels.cu", [], [])

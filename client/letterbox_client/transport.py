@@ -1,4 +1,4 @@
-"""One request to one model, over gRPC or HTTP. Both are safe to use from several threads."""
+"""One request to a model, over gRPC or HTTP. Both are safe to use from several threads."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -35,22 +35,24 @@ def _message(
 
 
 class Grpc:
-    def __init__(self, address: str, model: str) -> None:
-        self._url, self._model = f"grpc://{address}", model
+    def __init__(self, address: str) -> None:
+        self._url = f"grpc://{address}"
         self._client = tritonclient.grpc.InferenceServerClient(address)
 
-    def _call(self, method: Any, **arguments: Any) -> Any:
+    def _call(self, method: Any, model: str, **arguments: Any) -> Any:
         try:
-            return method(self._model, **arguments)
+            return method(model, **arguments)
         except InferenceServerException as error:
             raise ServerError(f"{self._url}: {error.message()}") from None
 
-    def config(self) -> Any:
-        return self._call(self._client.get_model_config, as_json=True)["config"]
+    def config(self, model: str) -> Any:
+        return self._call(self._client.get_model_config, model, as_json=True)["config"]
 
-    def infer(self, declared: Mapping[str, Any], file: memoryview, outputs: Sequence[str]) -> Any:
+    def infer(
+        self, model: str, declared: Mapping[str, Any], file: memoryview, outputs: Sequence[str]
+    ) -> Any:
         return self._call(
-            self._client.infer, **_message(tritonclient.grpc, declared, file, outputs)
+            self._client.infer, model, **_message(tritonclient.grpc, declared, file, outputs)
         )
 
     def close(self) -> None:
@@ -60,16 +62,15 @@ class Grpc:
 class Http:
     """tritonclient's wire format over urllib3, since its own connections belong to one thread."""
 
-    def __init__(self, address: str, model: str, connections: int) -> None:
+    def __init__(self, address: str, connections: int) -> None:
         self._url = f"http://{address}"
-        self._path = f"/v2/models/{quote(model, safe='')}"
         timeout = urllib3.Timeout(connect=20, read=None)
         self._pool = urllib3.connection_from_url(
             self._url, maxsize=connections, block=True, timeout=timeout
         )
 
-    def _call(self, method: str, action: str, **arguments: Any) -> Any:
-        url = f"{self._path}/{action}"
+    def _call(self, method: str, model: str, action: str, **arguments: Any) -> Any:
+        url = f"/v2/models/{quote(model, safe='')}/{action}"
         # Once more on a fresh connection, in case the server had closed an idle one.
         retries = urllib3.Retry(total=1, allowed_methods=None)
         try:
@@ -87,20 +88,22 @@ class Http:
             raise ServerError(f"{self._url}: {reason}")
         return response
 
-    def config(self) -> Any:
+    def config(self, model: str) -> Any:
         try:
-            return self._call("GET", "config").json()
+            return self._call("GET", model, "config").json()
         except ValueError:
             raise ServerError(f"{self._url}: the answer is not Triton's") from None
 
-    def infer(self, declared: Mapping[str, Any], file: memoryview, outputs: Sequence[str]) -> Any:
+    def infer(
+        self, model: str, declared: Mapping[str, Any], file: memoryview, outputs: Sequence[str]
+    ) -> Any:
         codec = tritonclient.http.InferenceServerClient
         body, json_bytes = codec.generate_request_body(
             **_message(tritonclient.http, declared, file, outputs)
         )
         length = "Inference-Header-Content-Length"
         response = self._call(
-            "POST", "infer", body=body, headers={length: str(json_bytes or len(body))}
+            "POST", model, "infer", body=body, headers={length: str(json_bytes or len(body))}
         )
         return codec.parse_response_body(response.data, header_length=int(response.headers[length]))
 
@@ -108,10 +111,10 @@ class Http:
         self._pool.close()
 
 
-def connect(url: str, model: str, connections: int) -> Grpc | Http:
+def connect(url: str, connections: int) -> Grpc | Http:
     parts = urlsplit(url)
     if parts.scheme not in ("grpc", "http") or not parts.hostname or parts.path.strip("/"):
         raise ValueError(f"the URL must be grpc://HOST:PORT or http://HOST:PORT, not {url!r}")
     default_port = 8001 if parts.scheme == "grpc" else 8000
     address = parts.netloc if parts.port else f"{parts.netloc}:{default_port}"
-    return Grpc(address, model) if parts.scheme == "grpc" else Http(address, model, connections)
+    return Grpc(address) if parts.scheme == "grpc" else Http(address, connections)

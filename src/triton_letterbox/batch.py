@@ -45,6 +45,12 @@ class Batch:
             xyxy, self.shift[index], self.scale[index], self.source_size[index]
         )
 
+    def points_to_source(self, index: int, xy: ArrayLike) -> NDArray[np.float32]:
+        """The same for points [..., 2], such as key points or the corners of a polygon."""
+        return geometry.points_to_source(
+            xy, self.shift[index], self.scale[index], self.source_size[index]
+        )
+
 
 def byte_views(files: Iterable[Encoded]) -> list[memoryview]:
     """Each file as flat bytes. Raises TypeError for what is not a list of encoded files."""

@@ -6,6 +6,7 @@ import importlib.util
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,12 @@ _OUT_OF_MEMORY, _NO_DEVICE = 2, 100  # of CUresult
 
 def aligned(size: int) -> int:
     return (size + ALIGNMENT - 1) & -ALIGNMENT
+
+
+def read_sources(*paths: str) -> str:
+    """CUDA files of this package, as one text whose errors name the right file and line."""
+    package = resources.files(__package__)
+    return "".join(f'#line 1 "{path}"\n{package.joinpath(path).read_text()}' for path in paths)
 
 
 def gpu_count() -> int:

@@ -60,7 +60,9 @@ class Engine:
         """Engines that name the same `slot_owner_pid` share the cap on decoders."""
         self.settings, self.tally, self.degraded = settings, Tally(), False
         self.gpu, self._gpu_renderer, limit = _open_gpu(settings, share)
-        self._cpu_renderer = CpuRenderer(settings)
+        self.geometry, self._cpu_renderer = geometry.Geometry(settings), CpuRenderer(settings)
+        if settings.dtype != "uint8" and max(settings.std) < 1:
+            log.warning("mean and std are in 0 to 255 units: multiply those of 0 to 1 by 255")
         self.gpu_budget = GpuBudget(limit)
         self.host_budget = HostBudget(settings.host_memory_mb * MB, slot_owner_pid, share)
         with self.gpu.selected() if self.gpu else contextlib.nullcontext():
@@ -92,18 +94,30 @@ class Engine:
             self._next_warning = time.monotonic() + _WARN_EVERY_S
             log.warning("a batch moves to the CPU, with its outputs in host memory: %r", error)
 
+    def plan(self, files: Sequence[memoryview], requests: Sequence[int] = ()) -> jobs.Plan:
+        """For one call of `process`. `requests` has the number of files in each, if several."""
+        start = time.perf_counter()
+        plan = jobs.plan(files, self.settings, self.geometry, requests)
+        self.tally.add(("stage_seconds", "headers"), time.perf_counter() - start)
+        return plan
+
     def allocate(
-        self, count: int, on_gpu: bool, *, images: bool = True, preview: bool = False
+        self,
+        count: int,
+        on_gpu: bool,
+        kinds: Collection[str] = ("images",),
+        size: geometry.Size | None = None,
     ) -> Canvases:
+        size = size or (self.settings.width, self.settings.height)
         if not on_gpu:
-            return self._cpu_renderer.allocate(count, images, preview)
+            return self._cpu_renderer.allocate(count, kinds, size)
         assert self.gpu and self._gpu_renderer
         with self.gpu.selected():
-            return self._gpu_renderer.allocate(count, images, preview)
+            return self._gpu_renderer.allocate(count, kinds, size)
 
     def process(
         self,
-        files: Sequence[memoryview],
+        plan: jobs.Plan,
         canvases: Canvases,
         meanwhile: Meanwhile | None = None,
         on_delay: OnDelay | None = None,
@@ -113,9 +127,8 @@ class Engine:
         Canvases in host memory are filled without the GPU. `meanwhile` may be given the expected
         report while the GPU works. If all goes as expected, that very object is returned.
         """
-        start = time.perf_counter()
-        plan = jobs.plan(files, self.settings)
-        self.tally.add(("stage_seconds", "headers"), time.perf_counter() - start)
+        if plan.frames:
+            canvases = canvases._replace(frames=plan.frames)
         if not canvases.on_gpu:
             untaken = self._no_gpu if self.gpu else unusual
             routing = Routing(self._on_the_host, plan.errors, self.tally, untaken)
@@ -158,7 +171,8 @@ class Engine:
             self._draw(canvases, pictures, lane)
             if len(pictures) == count and not expected:
                 facts = geometry.shift_scale_size([picture.placement for picture in pictures])
-                expected = Report(*facts, [None] * count, [first.name] * count, plan.formats)
+                names: list[str | None] = [first.name] * count
+                expected = Report(*facts, [None] * count, names, plan.formats, plan.frames)
                 if meanwhile:
                     meanwhile(expected)
 
@@ -214,4 +228,4 @@ def _report(plan: jobs.Plan, errors: list[ImageError | None], names: list[str | 
     for job in plan.jobs:
         if not errors[job.row]:
             placements[job.row] = job.placement
-    return Report(*geometry.shift_scale_size(placements), errors, names, plan.formats)
+    return Report(*geometry.shift_scale_size(placements), errors, names, plan.formats, plan.frames)

@@ -1,15 +1,28 @@
 """The one definition of where a picture lands on the canvas, and its inverse."""
 
+import math
 import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from triton_letterbox.settings import Settings
+
+_FLOAT32 = struct.Struct("f")
+_WIDEST_WINDOW = 10  # times the source: DALI's limit, which a side of under 0.1 pixels reaches
+
+Size = tuple[int, int]  # width and height
+
 
 @dataclass(slots=True)
 class Placement:
-    """An upright source, and the rectangle of the canvas that it is resized into."""
+    """An upright source, and the rectangle that it is resized into. A crop overhangs the canvas.
+
+    The scales are the rectangle's size over the source's, except under `filter=triangle`. That
+    keeps the ratio from before the rounding, with the centres of the two on each other.
+    """
 
     source_width: int
     source_height: int
@@ -17,21 +30,106 @@ class Placement:
     top: int
     width: int
     height: int
+    scale_x: float
+    scale_y: float
+
+    def shown(self, canvas_width: int, canvas_height: int) -> tuple[slice, slice]:
+        """The rows and the columns of the resized picture that are on the canvas."""
+        return (
+            slice(max(-self.top, 0), min(self.height, canvas_height - self.top)),
+            slice(max(-self.left, 0), min(self.width, canvas_width - self.left)),
+        )
 
 
-def place(
-    source_width: int, source_height: int, canvas_width: int, canvas_height: int
-) -> Placement:
-    """Fit and centre as Ultralytics does: ties to even, odd padding at the right and bottom.
+def unscaled(width: int, height: int, left: int = 0, top: int = 0) -> Placement:
+    return Placement(width, height, left, top, width, height, 1.0, 1.0)
 
-    1920 x 1080 on a 640 x 640 canvas becomes 640 x 360 at (0, 140).
-    """
-    across, down = canvas_width / source_width, canvas_height / source_height
-    ratio = across if across < down else down
-    width = round(source_width * ratio) or 1
-    height = round(source_height * ratio) or 1
-    left, top = (canvas_width - width) // 2, (canvas_height - height) // 2
-    return Placement(source_width, source_height, left, top, width, height)
+
+def _single(value: float) -> float:
+    return _FLOAT32.unpack(_FLOAT32.pack(value))[0]  # type: ignore[no-any-return]
+
+
+def _half_up(value: float) -> int:
+    return int(value + 0.5)
+
+
+_ROUNDINGS: dict[str, Callable[[float], int]] = {
+    "even": round,
+    "up": _half_up,
+    "up_float32": lambda value: _half_up(_single(value)),
+    "truncate": int,
+    "truncate_aspect": int,
+}
+
+
+def _centred(spare: int) -> int:
+    """Padding has its odd pixel at the end. A crop splits it with ties to even."""
+    return spare // 2 if spare >= 0 else round(spare / 2)
+
+
+class Geometry:
+    """The order of each float operation is that of the library which a setting stands for."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._canvas = settings, (settings.width, settings.height)
+        self._round = _ROUNDINGS[settings.rounding]
+        self._offset = _centred if settings.anchor == "centre" else lambda spare: 0
+        fits = {"contain": self._contain, "stretch": self._stretch, "crop": self._crop}
+        self._fit = fits[settings.fit]
+        self._keeps_ratio = settings.filter == "triangle" and settings.fit != "stretch"
+
+    def _contain(self, w: int, h: int) -> tuple[int, int, float]:
+        settings, (width, height) = self._settings, self._canvas
+        across, down = width / w, height / h
+        ratio = across if across < down else down
+        if ratio > 1 and not settings.enlarge:
+            return w, h, 1.0
+        if settings.rounding == "truncate_aspect":
+            aspect = h / w
+            if aspect > height / width:
+                return int(height / aspect) or 1, height, ratio
+            return width, int(width * aspect) or 1, ratio
+        if settings.rounding == "up_float32":
+            ratio = _single(ratio)
+        return self._round(w * ratio) or 1, self._round(h * ratio) or 1, ratio
+
+    def _stretch(self, w: int, h: int) -> tuple[int, int, float]:
+        width, height = self._canvas
+        if self._settings.enlarge:
+            return width, height, math.nan
+        return min(width, w), min(height, h), math.nan
+
+    def _crop(self, w: int, h: int) -> tuple[int, int, float]:
+        width, height = (int(side / self._settings.crop_fraction) for side in self._canvas)
+        ratio = max(width / w, height / h)
+        if ratio > 1 and not self._settings.enlarge:
+            return w, h, 1.0
+        if width * h >= height * w:
+            return width, self._round(width * h / w), ratio
+        return self._round(height * w / h), height, ratio
+
+    def ratio(self, source_width: int, source_height: int) -> float:
+        """The one factor from which both sides are rounded. `fit=stretch` has none."""
+        return self._fit(source_width, source_height)[2]
+
+    def place(self, source_width: int, source_height: int) -> Placement:
+        """On the whole canvas. By default, 1920 x 1080 becomes 640 x 360 at (0, 140)."""
+        width, height, ratio = self._fit(source_width, source_height)
+        across, down = width / source_width, height / source_height
+        if self._keeps_ratio:
+            across, down = max(ratio, across / _WIDEST_WINDOW), max(ratio, down / _WIDEST_WINDOW)
+        left, top = self._offset(self._canvas[0] - width), self._offset(self._canvas[1] - height)
+        return Placement(source_width, source_height, left, top, width, height, across, down)
+
+    def share_a_canvas(self, placements: Sequence[Placement]) -> Size:
+        """Move the pictures to the smallest canvas that `stride` allows, and return its size."""
+        stride, (width, height) = self._settings.stride, self._canvas
+        if stride and placements:
+            width = min(width, -(-max(at.width for at in placements) // stride) * stride)
+            height = min(height, -(-max(at.height for at in placements) // stride) * stride)
+            for at in placements:
+                at.left, at.top = self._offset(width - at.width), self._offset(height - at.height)
+        return width, height
 
 
 def shift_scale_size(
@@ -43,21 +141,33 @@ def shift_scale_size(
         if at is None:
             values += 0, 0, 1, 1, 0, 0
         else:
-            width, height = at.source_width, at.source_height
-            values += at.left, at.top, at.width / width, at.height / height, width, height
+            values += at.left, at.top, at.scale_x, at.scale_y, at.source_width, at.source_height
     table = np.frombuffer(struct.pack("ffffii" * len(placements), *values), np.float32)
     shift, scale, size = table.reshape(-1, 3, 2).transpose(1, 0, 2).copy()
     return shift, scale, size.view(np.int32)
 
 
+def _coordinates(values: ArrayLike, name: str, count: int) -> NDArray[np.float64]:
+    array = np.asarray(values, np.float64)
+    if array.shape == (0,):
+        array = array.reshape(0, count)
+    if array.shape[-1:] != (count,):
+        raise ValueError(f"{name} must have shape [..., {count}], not {list(array.shape)}")
+    return array
+
+
+def points_to_source(
+    xy: ArrayLike, shift_xy: ArrayLike, scale_xy: ArrayLike, size_wh: ArrayLike
+) -> NDArray[np.float32]:
+    """Canvas points [..., 2] in source pixels, clipped to the source. All four broadcast."""
+    source = (_coordinates(xy, "xy", 2) - np.asarray(shift_xy)) / np.asarray(scale_xy)
+    return np.asarray(np.minimum(np.maximum(source, 0), size_wh), np.float32)
+
+
 def boxes_to_source(
     xyxy: ArrayLike, shift_xy: ArrayLike, scale_xy: ArrayLike, size_wh: ArrayLike
 ) -> NDArray[np.float32]:
-    """Canvas boxes [..., 4] in source pixels, clipped to the source."""
-    boxes = np.asarray(xyxy, np.float64)
-    if boxes.shape == (0,):
-        boxes = boxes.reshape(0, 4)
-    if boxes.shape[-1:] != (4,):
-        raise ValueError(f"xyxy must have shape [..., 4], not {list(boxes.shape)}")
-    source = (boxes - np.tile(shift_xy, 2)) / np.tile(scale_xy, 2)
-    return np.asarray(source.clip(0, np.tile(size_wh, 2)), np.float32)
+    """The same for boxes [..., 4], taken as corners [..., 2, 2]."""
+    boxes = _coordinates(xyxy, "xyxy", 4)
+    corners = boxes.reshape(*boxes.shape[:-1], 2, 2)
+    return points_to_source(corners, shift_xy, scale_xy, size_wh).reshape(boxes.shape)

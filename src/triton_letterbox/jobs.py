@@ -1,20 +1,37 @@
 """From a batch's files to the decoders' jobs, by the headers alone."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from triton_letterbox import geometry, headers
+from triton_letterbox import headers
 from triton_letterbox.decoders import Job
 from triton_letterbox.errors import ImageError
+from triton_letterbox.geometry import Geometry, Placement
+from triton_letterbox.render import Frame, frames_of
 from triton_letterbox.settings import Settings
+
+# The CPU resizes the whole of a picture to crop it, so a thin one would take for ever.
+_LONGEST_RESIZED = 1 << 20
 
 
 class Plan(NamedTuple):
-    """A job for each file whose header is good, and for every file an error and a format."""
+    """A job for each file whose header is good, and for every file an error and a format.
+
+    Under `stride`, every file has a frame too.
+    """
 
     jobs: list[Job]
     errors: list[ImageError | None]
     formats: list[str | None]
+    frames: list[Frame] | None = None
+
+    def part(self, start: int, stop: int) -> "Plan":
+        """These rows as a batch of their own."""
+        jobs = [replace(job, row=job.row - start) for job in self.jobs if start <= job.row < stop]
+        frames = self.frames and frames_of([frame.size for frame in self.frames[start:stop]])
+        return Plan(jobs, self.errors[start:stop], self.formats[start:stop], frames)
 
 
 def _second_look(
@@ -30,13 +47,37 @@ def _second_look(
     return data, ImageError(error.code, error.message)  # a traceback would keep the file
 
 
-def plan(files: Sequence[memoryview], settings: Settings) -> Plan:
+def _too_thin(at: Placement) -> ImageError:
+    return ImageError(
+        "too_large",
+        f"fit=crop would first resize {at.source_width} x {at.source_height} to {at.width} x "
+        f"{at.height}, and the limit is {_LONGEST_RESIZED:,} a side",
+    )
+
+
+def _frames(jobs: list[Job], geometry: Geometry, requests: Sequence[int]) -> list[Frame]:
+    placed = {job.row: job.placement for job in jobs}
+    sizes = []
+    for start, stop in pairwise(accumulate(requests, initial=0)):
+        placements = [placed[row] for row in range(start, stop) if row in placed]
+        sizes += [geometry.share_a_canvas(placements)] * (stop - start)
+    return frames_of(sizes)
+
+
+def plan(
+    files: Sequence[memoryview],
+    settings: Settings,
+    geometry: Geometry | None = None,
+    requests: Sequence[int] = (),
+) -> Plan:
+    """`requests` has the number of files in each, if there are several."""
+    geometry = geometry or Geometry(settings)
     jobs: list[Job] = []
     errors: list[ImageError | None] = [None] * len(files)
     formats: list[str | None] = []
     header: headers.Header | ImageError
     peek, max_pixels, max_bytes = headers.peek, settings.max_pixels, settings.max_bytes
-    place, canvas_width, canvas_height = geometry.place, settings.width, settings.height
+    place, ignores_exif, crops = geometry.place, not settings.exif, settings.fit == "crop"
     for row, data in enumerate(files):
         try:
             header = peek(data, max_pixels, max_bytes)
@@ -46,9 +87,15 @@ def plan(files: Sequence[memoryview], settings: Settings) -> Plan:
                 errors[row] = header
                 formats.append(headers.sniff(data))
                 continue
+        formats.append(header.format)
+        if ignores_exif and header.format != "HEIC":  # its turn is not EXIF's: libheif applies it
+            header.orientation = 1
         width, height = header.upright_size
-        placement = place(width, height, canvas_width, canvas_height)
+        placement = place(width, height)
+        if crops and max(placement.width, placement.height) > _LONGEST_RESIZED:
+            errors[row] = _too_thin(placement)
+            continue
         size = header.length
         jobs.append(Job(data if size >= len(data) else data[:size], header, placement, row))
-        formats.append(header.format)
-    return Plan(jobs, errors, formats)
+    frames = _frames(jobs, geometry, requests or [len(files)]) if settings.stride else None
+    return Plan(jobs, errors, formats, frames)

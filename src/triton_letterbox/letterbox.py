@@ -51,8 +51,10 @@ class Letterbox:
                     self._idle.notify_all()
 
     def _process(self, files: list[memoryview], on_gpu: bool) -> Batch:
-        canvases = self._engine.allocate(len(files), on_gpu)
-        report = self._engine.process(files, canvases)
+        plan = self._engine.plan(files)
+        size = plan.frames[0].size if plan.frames else None
+        canvases = self._engine.allocate(len(files), on_gpu, size=size)
+        report = self._engine.process(plan, canvases)
         return Batch(canvases.images, report.shift, report.scale, report.source_size, report.errors)
 
     def close(self) -> None:

@@ -10,9 +10,10 @@ from triton_letterbox.geometry import Placement
 
 
 class HostPicture(NamedTuple):
-    """RGB pixels [height, width, 3] that are upright and already of their placement's size."""
+    """Upright and resized RGB pixels [height, width, 3], and their corner on the canvas."""
 
-    placement: Placement
+    left: int
+    top: int
     pixels: NDArray[np.uint8]
 
 

@@ -1,45 +1,57 @@
-"""Named preprocessing conventions, as plain data."""
+"""Named preprocessing conventions: each is only a set of values for general settings."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+Colour = tuple[int, int, int]  # R, G and B
+PerChannel = tuple[float, float, float]
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "fp32": np.dtype(np.float32),
-    "fp16": np.dtype(np.float16),
-    "uint8": np.dtype(np.uint8),
-}
+_IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+_BLACK = (0, 0, 0)
 
 
-@dataclass(frozen=True)
-class Preset:
-    """Colour rules of one family of detectors, in RGB order and 0 to 255 units."""
+class Preset(NamedTuple):
+    """`mean` and `std` are in R, G, B order here, whatever the `channel_order`."""
 
-    fill: tuple[int, int, int]
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
-
-    def levels(self, dtype: np.dtype[Any]) -> NDArray[Any]:
-        """The tensor's value for each channel and byte, [3, 256].
-
-        Both renderers look values up here, so they cannot round differently.
-        """
-        levels = np.tile(np.arange(256, dtype=np.float32), (3, 1))
-        if dtype != np.uint8:
-            levels -= np.array(self.mean, np.float32)[:, None]
-            levels /= np.array(self.std, np.float32)[:, None]
-        return levels.astype(dtype)
-
-    def picture(self, tensor: NDArray[Any]) -> NDArray[np.uint8]:
-        """The RGB picture [H, W, 3] that a tensor [3, H, W] was made from."""
-        pixels = tensor.transpose(1, 2, 0)
-        if tensor.dtype != np.uint8:
-            pixels = np.rint(pixels * np.array(self.std, np.float32) + self.mean).clip(0, 255)
-        return np.ascontiguousarray(pixels, np.uint8)
+    fit: str = "contain"
+    crop_fraction: float = 1
+    anchor: str = "centre"
+    rounding: str = "even"
+    enlarge: bool = True
+    filter: str = "linear"
+    fill: Colour = (114, 114, 114)
+    channel_order: str = "rgb"
+    mean: PerChannel = (0, 0, 0)
+    std: PerChannel = (255, 255, 255)
+    exif: bool = True
 
 
 PRESETS = {
-    "ultralytics": Preset(fill=(114, 114, 114), mean=(0, 0, 0), std=(255, 255, 255)),
+    "ultralytics": Preset(),
+    "yolox": Preset(anchor="top_left", rounding="truncate", channel_order="bgr", std=(1, 1, 1)),
+    "rtmdet": Preset(
+        anchor="top_left",
+        rounding="up",
+        channel_order="bgr",
+        mean=_IMAGENET_MEAN,
+        std=_IMAGENET_STD,
+    ),
+    "rtdetr": Preset(fit="stretch", filter="antialias", fill=_BLACK, exif=False),
+    "scrfd": Preset(
+        anchor="top_left",
+        rounding="truncate_aspect",
+        fill=_BLACK,
+        mean=(127.5, 127.5, 127.5),
+        std=(128, 128, 128),
+    ),
+    "imagenet": Preset(
+        fit="crop",
+        crop_fraction=0.875,
+        rounding="truncate",
+        filter="antialias",
+        fill=_BLACK,
+        mean=_IMAGENET_MEAN,
+        std=_IMAGENET_STD,
+        exif=False,
+    ),
+    "dali": Preset(rounding="up_float32", filter="triangle"),
 }

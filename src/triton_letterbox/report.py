@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_letterbox.errors import ImageError
+from triton_letterbox.render import Frame
 
 
 class Report(NamedTuple):
@@ -19,9 +20,10 @@ class Report(NamedTuple):
     errors: list[ImageError | None]
     decoders: list[str | None]
     formats: list[str | None]
+    frames: list[Frame] | None = None
 
 
-def joined(reports: Sequence[Report]) -> Report:
-    shift, scale, size, errors, decoders, formats = zip(*reports, strict=True)
+def joined(reports: Sequence[Report], frames: list[Frame] | None) -> Report:
+    shift, scale, size, errors, decoders, formats, _ = zip(*reports, strict=True)
     arrays = np.concatenate(shift), np.concatenate(scale), np.concatenate(size)
-    return Report(*arrays, [*chain(*errors)], [*chain(*decoders)], [*chain(*formats)])
+    return Report(*arrays, [*chain(*errors)], [*chain(*decoders)], [*chain(*formats)], frames)

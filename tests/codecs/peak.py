@@ -3,6 +3,7 @@
 `python -m tests.codecs.peak 4000 3000 [KIND...]` prints it beside `host_bytes` for that size.
 """
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -15,14 +16,18 @@ from PIL import Image
 
 from tests.codecs import files
 from tests.codecs.files import deepened, pnm, tiff
-from tests.support import encode, peek, scene
+from tests.support import encode, scene
+from triton_letterbox import jobs
+from triton_letterbox.decoders.cpu import need_of
 from triton_letterbox.decoders.host_needs import host_bytes
+from triton_letterbox.settings import Settings
 
 BACKGROUND = (1, 2, 3)
 _CHILD = """
-import re, sys
+import json, re, sys
 from triton_letterbox import geometry, headers
 from triton_letterbox.decoders import codecs
+from triton_letterbox.settings import Settings
 
 def kib(name):
     return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
@@ -30,21 +35,26 @@ def kib(name):
 before = kib("VmRSS")
 data = memoryview(open(sys.argv[1], "rb").read())
 header = headers.peek(data, 10**9, 10**9)
-placement = geometry.place(*header.upright_size, 320, 320)
-background = (1, 2, 3) if sys.argv[2] == "True" else None
-result = codecs.picture(data[: header.length], header, placement, background)
+settings = Settings(**json.loads(sys.argv[2]))
+placement = geometry.Geometry(settings).place(*header.upright_size)
+result = codecs.picture(data[: header.length], header, placement, settings)
 assert not isinstance(result, Exception), result
 print(1024 * (kib("VmHWM") - before))
 """
 
 
-def measure(file, with_background):
-    """The bytes that were used, and the bound."""
+def measure(file, with_background, **resizing):
+    """The bytes that were used, and the bound. That counts the resizing only if it is given."""
+    chosen = {"width": 320, "height": 320, "background": BACKGROUND if with_background else None}
+    chosen |= resizing
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "image"
         path.write_bytes(file)
-        used = subprocess.check_output([sys.executable, "-c", _CHILD, path, str(with_background)])
-    return int(used), host_bytes(peek(file, 10**9, 10**9), BACKGROUND if with_background else None)
+        used = subprocess.check_output([sys.executable, "-c", _CHILD, path, json.dumps(chosen)])
+    settings = Settings(**chosen)
+    (job,) = jobs.plan([memoryview(file)], settings).jobs
+    bound = need_of(job, settings) if resizing else host_bytes(job.header, settings.background)
+    return int(used), bound
 
 
 def _rgba(rgb):

@@ -24,6 +24,14 @@ def test_the_bound_holds_and_is_not_far_off(kind):
     assert used <= bound <= 2.5 * used
 
 
+@pytest.mark.parametrize("preset", ["rtdetr", "imagenet", "dali"])
+@pytest.mark.parametrize(("size", "orientation"), [((4000, 3000), 6), ((9, 32738), 1)])
+def test_the_bound_holds_for_antialiasing(preset, size, orientation):
+    file = encode(scene(*size), orientation=orientation)
+    used, bound = peak.measure(file, False, preset=preset, width=224, height=224)
+    assert used <= bound
+
+
 @needs_corpus
 def test_a_phones_heic():
     file = (CORPUS / "formats/heic_iphone_rotated.heic").read_bytes()

@@ -24,4 +24,4 @@ def test_it_equals_turning_and_then_resizing(size, target, orientation, channels
     turned = np.ascontiguousarray(upright(pixels.repeat(3 // channels, axis=2), orientation))
     with mock.patch.object(resizing, "LARGEST_TURNED_COPY", largest_copy):
         resized = resizing.resize(pixels, orientation, *target)
-    np.testing.assert_array_equal(resized, cv2.resize(turned, target))
+    np.testing.assert_array_equal(resized.repeat(3 // channels, axis=2), cv2.resize(turned, target))

@@ -19,11 +19,11 @@ SMALL = {"device": "cuda", "width": 96, "height": 64}
 OVERFLOWING = from_bits(bits(2047) + END_OF_BLOCK, quantiser=20)
 
 
-def decoders(files, **outputs):
+def decoders(files, images=True):
     ours = engine.Engine(Settings(**SMALL), os.getpid())
     try:
-        views = [memoryview(file) for file in files]
-        return ours.process(views, ours.allocate(len(files), True, **outputs)).decoders
+        plan = ours.plan([memoryview(file) for file in files])
+        return ours.process(plan, ours.allocate(len(files), True, ["images"] * images)).decoders
     finally:
         ours.close()
 
@@ -103,7 +103,9 @@ def test_the_expected_report_is_returned_only_if_it_came_true(gpu):
     ours = engine.Engine(Settings(**SMALL), os.getpid())
     for file, holds in ((jpeg(), True), (half(jpeg()) + END, False), (OVERFLOWING, False)):
         expected = []
-        report = ours.process([memoryview(file)], ours.allocate(1, True), expected.append)
+        report = ours.process(
+            ours.plan([memoryview(file)]), ours.allocate(1, True), expected.append
+        )
         assert [each is report for each in expected] == [holds]
     ours.close()
 

@@ -12,10 +12,11 @@ sys.path.insert(0, OPTIONS["root"])
 from tests import emulation, faulty  # noqa: E402
 from triton_letterbox.decoders import cpu  # noqa: E402
 from triton_letterbox.decoders.nvimgcodec import remote  # noqa: E402
+from triton_letterbox.triton.detect import DetectModel  # noqa: E402
 from triton_letterbox.triton.model import LetterboxModel  # noqa: E402
 
 
-class TritonPythonModel(LetterboxModel):
+class TritonPythonModel(DetectModel if OPTIONS["detects"] else LetterboxModel):
     def initialize(self, args):
         kind, self._held = OPTIONS["gpu"], contextlib.ExitStack()
         cpu.SERVICE, remote.SERVICE = faulty.CPU, faulty.NVIMGCODEC.get(kind)

@@ -16,7 +16,7 @@ import tritonclient.http
 import urllib3
 
 from triton_letterbox import ImageError
-from triton_letterbox.triton import repository
+from triton_letterbox.triton import repository, templates
 from triton_letterbox.triton.server import Address, Server, safe_flags
 
 APIS = {"grpc": tritonclient.grpc, "http": tritonclient.http}
@@ -42,7 +42,7 @@ def add_model(models, name="letterbox", edits=(), instances=1, **settings):
     """The model that `init` writes, under any name, with (old, new) edits to its config.pbtxt."""
     written = repository.write(models / ".new", settings)
     config = written / "config.pbtxt"
-    config.write_text(repository.config_text(settings, instances))
+    config.write_text(templates.config_text(settings, instances))
     for old, new in edits:
         assert old in config.read_text()
         config.write_text(config.read_text().replace(old, new))

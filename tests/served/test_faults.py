@@ -34,10 +34,11 @@ def placed(kind):
     return {"device": "cpu", "output_memory": "host"}
 
 
-def make_faulty(models, kind):
-    folder = models / "letterbox" / "1"
+def make_faulty(models, kind, name="letterbox", detects=False):
+    folder = models / name / "1"
     shutil.copy(Path(__file__).with_name("faulty_model.py"), folder / "model.py")
-    (folder / "options.json").write_text(json.dumps({"root": str(ROOT), "gpu": kind}))
+    options = {"root": str(ROOT), "gpu": kind, "detects": detects}
+    (folder / "options.json").write_text(json.dumps(options))
 
 
 def add_faulty(models, kind, edits=(), **settings):

@@ -11,7 +11,7 @@ from PIL import Image
 from tests.served.harness import command
 from tests.support import assert_row, encode, half, jpeg, normalised, scene
 from triton_letterbox.cli import run
-from triton_letterbox.triton import repository
+from triton_letterbox.triton import templates
 
 
 def write(folder, files):
@@ -105,9 +105,10 @@ def test_a_mistake_is_one_line_and_keeps_earlier_results(tmp_path, arguments, re
 
 
 def test_any_failure_to_load_is_one_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(repository, "_MODEL_PY", "raise OSError('the GPU fell off the bus')")
+    monkeypatch.setattr(templates, "_MODEL_PY", "raise OSError('the GPU fell off the bus')")
     (tmp_path / "a.jpg").write_bytes(jpeg())
     options = SimpleNamespace(inputs=[tmp_path / "a.jpg"], out=tmp_path / "out", url=None)
+    vars(options).update(model="letterbox", model_repository=None, labels=None)
     monkeypatch.setattr(run, "chosen_settings", lambda _: {"device": "cpu"})
     with pytest.raises(RuntimeError, match=r"\ATriton did not start: the GPU fell off the bus\Z"):
         run.main(options)

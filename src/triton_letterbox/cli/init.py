@@ -3,16 +3,41 @@
 import argparse
 from pathlib import Path
 
+from triton_letterbox import parsers
 from triton_letterbox.cli.options import add_settings, chosen_settings
+from triton_letterbox.settings import DetectSettings
 from triton_letterbox.triton import repository
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("directory", metavar="DIR", type=Path, help="a new or existing repository")
-    add_settings(parser)
+    parser.add_argument(
+        "--name", help="of the model (default: letterbox; with --detector, detect or ensemble)"
+    )
+    parser.add_argument(
+        "--ensemble",
+        action="store_true",
+        help="with --detector, write the letterbox model and a plain ensemble in place of detect",
+    )
+    add_settings(parser, DetectSettings)
+
+
+def _name(given: str | None, default: str) -> str:
+    try:
+        return default if given is None else parsers.model_name(given)
+    except ValueError as expected:
+        raise ValueError(f"--name must be {expected}, not {given!r}") from None
 
 
 def main(options: argparse.Namespace) -> int:
-    model = repository.write(options.directory, chosen_settings(options))
+    chosen, folder = chosen_settings(options), options.directory
+    if options.ensemble and "detector" not in chosen:
+        raise ValueError("--ensemble needs --detector NAME")
+    if options.ensemble:
+        model = repository.write_ensemble(folder, chosen, _name(options.name, repository.ENSEMBLE))
+    elif "detector" in chosen:
+        model = repository.write_detect(folder, chosen, _name(options.name, repository.DETECT))
+    else:
+        model = repository.write(folder, chosen, _name(options.name, repository.LETTERBOX))
     print(f"Wrote {str(model)!r}")
     return 0

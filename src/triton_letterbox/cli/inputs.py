@@ -82,3 +82,11 @@ def read(path: Path, max_bytes: int) -> bytes | Problem:
         return path.read_bytes()
     except OSError as error:
         return Problem("unreadable", error.strerror or str(error))
+
+
+def read_labels(path: Path) -> list[str]:
+    """Line n names class n, counting from 0."""
+    try:
+        return [line.strip() for line in path.read_text("utf-8-sig").rstrip().split("\n")]
+    except UnicodeDecodeError:
+        raise ValueError(f"{str(path)!r} must be saved as UTF-8") from None

@@ -1,32 +1,41 @@
-"""Settings as command-line options."""
+"""Settings as command-line options, and the models that they ask for."""
 
 import argparse
 from dataclasses import fields
+from pathlib import Path
 
 from triton_letterbox import cuda
-from triton_letterbox.settings import Settings
+from triton_letterbox.errors import SetupError
+from triton_letterbox.presets import Preset
+from triton_letterbox.settings import DetectSettings, Settings
+from triton_letterbox.triton import repository
 
 
-def add_settings(parser: argparse.ArgumentParser) -> None:
+def add_settings(parser: argparse.ArgumentParser, kind: type[Settings] = Settings) -> None:
     group = parser.add_argument_group("settings")
-    defaults = Settings()
-    for setting in fields(Settings):
+    defaults = DetectSettings(detector="any")
+    for setting in fields(kind):
+        name = setting.name
+        default = "the preset's" if name in Preset._fields else defaults.text(name)
         group.add_argument(
-            *dict.fromkeys((f"--{setting.name.replace('_', '-')}", f"--{setting.name}")),
+            *dict.fromkeys((f"--{name.replace('_', '-')}", f"--{name}")),
             metavar="N" if isinstance(setting.default, int) else "TEXT",
-            help=f"{setting.metadata['meaning']} (default: {defaults.text(setting.name)})",
+            help=setting.metadata["meaning"] + f" (default: {default})" * (name != "detector"),
         )
 
 
 def chosen_settings(options: argparse.Namespace) -> dict[str, str]:
     """The settings that were given. Raises ValueError for a bad one."""
-    given = {setting.name: getattr(options, setting.name) for setting in fields(Settings)}
+    given = {
+        setting.name: getattr(options, setting.name, None) for setting in fields(DetectSettings)
+    }
     chosen = {name: value for name, value in given.items() if value is not None}
-    Settings.parse(chosen)
+    # The canvas that `stride` must divide may come from a stored model.
+    DetectSettings.parse({"detector": "any", **chosen, "stride": None})
     return chosen
 
 
-def for_this_machine(chosen: dict[str, str]) -> dict[str, str]:
+def _for_this_machine(chosen: dict[str, str]) -> dict[str, str]:
     """Keep Triton from placing the model on a GPU that we cannot use."""
     settings = Settings.parse(chosen)
     if not cuda.wants_gpu(settings):
@@ -35,3 +44,18 @@ def for_this_machine(chosen: dict[str, str]) -> dict[str, str]:
         cuda.Gpu(settings.device_index or 0)
         return chosen
     return {**chosen, "device": "cpu"}
+
+
+def models_to_serve(
+    given: Path | None, chosen: dict[str, str], scratch: Path, only: str | None = None
+) -> Path:
+    """A repository with these settings: the one `given`, or else the letterbox model alone."""
+    if given is None:
+        repository.write(scratch, _for_this_machine(chosen), for_our_client=True)
+    elif not given.is_dir():
+        raise SetupError(f"{str(given)!r} is not a folder: `triton-letterbox init` writes one")
+    elif chosen:
+        repository.overlay(given, chosen, scratch, only)
+    else:
+        return given
+    return scratch

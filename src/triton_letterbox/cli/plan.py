@@ -18,7 +18,7 @@ from triton_letterbox.errors import ImageError, SetupError
 from triton_letterbox.memory import Share, context, forecast, split
 from triton_letterbox.render.gpu import kept_bytes
 from triton_letterbox.settings import MB, Settings
-from triton_letterbox.triton import hazards, repository, server
+from triton_letterbox.triton import hazards, server, templates
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,6 @@ Sections = dict[str, dict[str, int]]
 
 _GPU, _PINNED = "GPU memory", "Pinned memory"
 _HOST, _SHARED = "Host memory for decoding", "Shared memory (--shm-size)"
-_OUTPUTS = frozenset({"images"})
 _NVIMGCODEC_CODE_BYTES = 160 * MB  # its kernels and engines, beyond a context of ours
 _NVIMGCODEC_WORKER_BYTES = 300 * MB
 _CPU_WORKER_BYTES = 100 * MB  # the interpreter, the codecs, and freed memory that is kept
@@ -47,8 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="files or folders with the largest images to expect (default: any images)",
     )
     for option, default, meaning in (
-        ("--instances", repository.INSTANCES, "the count in instance_group"),
-        ("--max-batch-size", repository.MAX_BATCH_SIZE, "as in config.pbtxt"),
+        ("--instances", templates.INSTANCES, "the count in instance_group"),
+        ("--max-batch-size", templates.MAX_BATCH_SIZE, "as in config.pbtxt"),
     ):
         parser.add_argument(
             option,
@@ -77,7 +76,7 @@ def _read(paths: list[Path], settings: Settings) -> Images:
         error: inputs.Problem | ImageError | None = None
         if isinstance(data, bytes):
             longest = max(longest, len(data))
-            read, (error,), _ = jobs.plan([memoryview(data)], settings)
+            read, (error,), *_ = jobs.plan([memoryview(data)], settings)
             for job in read:  # only its length counts, and a data set would not fit in memory
                 job.data = np.broadcast_to(np.uint8(0), len(job.data)).data
                 good.append(job)
@@ -99,13 +98,19 @@ def _context_bytes(settings: Settings) -> tuple[int, str]:
         return context.ON_AN_H200, f"as on an H200, since {error}"
 
 
+def _kinds(settings: Settings) -> frozenset[str]:
+    """Of the outputs that `init` declares."""
+    return frozenset({"images", "bgr"} if settings.preset == "dali" else {"images"})
+
+
 def _pool_bytes(settings: Settings, batch: int) -> int:
-    return server.pool_bytes(4 * 3 * settings.width * settings.height * batch)
+    per_value = 4 + ("bgr" in _kinds(settings))
+    return server.pool_bytes(per_value * 3 * settings.width * settings.height * batch)
 
 
 def _for_the_gpu(settings: Settings, images: Images, instances: int, batch: int) -> Sections:
-    rows = split.output_rows(settings, instances, batch, _OUTPUTS)
-    outputs = split.output_bytes(settings, rows, _OUTPUTS)
+    rows = split.output_rows(settings, instances, batch, _kinds(settings))
+    outputs = split.output_bytes(settings, rows, _kinds(settings))
     limit = split.working_bytes(settings, Share(on_this_gpu=instances, output_bytes=outputs))
     if images.jobs:
         passes = forecast.for_passes(settings, images.jobs, rows, limit)
@@ -140,7 +145,7 @@ def _for_the_host(settings: Settings, images: Images, instances: int, batch: int
     if images.jobs:
         decoding = min(decoding, forecast.for_the_cpu(settings, images.jobs, workers))
     waiting = min(batch, cpu.most_at_once(settings, each)) * 3 * settings.width * settings.height
-    outputs = instances * split.output_bytes(settings, batch, _OUTPUTS)
+    outputs = instances * split.output_bytes(settings, batch, _kinds(settings))
     longest = images.longest_file
     return {
         _HOST: {

@@ -8,46 +8,95 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from triton_letterbox.batch import Batch
+from letterbox_client.connection import Model, Reply
+from letterbox_client.results import BATCH_OUTPUTS, DETECTION_OUTPUTS, detections_of
+from triton_letterbox import colours
+from triton_letterbox.cli.drawing import Painter
 from triton_letterbox.cli.inputs import Problem
-from triton_letterbox.presets import Preset
+from triton_letterbox.settings import DetectSettings, Settings
 
 FOLDERS = ("tensors", "previews")
 
 
-class Results:
+class _Folder:
     """results.jsonl has a line per input, and names its files relative to the folder."""
 
-    def __init__(self, folder: Path, preset: Preset) -> None:
-        self._folder, self._preset = folder, preset
-        for name in FOLDERS:
+    outputs: tuple[str, ...]  # of the model
+    _KEYS: tuple[str, ...]
+    _FOLDERS: tuple[str, ...]
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        for name in self._FOLDERS:
             (folder / name).mkdir(parents=True, exist_ok=True)
         self._lines = (folder / "results.jsonl").open("w", buffering=1)
         self._count = 0
 
+    def _name(self, source: Path) -> str:
+        # The line's number keeps names apart, whatever the inputs are called.
+        return f"{self._count:06}-" + re.sub(r"[^\w.-]", "_", source.name)[-48:]
+
     def _write_line(self, source: Path, **values: Any) -> None:
-        blank = dict.fromkeys(("tensor", "preview", "shift", "scale", "source_size", "error"))
+        blank = dict.fromkeys((*self._KEYS, "error"))
         print(json.dumps({"input": str(source), **blank, **values}), file=self._lines)
         self._count += 1
-
-    def add(self, source: Path, batch: Batch, row: int) -> None:
-        # The line's number keeps names apart, whatever the inputs are called.
-        name = f"{self._count:06}-" + re.sub(r"[^\w.-]", "_", source.name)[-48:]
-        tensor, preview = f"tensors/{name}.npy", f"previews/{name}.png"
-        np.save(self._folder / tensor, batch.images[row])
-        picture = Image.fromarray(self._preset.picture(batch.images[row]))
-        picture.save(self._folder / preview, compress_level=1)
-        self._write_line(
-            source,
-            tensor=tensor,
-            preview=preview,
-            shift=batch.shift[row].tolist(),
-            scale=batch.scale[row].tolist(),
-            source_size=batch.source_size[row].tolist(),
-        )
 
     def add_failure(self, source: Path, problem: Problem) -> None:
         self._write_line(source, error=problem._asdict())
 
     def close(self) -> None:
         self._lines.close()
+
+
+class Tensors(_Folder):
+    outputs, _KEYS, _FOLDERS = BATCH_OUTPUTS, ("tensor", "preview", *BATCH_OUTPUTS[1:]), FOLDERS
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        super().__init__(folder)
+        self._settings = settings
+
+    def add(self, source: Path, file: memoryview, reply: Reply) -> None:
+        name, image = self._name(source), reply.arrays["images"]
+        tensor, preview = f"tensors/{name}.npy", f"previews/{name}.png"
+        np.save(self._folder / tensor, image)
+        picture = Image.fromarray(colours.picture(self._settings, image))
+        picture.save(self._folder / preview, compress_level=1)
+        facts = {key: reply.arrays[key].tolist() for key in BATCH_OUTPUTS[1:]}
+        self._write_line(source, tensor=tensor, preview=preview, **facts)
+
+
+class Boxes(_Folder):
+    outputs, _FOLDERS = DETECTION_OUTPUTS, ("previews",)
+    _KEYS = ("preview", "boxes", "scores", "classes", "labels")
+
+    def __init__(self, folder: Path, settings: Settings, labels: list[str]) -> None:
+        super().__init__(folder)
+        self._painter, self._labels = Painter(settings), dict(enumerate(labels))
+
+    def add(self, source: Path, file: memoryview, reply: Reply) -> None:
+        found = detections_of([reply])
+        boxes, scores, classes = (x[0].tolist() for x in (found.boxes, found.scores, found.classes))
+        labels = [self._labels.get(number) or str(number) for number in classes]
+        preview = None
+        if picture := self._painter.draw(source, file, boxes, scores, classes, labels):
+            preview = f"previews/{self._name(source)}.jpg"
+            picture.save(self._folder / preview, quality=90)
+        self._write_line(
+            source, preview=preview, boxes=boxes, scores=scores, classes=classes, labels=labels
+        )
+
+    def close(self) -> None:
+        self._painter.close()
+        super().close()
+
+
+def folder_for(model: Model, folder: Path, labels: list[str]) -> Tensors | Boxes:
+    """Changes nothing unless the model can fill it."""
+    settings = model.settings()
+    if isinstance(settings, DetectSettings):
+        model.require(Boxes.outputs)
+        return Boxes(folder, settings, labels)
+    model.require(Tensors.outputs)
+    if labels:
+        raise ValueError(f"the model {model.name!r} returns no classes: leave out --labels")
+    return Tensors(folder, settings)

@@ -1,4 +1,4 @@
-"""Preprocess files and folders, and write their tensors, previews and results.jsonl."""
+"""Preprocess files and folders, or detect in them, and write the results to a folder."""
 
 import argparse
 import re
@@ -10,18 +10,17 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from letterbox_client import Client
+from letterbox_client.connection import Connection
 from triton_letterbox.cli import inputs, results
 from triton_letterbox.cli.inputs import Problem
-from triton_letterbox.cli.options import add_settings, chosen_settings, for_this_machine
+from triton_letterbox.cli.options import add_settings, chosen_settings, models_to_serve
 from triton_letterbox.errors import SetupError
-from triton_letterbox.presets import PRESETS
-from triton_letterbox.settings import Settings
+from triton_letterbox.settings import DetectSettings, Settings
 from triton_letterbox.triton import repository
 from triton_letterbox.triton.server import Address, Server, safe_flags
 
 _FILES_PER_CALL = 16
-_MODEL_WARNING = re.compile(r"^W\d{4} .*?\] \"?letterbox/\w+: (.*?)\"?$", re.M)
+_MODEL_WARNING = re.compile(r"^W\d{4} .*?\] \"?[\w.+@-]+/[\w.+@-]+: (.*?)\"?$", re.M)
 _LOAD_FAILURE = re.compile(r"failed to load .*? version \d+: (?:\w+: )+(.*?)(?:\\n|\"?$)", re.M)
 
 
@@ -31,16 +30,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--url", help="grpc://HOST:PORT or http://HOST:PORT (default: start Triton for this run)"
     )
-    add_settings(parser)
+    parser.add_argument(
+        "--model",
+        metavar="NAME",
+        default=repository.LETTERBOX,
+        help="letterbox for tensors, detect for boxes, or another name that either has "
+        "(default: %(default)s)",
+    )
+    parser.add_argument(
+        "--model-repository", metavar="DIR", type=Path, help="the models to start Triton with"
+    )
+    parser.add_argument(
+        "--labels", metavar="FILE", type=Path, help="the name of each class, one to a line"
+    )
+    add_settings(parser, DetectSettings)
 
 
 @contextmanager
-def _own_server(chosen: dict[str, str]) -> Iterator[str]:
+def _own_server(options: argparse.Namespace, chosen: dict[str, str]) -> Iterator[str]:
     """Start Triton and yield its URL. Of its log, only what the user must know is shown."""
-    chosen = for_this_machine(chosen)
+    if options.model != repository.LETTERBOX and options.model_repository is None:
+        raise ValueError(f"say where {options.model!r} is, with --model-repository or --url")
     with tempfile.TemporaryDirectory(prefix="triton-letterbox-") as scratch:
-        models, log_path = Path(scratch, "models"), Path(scratch, "triton.log")
-        repository.write(models, chosen)
+        view, log_path = Path(scratch, "models"), Path(scratch, "triton.log")
+        models = models_to_serve(options.model_repository, chosen, view, options.model)
         print("Starting Triton", file=sys.stderr)
         with (
             log_path.open("wb") as log,
@@ -58,26 +71,29 @@ def _own_server(chosen: dict[str, str]) -> Iterator[str]:
 
 
 def _process(
-    client: Client, paths: list[Path], settings: Settings, out: Path
+    connection: Connection, paths: list[Path], options: argparse.Namespace, labels: list[str]
 ) -> list[tuple[Path, Problem]]:
     """Write every file's results, and return the bad ones."""
-    client([])  # a missing server must not cost the results of an earlier run
+    # First, as a missing server must not cost the results of an earlier run.
+    model = connection.model(options.model)
+    max_bytes = Settings(max_bytes=options.max_bytes or Settings.max_bytes).max_bytes
     bad = []
     with (
-        closing(results.Results(out, PRESETS[settings.preset])) as folder,
+        closing(results.folder_for(model, options.out, labels)) as folder,
         tqdm(
             total=len(paths), unit=" images", mininterval=0.1 if sys.stderr.isatty() else 10
         ) as progress,
     ):
         for start in range(0, len(paths), _FILES_PER_CALL):
             group = paths[start : start + _FILES_PER_CALL]
-            files = [inputs.read(path, settings.max_bytes) for path in group]
-            batch = client([b"" if isinstance(file, Problem) else file for file in files])
-            for row, (path, file, error) in enumerate(zip(group, files, batch.errors, strict=True)):
-                if error is None:
-                    folder.add(path, batch, row)
+            read = [inputs.read(path, max_bytes) for path in group]
+            files = [memoryview(b"" if isinstance(file, Problem) else file) for file in read]
+            replies = connection.ask(model, files, folder.outputs)
+            for path, given, file, reply in zip(group, read, files, replies, strict=True):
+                if reply.error is None:
+                    folder.add(path, file, reply)
                 else:
-                    problem = file if isinstance(file, Problem) else Problem(*error.args)
+                    problem = given if isinstance(given, Problem) else Problem(*reply.error.args)
                     folder.add_failure(path, problem)
                     bad.append((path, problem))
                 progress.update()
@@ -94,12 +110,15 @@ def main(options: argparse.Namespace) -> int:
     if options.url and chosen.keys() - {"max_bytes"}:
         names = ", ".join(sorted(chosen.keys() - {"max_bytes"}))
         raise ValueError(f"with --url the server's own settings apply: leave out {names}")
+    if options.url and options.model_repository:
+        raise ValueError("give either --url or --model-repository")
+    labels = inputs.read_labels(options.labels) if options.labels else []
     out: Path = options.out
     paths, passed_over = inputs.find(options.inputs, [out / name for name in results.FOLDERS])
     out.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        url = options.url or stack.enter_context(_own_server(chosen))
-        bad = _process(stack.enter_context(Client(url)), paths, Settings.parse(chosen), out)
+        url = options.url or stack.enter_context(_own_server(options, chosen))
+        bad = _process(stack.enter_context(closing(Connection(url))), paths, options, labels)
     for path, (code, message) in bad:
         print(_printable(f"{path}: {code}: {message}"), file=sys.stderr)
     summary = f"{len(paths) - len(bad)} done, {len(bad)} bad"

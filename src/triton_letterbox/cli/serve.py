@@ -5,9 +5,9 @@ import contextlib
 import tempfile
 from pathlib import Path
 
-from triton_letterbox.cli.options import add_settings, chosen_settings, for_this_machine
+from triton_letterbox.cli.options import add_settings, chosen_settings, models_to_serve
 from triton_letterbox.errors import SetupError
-from triton_letterbox.triton import repository
+from triton_letterbox.settings import DetectSettings
 from triton_letterbox.triton.server import Address, Server, safe_flags
 
 
@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model-repository",
         metavar="DIR",
         type=Path,
-        help="the models to serve, with any settings applied to its letterbox model for this run "
-        "(default: that model alone)",
+        help="the models to serve, with any settings applied to its letterbox and detect models "
+        "for this run (default: the letterbox model alone)",
     )
     parser.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
     for port, service in enumerate(("http", "grpc", "metrics"), start=8000):
@@ -25,27 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             f"--{service}-port", metavar="PORT", type=int, default=port, help=f"(default: {port})"
         )
     parser.add_argument("flags", metavar="-- FLAG", nargs="*", help="more flags for tritonserver")
-    add_settings(parser)
-
-
-def _models(options: argparse.Namespace, scratch: Path) -> Path:
-    chosen = chosen_settings(options)
-    given: Path | None = options.model_repository
-    if given is None:
-        repository.write(scratch, for_this_machine(chosen))
-    elif not given.is_dir():
-        raise SetupError(f"{str(given)!r} is not a folder: `triton-letterbox init` writes one")
-    elif chosen:
-        repository.overlay(given, chosen, scratch)
-    else:
-        return given
-    return scratch
+    add_settings(parser, DetectSettings)
 
 
 def main(options: argparse.Namespace) -> int:
     address = Address(options.host, options.http_port, options.grpc_port, options.metrics_port)
     with tempfile.TemporaryDirectory(prefix="triton-letterbox-") as scratch:
-        models = _models(options, Path(scratch))
+        models = models_to_serve(options.model_repository, chosen_settings(options), Path(scratch))
         with (
             Server(models, address, [*safe_flags(models), *options.flags]) as server,
             contextlib.suppress(KeyboardInterrupt),

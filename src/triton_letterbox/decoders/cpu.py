@@ -9,7 +9,7 @@ import numpy as np
 
 from triton_letterbox import threads
 from triton_letterbox.decoders import Declined, Failure, Job
-from triton_letterbox.decoders.host_needs import host_bytes
+from triton_letterbox.decoders.host_needs import host_bytes, resizing_bytes
 from triton_letterbox.errors import ImageError, SetupError
 from triton_letterbox.memory.host import HostBudget
 from triton_letterbox.pictures import HostPicture
@@ -24,9 +24,8 @@ _WAITING_BYTES, _MOST_WAITING = 80 * MB, 64
 
 
 def need_of(job: Job, settings: Settings) -> int:
-    """Bytes of the host's budget. The resized picture is in the worker and here for a moment."""
-    resized = 3 * job.placement.width * job.placement.height
-    return host_bytes(job.header, settings.background) + 2 * resized
+    """Bytes of the host's budget."""
+    return host_bytes(job.header, settings.background) + resizing_bytes(job.placement, settings)
 
 
 def most_at_once(settings: Settings, workers: int) -> int:
@@ -47,7 +46,7 @@ class CpuDecoder:
 
     def reset(self) -> None:
         """Start without workers or threads, as a forked process must."""
-        order = self.name, self._tally, SERVICE, (self._settings.background,)
+        order = self.name, self._tally, SERVICE, (self._settings,)
         self._workers = WorkerPool([Worker(*order) for _ in range(self._count)])
         self._threads = ThreadPoolExecutor(self._count, "letterbox-cpu")
         self._culprits, self._understated = Culprits(), Culprits()

@@ -9,16 +9,16 @@ from triton_letterbox.errors import ImageError
 from triton_letterbox.geometry import Placement
 from triton_letterbox.headers import Header
 from triton_letterbox.pictures import HostPicture
-from triton_letterbox.settings import Colour
+from triton_letterbox.settings import Settings
 
 
 class CpuService:
-    def __init__(self, background: Colour | None) -> None:
-        self._background = background
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         cv2.setNumThreads(0)  # the workers are the parallelism
 
     def decode(
         self, file: NDArray[np.uint8], header: Header, at: Placement
     ) -> HostPicture | ImageError:
         """Resizing here means that only the small picture travels."""
-        return codecs.picture(file.data, header, at, self._background)
+        return codecs.picture(file.data, header, at, self._settings)

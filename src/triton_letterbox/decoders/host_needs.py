@@ -3,11 +3,14 @@
 `python -m tests.codecs.peak` compares these bounds with what is used.
 """
 
+from triton_letterbox.geometry import Placement
 from triton_letterbox.headers import Header
-from triton_letterbox.settings import Colour
+from triton_letterbox.presets import Colour
+from triton_letterbox.settings import Settings
 
 # A larger picture is resized where it lies, without a transposed copy.
 LARGEST_TURNED_COPY = 8 << 20
+ANTIALIASED_BAND_PIXELS = 1 << 19
 
 _RGB = 3
 _BANDS = 8 << 20
@@ -27,6 +30,25 @@ def host_bytes(header: Header, background: Colour | None) -> int:
     file_copies, per_pixel, scratch = _needs(header, background is not None)
     per_column = per_pixel * header.height + _BAND_BYTES_PER_COLUMN
     return fixed + file_copies * header.length + per_column * header.width + scratch
+
+
+def margin_of(scale: float) -> int:
+    """The edge pixels that `filter=triangle` can reach beyond each end of the source."""
+    return int(1 / scale * 1.5) + 3
+
+
+def resizing_bytes(at: Placement, settings: Settings) -> int:
+    """The rest of that rise. The resized picture is in the worker and here for a moment."""
+    width, height = min(at.width, settings.width), min(at.height, settings.height)
+    result = 2 * _RGB * width * height
+    if settings.filter == "linear":
+        return result + _RGB * at.width * at.height * (settings.fit == "crop")
+    longest = max(at.source_width, at.source_height, at.width, at.height)
+    if settings.filter == "triangle":
+        longest += 2 * margin_of(min(at.scale_x, at.scale_y))
+    # Copies of a band on its way through Pillow, and Pillow's table of weights.
+    bands = 24 * max(ANTIALIASED_BAND_PIXELS, longest) + 48 * longest
+    return result + _RGB * at.source_height * width + bands + _LIBRARIES
 
 
 def _needs(header: Header, with_alpha: bool) -> tuple[int, int, int]:

@@ -54,7 +54,7 @@ def measure(index: int) -> int:
     engine = Engine(settings, os.getpid())
     try:
         sample = simplejpeg.encode_jpeg(np.zeros((8, 8, 3), np.uint8))
-        engine.process([memoryview(sample)], engine.allocate(1, True))
+        engine.process(engine.plan([memoryview(sample)]), engine.allocate(1, True))
         used = nvml.used_by(os.getpid()) or nvml.used() - before
         context = used - kept_bytes(settings) - engine.gpu_budget.claimed
     finally:

@@ -3,9 +3,8 @@
 from triton_letterbox.errors import SetupError
 from triton_letterbox.memory import Share
 from triton_letterbox.memory.gpu import GRAIN
-from triton_letterbox.presets import DTYPES
 from triton_letterbox.render.gpu import kept_bytes
-from triton_letterbox.settings import MB, Settings
+from triton_letterbox.settings import DTYPES, MB, Settings
 
 _LEAST_FOR_PASSES = 4 * GRAIN
 
@@ -14,17 +13,17 @@ def _after_the_renderer(settings: Settings, instances: int) -> int:
     return settings.gpu_memory_mb * MB // instances - kept_bytes(settings)
 
 
-def output_bytes(settings: Settings, rows: int, names: frozenset[str]) -> int:
-    """Of the outputs `images` and `preview`, as far as they are among `names`."""
-    item_bytes = {"images": DTYPES[settings.dtype].itemsize, "preview": 1}
+def output_bytes(settings: Settings, rows: int, kinds: frozenset[str]) -> int:
+    """Of these kinds of `Canvases`."""
+    item_bytes = (DTYPES[settings.dtype].itemsize if kind == "images" else 1 for kind in kinds)
     values = rows * 3 * settings.width * settings.height
-    return sum(-(-values * item_bytes[name] // GRAIN) * GRAIN for name in names & {*item_bytes})
+    return sum(-(-values * each // GRAIN) * GRAIN for each in item_bytes)
 
 
-def output_rows(settings: Settings, instances: int, batch: int, names: frozenset[str]) -> int:
+def output_rows(settings: Settings, instances: int, batch: int, kinds: frozenset[str]) -> int:
     """How many of a batch's outputs an instance keeps on the GPU: all, or what leaves a quarter."""
     room = _after_the_renderer(settings, instances) * 3 // 4
-    fitting = (n for n in range(batch, 1, -1) if output_bytes(settings, n, names) <= room)
+    fitting = (n for n in range(batch, 1, -1) if output_bytes(settings, n, kinds) <= room)
     return next(fitting, 1)
 
 

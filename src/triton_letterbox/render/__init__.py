@@ -4,11 +4,48 @@ Either renderer's `render` fills the rows that it is given, with padding for Non
 when it returns.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from triton_letterbox.presets import DTYPES
-from triton_letterbox.settings import Settings
+from triton_letterbox.geometry import Size
+from triton_letterbox.settings import DTYPES, Settings
+
+KINDS = ("images", "preview", "bgr")
+
+
+class Frame(NamedTuple):
+    """A row's own canvas, which begins after `start` pixels of each array."""
+
+    width: int
+    height: int
+    start: int
+
+    @property
+    def size(self) -> Size:
+        return self.width, self.height
+
+
+def frames_of(sizes: Sequence[Size]) -> list[Frame]:
+    """The rows of one size lie together and in order, so any run of them is a tensor."""
+    frames, start = {}, 0
+    for row in sorted(range(len(sizes)), key=sizes.__getitem__):
+        width, height = sizes[row]
+        frames[row] = Frame(width, height, start)
+        start += width * height
+    return [frames[row] for row in range(len(sizes))]
+
+
+def _shape(kind: str, count: int, width: int, height: int) -> tuple[int, ...]:
+    return (count, 3, height, width) if kind == "images" else (count, height, width, 3)
+
+
+def rows_in(array: Any, kind: str, rows: slice, frames: Sequence[Frame] | None) -> Any:
+    """A view of as many rows as the slice has, which lie together from its first."""
+    if frames is None:
+        return array[rows]
+    (width, height, start), count = frames[rows.start], rows.stop - rows.start
+    values = array.reshape(-1)[3 * start : 3 * (start + count * width * height)]
+    return values.reshape(_shape(kind, count, width, height))
 
 
 class Canvases(NamedTuple):
@@ -16,27 +53,28 @@ class Canvases(NamedTuple):
 
     images: Any  # [N, 3, H, W]
     preview: Any  # [N, H, W, 3], RGB bytes
+    bgr: Any  # the same in BGR
     on_gpu: bool = False
     writable: Any = None  # on a GPU, the CUDA event after which the arrays may be written
+    frames: Sequence[Frame] | None = None  # if given, they decide and not the arrays' shapes
 
     @property
-    def arrays(self) -> tuple[Any, Any]:
-        return self.images, self.preview
+    def arrays(self) -> tuple[Any, Any, Any]:
+        return self.images, self.preview, self.bgr
 
     @property
     def wanted(self) -> bool:
-        return self.images is not None or self.preview is not None
+        return self.images is not None or self.preview is not None or self.bgr is not None
 
-    def rows(self, start: int, stop: int) -> "Canvases":
-        images, preview = (None if array is None else array[start:stop] for array in self.arrays)
-        return Canvases(images, preview, self.on_gpu, self.writable)
+    def by_kind(self) -> dict[str, Any]:
+        pairs = zip(KINDS, self.arrays, strict=True)
+        return {kind: array for kind, array in pairs if array is not None}
 
 
 def new_arrays(
-    empty: Callable[..., Any], settings: Settings, count: int, images: bool, preview: bool
-) -> tuple[Any, Any]:
-    height, width = settings.height, settings.width
-    return (
-        empty((count, 3, height, width), DTYPES[settings.dtype]) if images else None,
-        empty((count, height, width, 3), DTYPES["uint8"]) if preview else None,
-    )
+    empty: Callable[..., Any], settings: Settings, count: int, kinds: Collection[str], size: Size
+) -> tuple[Any, Any, Any]:
+    def new(kind: str, dtype: str) -> Any:
+        return empty(_shape(kind, count, *size), DTYPES[dtype]) if kind in kinds else None
+
+    return new("images", settings.dtype), new("preview", "uint8"), new("bgr", "uint8")

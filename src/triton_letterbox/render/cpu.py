@@ -1,39 +1,46 @@
-"""Rendering with NumPy: the reference for the kernel."""
+"""Rendering with NumPy: the reference for the kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from triton_letterbox import colours
+from triton_letterbox.geometry import Size
 from triton_letterbox.pictures import HostPicture
-from triton_letterbox.presets import DTYPES, PRESETS
-from triton_letterbox.render import Canvases, new_arrays
+from triton_letterbox.render import Canvases, new_arrays, rows_in
 from triton_letterbox.settings import Settings
 
 
 class CpuRenderer:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        preset = PRESETS[settings.preset]
-        self._fill = preset.fill
-        self._levels = preset.levels(DTYPES[settings.dtype])
+        self._levels, self._channels = colours.levels(settings), colours.channels(settings)
 
     @cached_property
     def _blank(self) -> NDArray[np.uint8]:
-        return np.full((self._settings.height, self._settings.width, 3), self._fill, np.uint8)
+        settings = self._settings
+        return np.full((settings.height, settings.width, 3), settings.fill, np.uint8)
 
-    def allocate(self, count: int, images: bool, preview: bool) -> Canvases:
-        return Canvases(*new_arrays(np.empty, self._settings, count, images, preview))
+    def allocate(self, count: int, kinds: Collection[str], size: Size) -> Canvases:
+        return Canvases(*new_arrays(np.empty, self._settings, count, kinds, size))
 
     def render(self, pictures: Mapping[int, HostPicture | None], canvases: Canvases) -> None:
+        frames, arrays = canvases.frames, canvases.by_kind()
         for row, picture in pictures.items():
-            canvas = self._blank.copy()
+            blank = (
+                self._blank[: frames[row].height, : frames[row].width] if frames else self._blank
+            )
+            canvas = blank.copy()
             if picture is not None:
-                at = picture.placement
-                canvas[at.top : at.top + at.height, at.left : at.left + at.width] = picture.pixels
-            if canvases.preview is not None:
-                canvases.preview[row] = canvas
-            if canvases.images is not None:
-                for channel, plane in enumerate(canvases.images[row]):
-                    self._levels[channel].take(canvas[..., channel], out=plane, mode="clip")
+                left, top, pixels = picture
+                canvas[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+            for kind, array in arrays.items():
+                (target,) = rows_in(array, kind, slice(row, row + 1), frames)
+                if kind == "images":
+                    ordered = canvas[..., self._channels]
+                    for channel, plane in enumerate(target):
+                        self._levels[channel].take(ordered[..., channel], out=plane, mode="clip")
+                else:
+                    target[:] = canvas[..., ::-1] if kind == "bgr" else canvas

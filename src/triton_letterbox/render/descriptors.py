@@ -4,8 +4,9 @@ import struct
 
 from triton_letterbox.pictures import DevicePicture
 
-_ROW = struct.Struct("<Q2d15i4x")  # `Descriptor` in letterbox.cu
-MOST_PICTURES = 64  # of one launch: with the levels, their rows fit `cuda.TABLE_BYTES`
+_ROW = struct.Struct("<Q2d15i4x")  # `Descriptor` in source.cu
+FRAME = struct.Struct("<2iq")  # `Frame` in canvas.cu
+MOST_PICTURES = 64  # of one launch: with the levels, their rows and frames fit `cuda.TABLE_BYTES`
 
 
 def padding(row: int) -> bytes:
@@ -18,8 +19,7 @@ def describe(picture: DevicePicture) -> bytes:
     return _ROW.pack(
         picture.address,
         # Two divisions, as in OpenCV: source_width / width can differ in the last bit.
-        1 / (at.width / at.source_width),
-        1 / (at.height / at.source_height),
+        1 / at.scale_x, 1 / at.scale_y,
         picture.width, picture.height, picture.orientation,
         at.left, at.top, at.width, at.height,
         across, down, luma_pitch, luma_rows, chroma_pitch, chroma_rows, is_rgb, picture.row,

@@ -1,25 +1,18 @@
-"""Rendering many pictures with each launch of letterbox.cu."""
+"""Rendering many pictures with each launch of a kernel."""
 
 import struct
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from importlib import resources
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
-import numpy as np
-
+from triton_letterbox import colours, geometry
 from triton_letterbox.cuda import TABLE_BYTES, Gpu, Lane, aligned
 from triton_letterbox.memory.gpu import rounded
 from triton_letterbox.pictures import DevicePicture, HostPicture
-from triton_letterbox.presets import DTYPES, PRESETS
-from triton_letterbox.render import Canvases, descriptors, new_arrays
+from triton_letterbox.render import Canvases, descriptors, kernels, new_arrays
 from triton_letterbox.settings import Settings
 from triton_letterbox.stream import is_idle
 
-_BLOCK_X, _BLOCK_Y = 64, 4
-_PARAMETER = struct.Struct("<4Q3i4x")  # `Canvases` in letterbox.cu
-_ELEMENTS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int"}
+_PARAMETER = struct.Struct("<6Q4i")  # `Canvases` in canvas.cu
 _UPLOAD_BYTES = 8 << 20
 
 
@@ -33,29 +26,25 @@ def kept_bytes(settings: Settings) -> int:
     return rounded(TABLE_BYTES + sum(_upload_sizes(settings)))
 
 
-def kernel_source(dtype: np.dtype[Any]) -> str:
-    source = resources.files(__package__).joinpath("letterbox.cu").read_text()
-    return f"typedef {_ELEMENTS[dtype.itemsize]} ELEMENT;\n#line 1\n{source}"
-
-
 class GpuRenderer:
     """Safe to call from several threads, each with the GPU selected."""
 
     def __init__(self, settings: Settings, gpu: Gpu) -> None:
         self._gpu, self._settings = gpu, settings
-        preset, dtype = PRESETS[settings.preset], DTYPES[settings.dtype]
-        self._levels = preset.levels(dtype).tobytes()
-        fill = int.from_bytes(bytes(preset.fill), "little")
-        self._constants = settings.width, settings.height, fill
-        self._grid = (-(-settings.width // _BLOCK_X), -(-settings.height // _BLOCK_Y))
-        (self._kernel,) = gpu.compile(kernel_source(dtype), {"letterbox": (_BLOCK_X, _BLOCK_Y)})
+        self._levels = colours.levels(settings).tobytes()
+        fill = int.from_bytes(bytes(settings.fill), "little")
+        self._constants = settings.width, settings.height, fill, settings.channel_order == "bgr"
+        # The CPU's pictures come resized, and at a scale of 1 the linear filter only copies.
+        self._copying = self._resizing = kernels.build(gpu, "linear", settings)
+        if settings.filter != "linear":
+            self._resizing = kernels.build(gpu, settings.filter, settings)
         self._lane, self._turn = Lane(gpu), threading.Lock()
         self._lane.claim = kept_bytes(settings)
         self._places = self._lane.carve(_upload_sizes(settings))
 
-    def allocate(self, count: int, images: bool, preview: bool) -> Canvases:
+    def allocate(self, count: int, kinds: Collection[str], size: geometry.Size) -> Canvases:
         cupy = self._gpu.cupy
-        arrays = new_arrays(cupy.empty, self._settings, count, images, preview)
+        arrays = new_arrays(cupy.empty, self._settings, count, kinds, size)
         # CuPy's pool may hand out memory that work queued on the caller's stream has yet to read.
         callers = cupy.cuda.get_current_stream()
         writable = (
@@ -65,17 +54,25 @@ class GpuRenderer:
 
     def draw(self, pictures: Sequence[DevicePicture], canvases: Canvases, lane: Lane) -> None:
         """Render after the work that is queued in `lane`, without waiting."""
-        self._launch([*map(descriptors.describe, pictures)], canvases, lane)
+        rows = {picture.row: descriptors.describe(picture) for picture in pictures}
+        self._launch(self._resizing, rows, canvases, lane)
 
-    def _launch(self, rows: list[bytes], canvases: Canvases, lane: Lane) -> None:
-        table, contents = lane.buffer.address, b"".join([self._levels, *rows])
+    def _launch(
+        self, kernel: kernels.RenderKernel, rows: dict[int, bytes], canvases: Canvases, lane: Lane
+    ) -> None:
+        table, contents = lane.buffer.address, b"".join([self._levels, *rows.values()])
+        frames = 0
+        if canvases.frames:
+            frames = table + len(contents)
+            contents += b"".join([descriptors.FRAME.pack(*canvases.frames[row]) for row in rows])
         assert len(contents) <= TABLE_BYTES
         lane.stream.copy(table, contents, len(contents))
         if canvases.writable is not None:
             lane.stream.cupy_stream.wait_event(canvases.writable)
         outputs = [0 if array is None else array.data.ptr for array in canvases.arrays]
-        parameter = _PARAMETER.pack(table + len(self._levels), table, *outputs, *self._constants)
-        lane.stream.launch(self._kernel, (*self._grid, len(rows)), parameter)
+        tables = table + len(self._levels), frames, table
+        parameter = _PARAMETER.pack(*tables, *outputs, *self._constants)
+        lane.stream.launch(kernel.kernel, (*kernel.grid, len(rows)), parameter)
 
     def render(self, pictures: Mapping[int, HostPicture | None], canvases: Canvases) -> None:
         items, lane = list(pictures.items()), self._lane
@@ -83,20 +80,22 @@ class GpuRenderer:
             try:
                 for start in range(0, len(items), len(self._places)):
                     group = zip(self._places, items[start:], strict=False)
-                    self._launch([self._upload(to, *item) for to, item in group], canvases, lane)
+                    rows = {row: self._upload(to, row, picture) for to, (row, picture) in group}
+                    self._launch(self._copying, rows, canvases, lane)
             finally:
                 lane.stream.wait()
 
     def _upload(self, to: int, row: int, picture: HostPicture | None) -> bytes:
         if picture is None:
             return descriptors.padding(row)
-        at, pixels = picture
+        left, top, pixels = picture
         runtime, stream = self._gpu.cupy.cuda.runtime, self._lane.stream.cupy_stream.ptr
         # From pageable memory, so the array has been read by the time that this returns.
         kind = runtime.memcpyHostToDevice
         runtime.memcpyAsync(to, pixels.ctypes.data, pixels.nbytes, kind, stream)
-        same_size = replace(at, source_width=at.width, source_height=at.height)
-        return descriptors.describe(DevicePicture(row, same_size, to, at.width, at.height, 1))
+        height, width = pixels.shape[:2]
+        at = geometry.unscaled(width, height, left, top)
+        return descriptors.describe(DevicePicture(row, at, to, width, height, 1))
 
     def close(self) -> None:
         self._lane.release()

@@ -6,10 +6,10 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from triton_letterbox.geometry import Geometry
 from triton_letterbox.report import Report
 from triton_letterbox.triton.config import ModelConfig
-from triton_letterbox.triton.outputs import Outputs
-from triton_letterbox.triton.responses import Order, read_order, refusal, respond
+from triton_letterbox.triton.responses import Order, Source, read_order, refusal, respond
 
 
 def _send(request: Any, response: Any) -> None:
@@ -18,20 +18,26 @@ def _send(request: Any, response: Any) -> None:
 
 
 class Answers:
-    """Attributes: `files` of all the orders, one batch, and the outputs that are `wanted` of it."""
+    """The orders make one batch.
 
-    def __init__(self, requests: Sequence[Any], config: ModelConfig) -> None:
-        self._requests = requests
+    Attributes:
+        files, counts: their files, and how many each order has.
+        wanted: the outputs that any of them asks for.
+    """
+
+    def __init__(self, requests: Sequence[Any], config: ModelConfig, geometry: Geometry) -> None:
+        self._requests, self._geometry = requests, geometry
         self._responses: list[Any] = [None] * len(requests)
         self._sent: set[int] = set()
-        self._built_from: tuple[Outputs, Report] | None = None
+        self._built_from: tuple[Source, Report] | None = None
         orders: dict[int, Order] = {}
         for index, request in enumerate(requests):
             try:
                 orders[index] = read_order(request, config)
             except ValueError as error:
                 self._responses[index] = refusal(str(error), "INVALID_ARG")
-        ends = accumulate((len(order.files) for order in orders.values()), initial=0)
+        self.counts = [len(order.files) for order in orders.values()]
+        ends = accumulate(self.counts, initial=0)
         self._open = {
             index: (order, slice(*rows))
             for (index, order), rows in zip(orders.items(), pairwise(ends), strict=True)
@@ -39,18 +45,18 @@ class Answers:
         self.files = [file for order in orders.values() for file in order.files]
         self.wanted = frozenset().union(*(order.outputs for order in orders.values()))
 
-    def build(self, outputs: Outputs, report: Report) -> None:
+    def build(self, source: Source, report: Report) -> None:
         """The responses that have not left, unless they are from this very report already."""
-        if self._built_from and self._built_from[0] is outputs and self._built_from[1] is report:
+        if self._built_from and self._built_from[0] is source and self._built_from[1] is report:
             return
         for index, (order, rows) in self._open.items():
-            self._responses[index] = respond(order, rows, outputs, report)
-        self._built_from = outputs, report
+            self._responses[index] = respond(order, rows, source, report, self._geometry)
+        self._built_from = source, report
 
-    def send_finished(self, outputs: Outputs, finished: Collection[int], report: Report) -> None:
+    def send_finished(self, source: Source, finished: Collection[int], report: Report) -> None:
         for index, (order, rows) in list(self._open.items()):
             if all(row in finished for row in range(rows.start, rows.stop)):
-                response = respond(order, rows, outputs, report)
+                response = respond(order, rows, source, report, self._geometry)
                 del self._open[index]
                 self._sent.add(index)
                 _send(self._requests[index], response)

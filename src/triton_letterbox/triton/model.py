@@ -12,15 +12,17 @@ import simplejpeg
 import triton_python_backend_utils as pb_utils
 
 from triton_letterbox import cuda
-from triton_letterbox.engine import Engine
+from triton_letterbox.engine import Engine, Meanwhile, OnDelay
 from triton_letterbox.errors import SetupError
+from triton_letterbox.jobs import Plan
 from triton_letterbox.memory import Share, split
 from triton_letterbox.render.gpu import kept_bytes
 from triton_letterbox.report import Report, joined
+from triton_letterbox.settings import Settings
 from triton_letterbox.tally import Key
 from triton_letterbox.triton import allocator, hazards, regions
 from triton_letterbox.triton.answers import Answers
-from triton_letterbox.triton.config import ModelConfig
+from triton_letterbox.triton.config import ModelConfig, kinds_of
 from triton_letterbox.triton.metrics import Metrics
 from triton_letterbox.triton.outputs import GpuOutputs, HostOutputs, Outputs
 
@@ -46,6 +48,8 @@ def _log_to_triton(instance: str) -> None:
 
 
 class LetterboxModel:
+    _SETTINGS = Settings
+
     def initialize(self, args: dict[str, str]) -> None:
         _log_to_triton(f"{args['model_name']}/{args['model_instance_name']}")
         try:
@@ -57,8 +61,8 @@ class LetterboxModel:
         regions.unlink_own_region()
         hazards.check_numpy(pb_utils.Tensor)
         allocator.keep_freed_memory()
-        self._config = config = ModelConfig.parse(json.loads(args["model_config"]))
-        settings, declared = config.settings, config.output_names
+        self._config = config = ModelConfig.parse(json.loads(args["model_config"]), self._SETTINGS)
+        settings, declared = config.settings, self._configure(args)
         model = {"model": args["model_name"], "version": args["model_version"]}
         share = Share("/".join(model.values()), in_all=len(config.placements))
         device, rows = "cpu", 0
@@ -76,7 +80,7 @@ class LetterboxModel:
         # Every instance of every model is a child of the server, so they share its decoder slots.
         self._engine = Engine(placed, os.getppid(), share)
         self._host_outputs = HostOutputs(self._engine, declared)
-        self._lends_gpu = rows > 0 and hazards.outputs_on_gpu(settings.output_memory)
+        self._lends_gpu = rows > 0 and self._may_lend_gpu()
         self._kept_bytes = share.output_bytes + kept_bytes(settings) if rows else 0
         if rows:
             self._gpu_outputs = GpuOutputs(self._engine, declared, rows, not self._lends_gpu)
@@ -87,18 +91,25 @@ class LetterboxModel:
                 settings.gpu_memory_mb,
                 rows,
             )
-        self._warm_up(rows > 0)
+        self._warm_up(rows > 0, declared)
         instance = {"instance": args["model_instance_name"], "device": device}
         self._metrics = Metrics(model | instance)
         self._metrics.show(self._gauges())
         place = "GPU" if self._lends_gpu else "host"
         log.info("ready on %s, with outputs in %s memory", device, place)
 
-    def _warm_up(self, on_gpu: bool) -> None:
+    def _configure(self, args: dict[str, str]) -> frozenset[str]:
+        """The kinds of canvases to keep."""
+        return kinds_of(self._config.outputs)
+
+    def _may_lend_gpu(self) -> bool:
+        return hazards.outputs_on_gpu(self._config.settings.output_memory)
+
+    def _warm_up(self, on_gpu: bool, kinds: frozenset[str]) -> None:
         sample = simplejpeg.encode_jpeg(np.zeros((48, 64, 3), np.uint8))
         outputs = self._gpu_outputs if on_gpu else self._host_outputs
-        canvases = outputs.canvases(1, self._config.output_names)
-        (error,) = self._engine.process([memoryview(sample)], canvases).errors
+        plan = self._engine.plan([memoryview(sample)])
+        (error,) = self._engine.process(plan, outputs.canvases(1, kinds)).errors
         if error and error.code == "decoder_crashed":
             raise SetupError(error.message)
         self._engine.tally.drain()
@@ -108,7 +119,7 @@ class LetterboxModel:
         return not self._engine.degraded
 
     def execute(self, requests: list[Any]) -> list[Any] | None:
-        answers, report = Answers(requests, self._config), None
+        answers, report = Answers(requests, self._config, self._engine.geometry), None
         try:
             report = self._engine.with_fallback(functools.partial(self._serve, answers))
         except MemoryError:
@@ -122,31 +133,42 @@ class LetterboxModel:
         return answers.finish()
 
     def _serve(self, answers: Answers, on_gpu: bool) -> Report:
-        """Decode and render the images of all the orders as one batch."""
-        files = answers.files
-        outputs: Outputs = self._host_outputs
-        if on_gpu and len(files) > self._gpu_outputs.rows:
-            report = self._in_slices(files, answers.wanted)
-        else:
-            outputs = self._gpu_outputs if on_gpu else outputs
-            # A response only points to a GPU tensor, so it can be built while that is being filled.
-            build = functools.partial(answers.build, outputs) if self._lends_gpu else None
-            send = functools.partial(answers.send_finished, outputs)
-            canvases = outputs.canvases(len(files), answers.wanted)
-            report = self._engine.process(files, canvases, build, send)
+        outputs = self._outputs_for(answers, on_gpu)
+        # A response only points to a GPU tensor, so it can be built while that is being filled.
+        build = functools.partial(answers.build, outputs) if self._lends_gpu else None
+        send = functools.partial(answers.send_finished, outputs)
+        report = self._render(answers, on_gpu, kinds_of(answers.wanted), build, send)
         answers.build(outputs, report)
         return report
 
-    def _in_slices(self, files: list[memoryview], wanted: frozenset[str]) -> Report:
+    def _outputs_for(self, answers: Answers, on_gpu: bool) -> Outputs:
+        fits = on_gpu and len(answers.files) <= self._gpu_outputs.rows
+        return self._gpu_outputs if fits else self._host_outputs
+
+    def _render(
+        self,
+        answers: Answers,
+        on_gpu: bool,
+        kinds: frozenset[str],
+        meanwhile: Meanwhile | None = None,
+        on_delay: OnDelay | None = None,
+    ) -> Report:
+        """Decode the images of all the orders as one batch, into `_outputs_for` them."""
+        plan = self._engine.plan(answers.files, answers.counts)
+        canvases = self._outputs_for(answers, on_gpu).canvases(len(answers.files), kinds)
+        if on_gpu and not canvases.on_gpu:
+            return self._in_slices(plan, kinds)
+        return self._engine.process(plan, canvases, meanwhile, on_delay)
+
+    def _in_slices(self, plan: Plan, kinds: frozenset[str]) -> Report:
         """Fill the host's outputs from a batch for which the GPU's are too few."""
-        self._host_outputs.canvases(len(files), wanted)
         reports, rows = [], self._gpu_outputs.rows
-        for start in range(0, len(files), rows):
-            part = files[start : start + rows]
-            canvases = self._gpu_outputs.canvases(len(part), wanted)
+        for start in range(0, len(plan.errors), rows):
+            part = plan.part(start, start + rows)
+            canvases = self._gpu_outputs.canvases(len(part.errors), kinds)
             reports.append(self._engine.process(part, canvases))
-            self._host_outputs.copy_in(canvases, start)
-        return joined(reports)
+            self._host_outputs.copy_in(canvases, start, part.frames, plan.frames)
+        return joined(reports, plan.frames)
 
     def _gauges(self) -> dict[Key, float]:
         engine = self._engine

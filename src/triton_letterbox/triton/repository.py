@@ -1,7 +1,9 @@
 """Writing model repositories, and reading what the launcher needs to know of one."""
 
+import logging
 import math
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -9,103 +11,121 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from triton_letterbox.errors import SetupError
-from triton_letterbox.settings import Settings
-from triton_letterbox.triton import config
+from triton_letterbox.settings import DetectSettings, Settings, kind_for
+from triton_letterbox.triton import config, detector, pbtxt, templates
 
-MODEL_NAME = "letterbox"
-MAX_BATCH_SIZE = 32
-INSTANCES = 2  # one works while Triton feeds the other; each costs a CUDA context
+log = logging.getLogger(__name__)
 
-# Stored repositories hold this import, so it must keep working.
-_MODEL_PY = '''\
-"""The letterbox model. Its settings are in ../config.pbtxt."""
+LETTERBOX, DETECT, ENSEMBLE = "letterbox", "detect", "ensemble"
+_MAPPING_BACK = ("shift", "scale", "source_size")
+_VERDICT = ("status", "info")
+_OWN = frozenset(each.name for each in fields(Settings))
 
-from triton_letterbox.triton.model import LetterboxModel
-
-
-class TritonPythonModel(LetterboxModel):
-    pass
-'''
-_CONFIG = """\
-backend: "python"
-max_batch_size: {batch}
-dynamic_batching {{ }}
-
-# One encoded file per row. Without allow_ragged_batch, each request would run alone.
-input [
-  {{ name: "image_bytes" data_type: TYPE_UINT8 dims: [ -1 ] allow_ragged_batch: true }}
-]
-
-# The type and dims of "images" must agree with dtype, height and width below.
-output [
-{outputs}
-]
-
-# KIND_AUTO gives `count` instances on every GPU, or on the CPU where there is no GPU.
-instance_group [ {{ count: {instances} {placement} }} ]
-
-{parameters}
-"""
-_ALWAYS_WRITTEN = ("preset", "width", "height", "dtype")
+Files = dict[Path, str]
 
 
-def _placement(settings: Settings) -> str:
-    kind = {"auto": "KIND_AUTO", "cpu": "KIND_CPU", "cuda": "KIND_GPU"}[settings.device_kind]
-    index = settings.device_index
-    return f"kind: {kind}" + ("" if index is None else f" gpus: [ {index} ]")
+def _own(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the settings that only `detect` has."""
+    return {name: value for name, value in chosen.items() if name in _OWN}
 
 
-def config_text(chosen: Mapping[str, Any], instances: int = INSTANCES) -> str:
-    """config.pbtxt for these settings. The others are left out, and so follow their defaults."""
-    settings = Settings.parse(chosen)
-    names = [name for name in dict.fromkeys([*_ALWAYS_WRITTEN, *chosen]) if name != "device"]
-    return _CONFIG.format(
-        outputs=",\n".join(
-            f'  {{ name: "{name}" data_type: {data_type} dims: [ {", ".join(map(str, dims))} ] }}'
-            for name, (data_type, dims) in config.outputs(settings).items()
-            if name != "preview"
-        ),
-        instances=instances,
-        batch=MAX_BATCH_SIZE,
-        placement=_placement(settings),
-        parameters="\n".join(
-            f'parameters {{ key: "{name}" value {{ string_value: "{settings.text(name)}" }} }}'
-            for name in names
-        ),
-    )
+def _model(folder: Path, settings: Settings, text: str) -> Files:
+    return {folder / "config.pbtxt": text, folder / "1" / "model.py": templates.model_py(settings)}
 
 
-def write(repository: Path, chosen: Mapping[str, Any]) -> Path:
-    """Write the model into a repository, and return its folder. Never overwrites other content."""
-    model = repository / MODEL_NAME
-    files = {model / "config.pbtxt": config_text(chosen), model / "1" / "model.py": _MODEL_PY}
+def _store(files: Files) -> None:
+    """All of them or none. Never overwrites other content."""
     for path, text in files.items():
         if path.exists() and path.read_bytes() != text.encode():
             raise SetupError(
                 f"{str(path)!r} exists with other content: edit it, or remove it first"
             )
-    (model / "1").mkdir(parents=True, exist_ok=True)
     for path, text in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    return model
 
 
-def _read(model: Path) -> Any:
-    path = model / "config.pbtxt"
-    try:
-        # The server may be newer than this schema, and it reports the real mistakes itself.
-        return text_format.Parse(
-            path.read_bytes(), model_config_pb2.ModelConfig(), allow_unknown_field=True
+def write(
+    repository: Path, chosen: Mapping[str, Any], name: str = LETTERBOX, for_our_client: bool = False
+) -> Path:
+    """Write the letterbox model, and return its folder.
+
+    Under `preset=dali` it has that pipeline's tensors alone, unless it is also `for_our_client`.
+    """
+    settings, outputs, input_name = Settings.parse(chosen), None, templates.USUAL_INPUT
+    if settings.preset == "dali":
+        names = config.DALI_OUTPUTS + (config.USUAL_OUTPUTS if for_our_client else ())
+        if settings.on_error == "mark":
+            names += ("status",)
+        outputs, input_name = templates.ours(settings, names), config.DALI_INPUT
+    text = templates.config_text(chosen, outputs=outputs, input_name=input_name)
+    _store(_model(repository / name, settings, text))
+    return repository / name
+
+
+def _before_a_detector(
+    repository: Path, chosen: Mapping[str, Any], *names: str
+) -> tuple[dict[str, Any], DetectSettings, detector.Declared]:
+    """The settings, with the canvas and dtype that the detector fixes."""
+    folder = repository / DetectSettings(detector=chosen["detector"]).detector
+    if folder.name in names:
+        raise ValueError(f"the detector is named {folder.name!r} too: give another --name")
+    found = detector.declared(folder)
+    chosen = {**detector.fitting_settings(found), **chosen}
+    return chosen, DetectSettings.parse(chosen), found
+
+
+def write_detect(repository: Path, chosen: Mapping[str, Any], name: str = DETECT) -> Path:
+    chosen, settings, found = _before_a_detector(repository, chosen, name)
+    called = detector.check(found, settings)
+    if settings.is_raw:
+        outputs = detector.own_outputs(found, called.name) | config.FACTS
+    else:
+        outputs = templates.ours(settings, ("boxes", "scores", "classes", "count", *_VERDICT))
+    _store(_model(repository / name, settings, templates.config_text(chosen, outputs=outputs)))
+    if not (repository / called.name).is_dir():
+        log.warning("there is no model %r in %r yet", called.name, str(repository))
+    elif not found.inputs:
+        log.warning(
+            "the config.pbtxt of %r lists no input. If that is not %r, or does not take batches, "
+            "set detector_input or detector_batch_size",
+            called.name,
+            called.input,
         )
-    except (OSError, UnicodeError, text_format.ParseError) as error:
-        raise SetupError(f"cannot read {str(path)!r}: {error}") from error
+    return repository / name
 
 
-def overlay(repository: Path, chosen: Mapping[str, Any], target: Path) -> None:
-    """Make `target` a view of a repository in which the letterbox model has other settings."""
-    model = _read(repository / MODEL_NAME)
-    stored = {name: value.string_value for name, value in model.parameters.items()}
-    settings = config.settings_from({**stored, **chosen})
+def write_ensemble(repository: Path, chosen: Mapping[str, Any], name: str = ENSEMBLE) -> Path:
+    """The letterbox model, and an ensemble of it and the detector."""
+    if name == LETTERBOX:
+        raise ValueError(f"the ensemble's first step is named {name!r}: give another --name")
+    if idle := sorted(chosen.keys() - _OWN - {"detector", "detector_input"}):
+        raise ValueError(f"an ensemble returns the detector's own outputs: leave out {idle[0]}")
+    chosen, settings, found = _before_a_detector(repository, chosen, name, LETTERBOX)
+    called, its_outputs = (
+        detector.check(found, settings),
+        detector.own_outputs(found, settings.detector),
+    )
+    if called.other_inputs or not found.batches:
+        raise ValueError(
+            "an ensemble needs a detector with one input and a max_batch_size over 0: leave out "
+            "--ensemble"
+        )
+    verdict = _VERDICT if settings.on_error == "mark" else ()
+    facts = templates.ours(settings, (*_MAPPING_BACK, *verdict))
+    own = _own(chosen)
+    files = _model(repository / LETTERBOX, Settings.parse(own), templates.config_text(own))
+    text = templates.ensemble_text(LETTERBOX, facts, called, its_outputs)
+    # Triton wants a version's folder, and git would not keep an empty one.
+    _store(
+        files | {repository / name / "config.pbtxt": text, repository / name / "1" / ".keep": ""}
+    )
+    return repository / name
+
+
+def _with_settings(model: Any, chosen: Mapping[str, Any]) -> str:
+    stored = pbtxt.parameters(model)
+    settings = config.settings_from({**stored, **chosen}, kind_for(stored))
     for name in chosen.keys() - {"device"}:
         model.parameters[name].string_value = settings.text(name)
     known = config.outputs(settings)
@@ -116,28 +136,56 @@ def overlay(repository: Path, chosen: Mapping[str, Any], target: Path) -> None:
     if "device" in chosen:
         count = max((group.count for group in model.instance_group), default=1)
         del model.instance_group[:]
-        text_format.Merge(_placement(settings), model.instance_group.add(count=count))
-    (target / MODEL_NAME).mkdir(parents=True)
-    (target / MODEL_NAME / "config.pbtxt").write_text(text_format.MessageToString(model))
-    for entry in [*repository.iterdir(), *(repository / MODEL_NAME).iterdir()]:
+        text_format.Merge(templates.placement(settings), model.instance_group.add(count=count))
+    return str(text_format.MessageToString(model))
+
+
+def overlay(
+    repository: Path, chosen: Mapping[str, Any], target: Path, only: str | None = None
+) -> None:
+    """Make `target` a view of a repository, with other settings in `only` or our usual models."""
+    usual = [name for name in (LETTERBOX, DETECT) if (repository / name).is_dir()] or [LETTERBOX]
+    models = {name: pbtxt.read(repository / name) for name in ([only] if only else usual)}
+    detects = any("detector" in model.parameters for model in models.values())
+    entries = list(repository.iterdir())
+    for name, model in models.items():
+        (target / name).mkdir(parents=True)
+        is_spared = detects and "detector" not in model.parameters
+        text = _with_settings(model, _own(chosen) if is_spared else chosen)
+        (target / name / "config.pbtxt").write_text(text)
+        entries += (repository / name).iterdir()
+    for entry in entries:
         link = target / entry.relative_to(repository)
         if not link.exists():
             link.symlink_to(entry.resolve())
 
 
+def _image_bytes(model: Any) -> int:
+    """Of what it hands to Triton for one image, with 4 for each value of a tensor."""
+    stored = pbtxt.parameters(model)
+    try:
+        canvas = Settings(**{k: stored[k] for k in ("width", "height") if k in stored})  # type: ignore[arg-type]
+    except ValueError:
+        canvas = Settings()
+    values = 3 * canvas.width * canvas.height
+    sizes = {
+        kind: math.prod(dims) if min(dims, default=0) > 0 else values
+        for name, (_, dims) in pbtxt.tensors(model.output).items()
+        if (kind := config.PICTURES.get(name))
+    }
+    return 4 * sizes.get("images", values * ("detector" in stored)) + sizes.get("bgr", 0)
+
+
 def largest_batch_bytes(repository: Path, gpu: int) -> int:
-    """The size of the largest full batch of `images` that any model declares on one GPU."""
+    """The size of the largest full batch of tensors that any model makes on one GPU."""
     largest = 0
     for path in repository.glob("*/config.pbtxt"):
         try:
-            model = _read(path.parent)
+            model = pbtxt.read(path.parent)
         except SetupError:
             continue
         groups = model.instance_group or [model.instance_group.add()]
         here = any(g.kind != g.KIND_CPU and (gpu in g.gpus or not g.gpus) for g in groups)
-        if not here or model.platform == "ensemble":
-            continue
-        for output in model.output:
-            if output.name == "images":
-                largest = max(largest, 4 * model.max_batch_size * abs(math.prod(output.dims)))
+        if here and model.platform != "ensemble":
+            largest = max(largest, model.max_batch_size * _image_bytes(model))
     return largest

@@ -1,25 +1,36 @@
 """Reading Triton's requests, and building their responses from a finished batch."""
 
 import json
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from triton_letterbox.errors import SERVER_FAULTS, STATUS, ImageError
+from triton_letterbox.geometry import Geometry
+from triton_letterbox.render import Frame
 from triton_letterbox.report import Report
 from triton_letterbox.settings import ON_ERROR
-from triton_letterbox.triton import outputs
 from triton_letterbox.triton.config import ModelConfig
 
 _MOST_ERRORS_LISTED = 8
+
+
+class Source(Protocol):
+    """Of the outputs that are not in a `Report`."""
+
+    @property
+    def names(self) -> Collection[str]: ...
+
+    def tensor(self, name: str, rows: slice, frames: Sequence[Frame] | None) -> Any: ...
 
 
 class Order(NamedTuple):
     """What one request asks for."""
 
     files: list[memoryview]
-    outputs: frozenset[str]
+    outputs: list[str]
     marks_errors: bool
 
 
@@ -30,7 +41,8 @@ def read_order(request: Any, config: ModelConfig) -> Order:
         on_error = json.loads(parameters).get("on_error", on_error)
     if on_error not in ON_ERROR:
         raise ValueError(f"on_error must be one of {', '.join(ON_ERROR)}, not {on_error!r}")
-    names = config.output_names.intersection(request.requested_output_names())
+    requested = request.requested_output_names()
+    names = [name for name in config.outputs if name in requested]
     if on_error == "mark" and "status" not in names:
         raise ValueError("on_error=mark needs the output 'status', or a bad image would go unseen")
     tensor = pb_utils.get_input_tensor_by_name(request, config.input_name)
@@ -67,21 +79,24 @@ def _info(format: str | None, decoder: str | None, error: ImageError | None) -> 
     ).encode()
 
 
-def respond(order: Order, rows: slice, buffers: outputs.Outputs, report: Report) -> Any:
+def respond(order: Order, rows: slice, source: Source, report: Report, geometry: Geometry) -> Any:
     """The response to the order whose images are these rows of the batch."""
     errors = report.errors[rows]
     if not order.marks_errors and any(errors):
         return _failure([(index, error) for index, error in enumerate(errors) if error])
     tensors = []
-    for name in sorted(order.outputs):
-        if name in outputs.NAMES:
-            tensors.append(buffers.tensor(name, rows))
+    for name in order.outputs:
+        if name in source.names:
+            tensors.append(source.tensor(name, rows, report.frames))
             continue
         if name == "status":
             array = np.array([[STATUS[error.code] if error else 0] for error in errors], np.int32)
         elif name == "info":
             facts = zip(report.formats[rows], report.decoders[rows], errors, strict=True)
             array = np.array([[_info(*fact)] for fact in facts], object)
+        elif name == "scale_ratio":
+            sizes = report.source_size[rows].tolist()
+            array = np.array([[geometry.ratio(w, h) if w else 1] for w, h in sizes], np.float32)
         else:
             array = getattr(report, name)[rows]
         tensors.append(pb_utils.Tensor(name, array))

@@ -4,14 +4,16 @@ import importlib
 from dataclasses import replace
 
 import cv2
+import numpy as np
+from numpy.typing import NDArray
 
+from triton_letterbox.decoders.codecs import resizing
 from triton_letterbox.decoders.codecs.raster import Raster, to_pixels
-from triton_letterbox.decoders.codecs.resizing import resize
 from triton_letterbox.errors import Code, ImageError
 from triton_letterbox.geometry import Placement
 from triton_letterbox.headers import Header
 from triton_letterbox.pictures import HostPicture
-from triton_letterbox.settings import Colour
+from triton_letterbox.settings import Settings
 
 # Imported on first use, so that a worker starts quickly. Each has the function
 # `decode(data, header, with_alpha) -> Raster`, which may leave alpha out unless it is asked for.
@@ -30,26 +32,41 @@ _MODULES = {
 
 
 def picture(
-    data: memoryview, header: Header, placement: Placement, background: Colour | None
+    data: memoryview, header: Header, placement: Placement, settings: Settings
 ) -> HostPicture | ImageError:
     """The file's picture, upright and resized, or why it has none."""
     try:
         module = importlib.import_module(f"{__name__}.{_MODULES[header.format]}")
-        raster: Raster = module.decode(data, header, background is not None)
-        orientation = 1 if raster.upright else header.orientation
+        raster: Raster = module.decode(data, header, settings.background is not None)
+        orientation = raster.orientation or header.orientation
         height, width = raster.samples.shape[:2]
         decoded = replace(header, width=width, height=height, orientation=orientation)
         if decoded.upright_size != header.upright_size:
             return ImageError(
                 "corrupt", f"the {header.format} decodes to another size than it gives"
             )
-        pixels = to_pixels(raster, background)
+        pixels = to_pixels(raster, settings.background)
         del raster
-        return HostPicture(
-            placement, resize(pixels, orientation, placement.width, placement.height)
-        )
+        pixels = _resized(pixels, orientation, placement, settings)
+        return HostPicture(max(placement.left, 0), max(placement.top, 0), pixels)
     except Exception as error:  # codecs raise all kinds on damaged files
         return _as_image_error(error, header)
+
+
+def _resized(
+    pixels: NDArray[np.uint8], orientation: int, at: Placement, settings: Settings
+) -> NDArray[np.uint8]:
+    """The part that is on the canvas, as C-contiguous RGB."""
+    shown = at.shown(settings.width, settings.height)
+    if settings.filter == "linear":
+        pixels = resizing.resize(pixels, orientation, at.width, at.height)[shown]
+    else:
+        from triton_letterbox.decoders.codecs import antialiasing
+
+        pixels = antialiasing.resize(pixels, orientation, at, shown, settings.filter == "triangle")
+    if pixels.shape[2] == 1:
+        return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB), np.uint8)
+    return np.ascontiguousarray(pixels)
 
 
 def _as_image_error(error: Exception, header: Header) -> ImageError:

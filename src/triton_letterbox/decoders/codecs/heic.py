@@ -29,5 +29,5 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
     height, width, channels = whole.shape
     # Deep grey is not converted to 8 bits, but shifted up to 16.
     raster = plain(Banded((height, width, channels), band), int(np.iinfo(whole.dtype).max))
-    raster.premultiplied, raster.upright = image.premultiplied_alpha, True
+    raster.premultiplied, raster.orientation = image.premultiplied_alpha, 1
     return raster

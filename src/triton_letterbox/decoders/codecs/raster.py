@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_letterbox.settings import Colour
+from triton_letterbox.presets import Colour
 
 Model = Literal["grey", "rgb", "cmyk", "palette"]
 COLOUR_CHANNELS: dict[Model, int] = {"grey": 1, "rgb": 3, "cmyk": 4, "palette": 1}
@@ -40,7 +40,7 @@ class Raster:
         alpha: the channel that holds opacity.
         premultiplied: colour has already been multiplied by that opacity.
         key: the samples of the one colour that is transparent.
-        upright: the library has applied the orientation.
+        orientation: what is left to do, if the library has turned the picture itself.
     """
 
     samples: NDArray[Any] | Banded
@@ -51,7 +51,7 @@ class Raster:
     alpha: int | None = None
     premultiplied: bool = False
     key: tuple[int, ...] | None = None
-    upright: bool = False
+    orientation: int | None = None
 
 
 def plain(samples: NDArray[Any] | Banded, maximum: int = 255) -> Raster:

@@ -14,7 +14,7 @@ _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
 
 def resize(pixels: NDArray[Any], orientation: int, width: int, height: int) -> NDArray[np.uint8]:
-    """Grey or RGB `pixels`, which may be overwritten, as RGB at the upright size given."""
+    """Grey or RGB `pixels`, which may be overwritten, at the upright size given."""
     flip = _FLIPS.get(orientation)
     if orientation > 4 and pixels.nbytes > LARGEST_TURNED_COPY:
         pixels = _resize_transposed(pixels, flip, width, height)
@@ -24,9 +24,7 @@ def resize(pixels: NDArray[Any], orientation: int, width: int, height: int) -> N
         if flip is not None:
             pixels = cv2.flip(pixels, flip, dst=pixels if pixels.flags.writeable else None)
         pixels = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_LINEAR)
-    if pixels.size == width * height:
-        pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
-    return np.asarray(pixels, np.uint8)
+    return np.asarray(pixels, np.uint8).reshape(height, width, -1)
 
 
 def _taps(source: int, target: int, flipped: bool, across: bool) -> tuple[NDArray[Any], ...]:

@@ -30,6 +30,7 @@ _WHITE_IS_ZERO, _YCBCR = 0, 6
 _MODELS: dict[int, Model] = {_WHITE_IS_ZERO: "grey", 1: "grey", 2: "rgb", 3: "palette", 5: "cmyk"}
 _PHOTOMETRIC, _COLOUR_MAP, _INK_SET = 262, 320, 332
 _ASSOCIATED, _UNASSOCIATED = 1, 2
+_TRANSPOSED = 5  # of the orientations
 _READ_BYTES = 1 << 20
 
 
@@ -46,9 +47,12 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
             if page.subsampling == (1, 1):
                 _stored(page)  # raises on damage, which libtiff's YCbCr reader passes over
     image = open_as(TiffImagePlugin.TiffImageFile, data, header)
-    image.getexif()[ORIENTATION] = header.orientation  # or Pillow would also ask XMP
+    # Pillow has settled on a turned size by now. With exif=false it must transpose, and we again.
+    is_undone = header.orientation == 1 and image.size != (header.width, header.height)
+    # Always set, or Pillow would also ask XMP.
+    image.getexif()[ORIENTATION] = _TRANSPOSED if is_undone else header.orientation
     raster = raster_of(image, with_alpha)
-    raster.upright = True
+    raster.orientation = _TRANSPOSED if is_undone else 1
     return raster
 
 

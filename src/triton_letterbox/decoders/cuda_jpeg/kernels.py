@@ -1,17 +1,16 @@
 """Building the kernels, and the order in which they run."""
 
 import functools
-from importlib import resources
 
 import numpy as np
 import simplejpeg
 
-from triton_letterbox.cuda import Gpu
+from triton_letterbox.cuda import Gpu, read_sources
 from triton_letterbox.decoders.cuda_jpeg import layout, verdicts
 from triton_letterbox.decoders.cuda_jpeg.layout import Layout
 from triton_letterbox.stream import Stream
 
-_FILES = "threads batch tables unstuff walk synchronise recover index blocks"
+_FILES = "batch tables unstuff walk synchronise recover index blocks"
 _THREADS = {
     "survey": layout.SLICES,
     "unstuff": layout.SLICES,
@@ -46,9 +45,8 @@ def source() -> str:
     constants = {name: getattr(layout, name) for name in names} | verdicts.FLAGS
     constants["STANDARD_BYTES"] = len(standard_tables())
     lines = [f"constexpr int {name} = {value};" for name, value in constants.items()]
-    for name in _FILES.split():
-        text = resources.files(__package__).joinpath(f"{name}.cu").read_text()
-        lines.append(f'#line 1 "{name}.cu"\n{text}')
+    files = (f"decoders/cuda_jpeg/{name}.cu" for name in _FILES.split())
+    lines.append(read_sources("threads.cu", *files))
     for name, size in layout.STRUCT_BYTES.items():
         lines.append(f'static_assert(sizeof({name}) == {size}, "see layout.py");')
     return "\n".join(lines)

@@ -1,0 +1,85 @@
+"""From the replies for single files to the result of a call."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from letterbox_client.connection import Model, Reply
+from triton_letterbox import colours
+from triton_letterbox.batch import Batch
+from triton_letterbox.errors import ImageError
+from triton_letterbox.geometry import Geometry
+from triton_letterbox.settings import Settings
+
+BATCH_OUTPUTS = ("images", "shift", "scale", "source_size")
+DETECTION_OUTPUTS = ("boxes", "scores", "classes", "count")
+_DTYPES = {"TYPE_FP32": "f4", "TYPE_FP16": "f2", "TYPE_UINT8": "u1", "TYPE_INT32": "i4"}
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """One entry per image, in the order given, with its best box first. A failed image has none.
+
+    Attributes:
+        boxes: each [count, 4], as x1, y1, x2, y2 in the source's pixels.
+        scores, classes: each [count].
+        errors: for each image None, or why it failed.
+    """
+
+    boxes: list[NDArray[np.float32]]
+    scores: list[NDArray[np.float32]]
+    classes: list[NDArray[np.int32]]
+    errors: list[ImageError | None]
+
+    def __len__(self) -> int:
+        return len(self.errors)
+
+
+def detections_of(replies: list[Reply]) -> Detections:
+    boxes, scores, classes = (
+        [arrays[name][: arrays["count"][0]].copy() for arrays, _ in replies]
+        for name in DETECTION_OUTPUTS[:3]
+    )
+    return Detections(boxes, scores, classes, [reply.error for reply in replies])
+
+
+def batch_of(model: Model, replies: list[Reply]) -> Batch:
+    if "stride" in model.parameters and (settings := model.settings()).stride:
+        replies = _on_one_canvas(replies, settings)
+    images, shift, scale, source_size = (
+        np.stack([reply.arrays[name] for reply in replies])
+        if replies
+        else _no_rows(model.outputs[name])
+        for name in BATCH_OUTPUTS
+    )
+    return Batch(images, shift, scale, source_size, [reply.error for reply in replies])
+
+
+def _no_rows(declared: dict[str, Any]) -> Any:
+    shape = [0, *(max(int(size), 0) for size in declared["dims"])]
+    return np.empty(shape, _DTYPES[declared["data_type"]])
+
+
+def _on_one_canvas(replies: list[Reply], settings: Settings) -> list[Reply]:
+    """As if the files had been one request."""
+    geometry = Geometry(settings)
+    placements = {
+        row: geometry.place(*arrays["source_size"].tolist())
+        for row, (arrays, error) in enumerate(replies)
+        if not error
+    }
+    width, height = geometry.share_a_canvas(list(placements.values()))
+    blank = np.tile(colours.padding(settings)[:, None, None], (1, height, width))
+    moved = []
+    for row, (arrays, error) in enumerate(replies):
+        canvas, shift = blank.copy(), arrays["shift"]
+        if at := placements.get(row):
+            left, top = np.maximum(shift, 0).astype(int)
+            picture = arrays["images"][:, top : top + at.height, left : left + at.width]
+            left, top, (_, rows, columns) = max(at.left, 0), max(at.top, 0), picture.shape
+            canvas[:, top : top + rows, left : left + columns] = picture
+            shift = np.array([at.left, at.top], np.float32)
+        moved.append(Reply(arrays | {"images": canvas, "shift": shift}, error))
+    return moved

@@ -1,0 +1,76 @@
+"""Drawing boxes on the pictures that they were found in."""
+
+import colorsys
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
+
+from triton_letterbox import jobs
+from triton_letterbox.decoders.cpu import CpuDecoder
+from triton_letterbox.memory import ALONE
+from triton_letterbox.memory.host import HostBudget
+from triton_letterbox.pictures import HostPicture
+from triton_letterbox.settings import MB, Settings
+from triton_letterbox.tally import Tally
+
+log = logging.getLogger(__name__)
+
+_LONGEST_SIDE = 16384  # a larger picture is drawn smaller
+_GOLDEN_RATIO = 0.618034  # steps of it keep neighbouring classes' hues apart
+
+
+def _colour(number: int) -> tuple[int, ...]:
+    return tuple(round(255 * v) for v in colorsys.hsv_to_rgb(number * _GOLDEN_RATIO % 1, 0.8, 1))
+
+
+class Painter:
+    """Decodes by the model's own rules, so that the boxes are in the picture's frame."""
+
+    def __init__(self, model: Settings) -> None:
+        whole = Settings(width=_LONGEST_SIDE, height=_LONGEST_SIDE, enlarge=False)
+        self._settings = replace(
+            whole,
+            exif=model.exif,
+            background=model.background,
+            max_pixels=model.max_pixels,
+            max_bytes=model.max_bytes,
+        )
+        budget = HostBudget(whole.host_memory_mb * MB, os.getpid(), ALONE)
+        self._decoder = CpuDecoder(self._settings, 1, budget, Tally())
+
+    def draw(
+        self,
+        source: Path,
+        file: memoryview,
+        boxes: list[list[float]],
+        scores: list[float],
+        classes: list[int],
+        labels: list[str],
+    ) -> Image.Image | None:
+        """None, with a warning, for a file that the server decoded and this machine cannot."""
+        plan = jobs.plan([file], self._settings)
+        decoded = self._decoder.submit(plan.jobs[0]).result() if plan.jobs else plan.errors[0]
+        if not isinstance(decoded, HostPicture):
+            log.warning("%r is not drawn: %s", str(source), decoded and decoded.message)
+            return None
+        picture, at = Image.fromarray(decoded.pixels), plan.jobs[0].placement
+        pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 400), 1)
+        font = ImageFont.load_default(max(7 * line, 11))
+        for box, score, number, label in reversed(
+            [*zip(boxes, scores, classes, labels, strict=True)]
+        ):
+            left, right = sorted(x * at.scale_x for x in box[::2])
+            top, bottom = sorted(y * at.scale_y for y in box[1::2])
+            pen.rectangle((left, top, right, bottom), outline=_colour(number), width=line)
+            text = f"{label} {score:.2f}"
+            *_, width, height = pen.textbbox((line, line), text, font)
+            x, y = max(min(left, picture.width - width - line), 0), max(top - height - line, 0)
+            pen.rectangle((x, y, x + width + line, y + height + line), _colour(number))
+            pen.text((x + line, y + line), text, "black", font)
+        return picture
+
+    def close(self) -> None:
+        self._decoder.close()

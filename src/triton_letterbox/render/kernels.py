@@ -1,0 +1,43 @@
+"""Building the kernels that render."""
+
+from typing import NamedTuple
+
+from triton_letterbox.cuda import Gpu, read_sources
+from triton_letterbox.settings import DTYPES, Settings
+from triton_letterbox.stream import Kernel
+
+_ELEMENTS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int"}
+
+
+class _Shape(NamedTuple):
+    name: str
+    threads: tuple[int, ...]  # of a block
+    tile: tuple[int, int]  # the canvas pixels of a block, across and down
+
+
+_LINEAR = _Shape("letterbox", (64, 4), (64, 4))
+_ANTIALIAS = _Shape("antialias", (256,), (32, 16))
+
+
+class RenderKernel(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, int]  # that covers the whole canvas
+
+
+def source(filter: str, dtype: str) -> str:
+    element = f"typedef {_ELEMENTS[DTYPES[dtype].itemsize]} ELEMENT;\n"
+    common = element + read_sources("render/source.cu", "render/canvas.cu")
+    if filter == "linear":
+        return common + read_sources("render/letterbox.cu")
+    (threads,), (across, down) = _ANTIALIAS.threads, _ANTIALIAS.tile
+    constants = (
+        f"constexpr int THREADS = {threads}, TILE_X = {across}, TILE_Y = {down};\n"
+        f"constexpr bool REPEATS_EDGES = {int(filter == 'triangle')};\n"
+    )
+    return common + constants + read_sources("threads.cu", "render/antialias.cu")
+
+
+def build(gpu: Gpu, filter: str, settings: Settings) -> RenderKernel:
+    name, threads, (across, down) = _LINEAR if filter == "linear" else _ANTIALIAS
+    (kernel,) = gpu.compile(source(filter, settings.dtype), {name: threads})
+    return RenderKernel(kernel, (-(-settings.width // across), -(-settings.height // down)))

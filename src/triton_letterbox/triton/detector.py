@@ -1,0 +1,92 @@
+"""What a detector takes and gives, as far as its config.pbtxt says."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from triton_letterbox.settings import DTYPES, DetectSettings
+from triton_letterbox.triton import config, pbtxt
+from triton_letterbox.triton.config import Tensors
+
+# Inputs of the DETR family's exports that follow from the canvas.
+SIZES, MASK = "orig_target_sizes", "pixel_mask"
+_USUAL_INPUT = "images"
+
+
+class Declared(NamedTuple):
+    """Without the batch dimension. Empty where Triton is left to complete the configuration."""
+
+    inputs: Tensors
+    outputs: Tensors
+    batch: int | None  # the most images in a request; None is any or unknown
+    batches: bool  # its max_batch_size is over 0
+
+    def image_input(self) -> str | None:
+        return next((name for name in self.inputs if name not in (SIZES, MASK)), None)
+
+
+class Detector(NamedTuple):
+    name: str
+    input: str
+    other_inputs: Tensors
+    batch: int | None
+
+
+def declared(folder: Path) -> Declared:
+    if not (folder / "config.pbtxt").exists():
+        return Declared({}, {}, None, False)
+    model = pbtxt.read(folder)
+    inputs = pbtxt.tensors(each for each in model.input if not each.optional or each.name == MASK)
+    outputs = pbtxt.tensors(model.output)
+    if model.max_batch_size:
+        return Declared(inputs, outputs, model.max_batch_size, True)
+    first = max((dims[0] for _, dims in inputs.values() if len(dims) == 4), default=-1)
+    if first > 1:
+        raise ValueError(
+            f"the detector {folder.name!r} takes exactly {first} images: export it for one, or for "
+            "any number"
+        )
+    inputs, outputs = ({n: (t, dims[1:]) for n, (t, dims) in g.items()} for g in (inputs, outputs))
+    return Declared(inputs, outputs, 1 if first == 1 else None, False)
+
+
+def fitting_settings(found: Declared) -> Mapping[str, Any]:
+    """The dtype and canvas that its input fixes."""
+    name = found.image_input()
+    if name is None or len(found.inputs[name][1]) != 3 or found.inputs[name][1][0] != 3:
+        return {}
+    data_type, (_, height, width) = found.inputs[name]
+    dtype = data_type.removeprefix("TYPE_").lower()
+    sides = {side: size for side, size in (("width", width), ("height", height)) if size > 0}
+    return sides | ({"dtype": dtype} if dtype in DTYPES else {})
+
+
+def check(found: Declared, settings: DetectSettings) -> Detector:
+    """Raises ValueError if the detector cannot take what these settings make."""
+    who, others = f"the detector {settings.detector!r}", dict(found.inputs)
+    name = settings.detector_input or found.image_input() or _USUAL_INPUT
+    if found.inputs:
+        if name not in found.inputs:
+            raise ValueError(f"{who} has no input {name!r}, only {', '.join(found.inputs)}")
+        (wanted_type, wanted_dims), (data_type, dims) = others.pop(name), config.tensor_of(settings)
+        if wanted_type != data_type or not config.fits(wanted_dims, dims):
+            raise ValueError(
+                f"{who} takes {name!r} as {wanted_type} {wanted_dims}, but with these settings it "
+                f"is {data_type} {dims}"
+            )
+    elif settings.detector_format == "rtdetr":
+        others[SIZES] = "TYPE_INT64", [2]
+    if unknown := [each for each in others if each not in (SIZES, MASK)]:
+        raise ValueError(
+            f"{who} also needs {unknown[0]!r}. Beside the image, it can get {SIZES} and {MASK}"
+        )
+    return Detector(settings.detector, name, others, settings.detector_batch_size or found.batch)
+
+
+def own_outputs(found: Declared, name: str) -> Tensors:
+    """To be declared beside ours."""
+    if not found.outputs:
+        raise ValueError(f"the outputs of the detector {name!r} must be in its config.pbtxt")
+    if taken := [output for output in found.outputs if output in config.FACTS]:
+        raise ValueError(f"the detector's output {taken[0]!r} has the name of one of ours")
+    return {output: (kind, dims or [1]) for output, (kind, dims) in found.outputs.items()}
