@@ -43,6 +43,14 @@ def test_only_the_best_candidates_of_each_image_compete(xp, monkeypatch):
     assert found.count.tolist() == [1, 2]
 
 
+def test_a_box_behind_many_duplicates_is_found(xp):
+    twins, other = [(0, 0, 10, 10, 0.9, 0)] * 50, (50, 50, 60, 60, 0.5, 0)
+    apart = [(x, 0, x + 1, 10, 0.9, 0) for x in range(50)]
+    found = read(xp, *make("raw", [apart, [*twins, other], twins]), max_detections=2)
+    assert found.count.tolist() == [2, 2, 1]
+    assert found.boxes[:2, 1].tolist() == [[1, 0, 2, 10], [50, 50, 60, 60]]
+
+
 def one_by_one(detections, iou):
     def area(x1, y1, x2, y2):
         return max(x2 - x1, 0) * max(y2 - y1, 0)

@@ -41,28 +41,28 @@ class Candidates(NamedTuple):
         keys = (self.images << 32) - self.scores.view(np.int32)
         return self.take(indices[keys[indices].argsort(kind="stable")])
 
-    def at_most(self, limit: int) -> "Candidates":
-        """The first `limit` of each image."""
-        return (
-            self if len(self.images) <= limit else self.take((self._ranks() < limit).nonzero()[0])
-        )
+    def counts(self) -> NDArray[np.intp]:
+        return np.bincount(self.images, minlength=self.batch_size)
+
+    def ranks(self) -> NDArray[np.intp]:
+        """Each box's place within its image."""
+        counts = self.counts()
+        starts: NDArray[np.intp] = counts.cumsum() - counts
+        return np.arange(len(self.images)) - starts.repeat(counts)
 
     def padded(self, limit: int) -> Found:
-        best = self.at_most(limit)
+        """The first `limit` of each image."""
         found = Found(
             np.zeros((self.batch_size, limit, 4), np.float32),
             np.zeros((self.batch_size, limit), np.float32),
             np.zeros((self.batch_size, limit), np.int32),
-            np.bincount(best.images, minlength=self.batch_size).astype(np.int32),
+            np.minimum(self.counts(), limit).astype(np.int32),
         )
-        at = best.images, best._ranks()
+        ranks = self.ranks()
+        (first,) = (ranks < limit).nonzero()
+        best, at = self.take(first), (self.images[first], ranks[first])
         found.boxes[at], found.scores[at], found.classes[at] = best.xyxy, best.scores, best.classes
         return found
-
-    def _ranks(self) -> NDArray[np.intp]:
-        counts = np.bincount(self.images)
-        starts: NDArray[np.intp] = counts.cumsum() - counts
-        return np.arange(len(self.images)) - starts.repeat(counts)
 
 
 def nothing(batch_size: int) -> Candidates:

@@ -17,10 +17,23 @@ _CLASS_OFFSET = 7680
 def suppress(ranked: Candidates, iou: float, max_detections: int) -> Candidates:
     """Drop each box that overlaps a better, kept one of its image and class by more than `iou`.
 
-    A round keeps the best box left in every such group and drops its duplicates. So Python's
-    share grows with the detections of the fullest group, and not with the batch.
+    No box depends on a worse one, so an image's worst are looked at only if its best fall short.
     """
-    ranked = ranked.at_most(MAX_CANDIDATES)
+    offered, ranks = ranked.counts(), ranked.ranks()
+    reach = min(4 * max_detections, MAX_CANDIDATES)
+    kept = _survivors(ranked.take((ranks < reach).nonzero()[0]), iou, max_detections)
+    short = (offered > reach) & (kept.counts() < max_detections)
+    if short.any():
+        wanted = ranks < np.where(short, MAX_CANDIDATES, reach)[ranked.images]
+        kept = _survivors(ranked.take(wanted.nonzero()[0]), iou, max_detections)
+    return kept
+
+
+def _survivors(ranked: Candidates, iou: float, max_detections: int) -> Candidates:
+    """A round keeps the best box left of every image and class, and drops its duplicates.
+
+    So Python's share grows with the detections of the fullest class, and not with the batch.
+    """
     groups = (ranked.images << 32) + ranked.classes
     left = groups.argsort(kind="stable")
     groups = groups[left]
