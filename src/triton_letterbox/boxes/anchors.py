@@ -23,7 +23,7 @@ def yolo(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Can
         return nothing(len(tensor))
     if values.mostly_within(tensor[:, :4].transpose(0, 2, 1), values.LARGEST_FRACTION):
         raise Misfit("the boxes are not in pixels")
-    image, anchor = (as_float32(tensor[:, 4:].max(axis=1)) > confidence).nonzero()
+    image, anchor = (_highest(tensor[:, 4:]) > confidence).nonzero()
     if not len(image):
         return nothing(len(tensor))
     rows = as_float32(tensor[image, :, anchor])
@@ -48,6 +48,13 @@ def yolox(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Ca
     if values.mostly_beyond(tensor[..., :4], _LARGEST_UNDECODED):
         raise Misfit("the boxes are already in pixels", "yolov5")
     return _objects(tensor, confidence, canvas_wh)
+
+
+def _highest(scores: Any) -> Any:
+    if scores.dtype == np.float16:
+        # NumPy is slow to compare halves, and positive ones are in the order of their bits.
+        return as_float32(scores.view(np.int16).max(axis=1).view(np.float16))
+    return as_float32(scores.max(axis=1))
 
 
 def _with_objectness(outputs: Outputs, canvas_wh: tuple[int, int]) -> Any:
