@@ -27,7 +27,7 @@ def yolo(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Can
     if not len(image):
         return nothing(len(tensor))
     rows = as_float32(tensor[image, :, anchor])
-    scores, classes = _best_class(rows[:, 4:])
+    scores, classes = _best_score(rows[:, 4:]), to_host(rows[:, 4:].argmax(axis=1))
     xyxy = corners(to_host(rows[:, :4]))
     return Candidates(len(tensor), to_host(image), xyxy, scores, classes, need_nms=True)
 
@@ -76,7 +76,9 @@ def _objects(tensor: Any, confidence: float, grid_wh: tuple[int, int] | None) ->
     if not len(image):
         return nothing(len(tensor))
     rows = as_float32(tensor[image, anchor])
-    scores, classes = _best_class(rows[:, 5:])
+    scores = _best_score(rows[:, 5:])
+    # The product can tie two classes that differ in the last bit, and YOLOv5 takes the first.
+    classes = to_host((rows[:, 5:] * rows[:, 4:5]).argmax(axis=1))
     fetched = to_host(rows[:, :5])
     cxcywh, objectness = fetched[:, :4], fetched[:, 4]
     values.require_scores(objectness)
@@ -86,12 +88,12 @@ def _objects(tensor: Any, confidence: float, grid_wh: tuple[int, int] | None) ->
     return Candidates(len(tensor), to_host(image), xyxy, scores, classes, need_nms=True)
 
 
-def _best_class(scores: Any) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+def _best_score(scores: Any) -> NDArray[np.float32]:
     """Keypoints, angles and mask coefficients give themselves away by leaving 0 to 1."""
     highest = to_host(scores.max(axis=1))
     values.require_scores(highest, shapes.OTHER_TASK)
     values.require_scores(to_host(scores.min(axis=1)), shapes.OTHER_TASK)
-    return highest, to_host(scores.argmax(axis=1))
+    return highest
 
 
 def _decoded(
