@@ -1,6 +1,6 @@
 # Each target sets up what it needs, in virtual environments inside this folder.
 
-.PHONY: demo test lint format kernels test-install bench chart clean
+.PHONY: demo test test-dali lint format kernels test-install bench chart clean
 
 PYTHON ?= $(shell for python in python3 python3.12 python3.11 python3.10; do \
 	$$python -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' 2>/dev/null \
@@ -28,6 +28,9 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(BIN)/pytest
 
+test-dali: .venv-dali/installed
+	$(<D)/bin/pytest tests/test_dali.py
+
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -50,7 +53,7 @@ chart: .venv-chart/installed
 	$(<D)/bin/python tools/chart.py
 
 clean:
-	rm -rf .venv .venv-cu12 .venv-cu13 .venv-kernels .venv-chart demo dist
+	rm -rf .venv .venv-cu12 .venv-cu13 .venv-dali .venv-kernels .venv-chart demo dist
 
 $(VENV)/installed: pyproject.toml
 	$(new_venv)
@@ -66,6 +69,12 @@ $(VENV)/installed-dev: $(VENV)/installed
 $(VENV)/installed-dali: $(VENV)/installed
 	$(if $(GPU_EXTRA),,$(error the benchmark needs a GPU))
 	$(install) 'nvidia-dali-cuda$(GPU_EXTRA:cu%=%)0>=2.4' 'numpy<2'
+	touch $@
+
+# DALI's CPU operators need no GPU.
+.venv-dali/installed: pyproject.toml
+	$(new_venv)
+	$(install) --editable '.[dev]' 'nvidia-dali-cuda130>=2.4'
 	touch $@
 
 .venv-kernels/installed: pyproject.toml

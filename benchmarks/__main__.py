@@ -7,7 +7,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import library, memory, neighbour, served, stages, workloads
+from benchmarks import detect, library, memory, neighbour, served, stages, workloads
 from benchmarks.library import in_a_new_process
 from benchmarks.report import Run, Table
 from triton_letterbox import cuda
@@ -16,11 +16,14 @@ _LIBRARIES = ("cupy", "nvidia-dali", "nvidia-nvimgcodec")
 _PARTS = {
     "library": library.against_dali,
     "single": library.one_at_a_time,
+    "antialiased": library.antialiased,
     "patterns": library.on_patterns,
     "stages": stages.by_stage,
     "neighbour": neighbour.beside_a_detector,
     "memory": memory.against_nvml,
     "served": served.through_triton,
+    "detect": detect.beside_the_ensemble,
+    "outputs": detect.with_and_without_the_flag,
 }
 
 
@@ -37,8 +40,14 @@ def _options() -> argparse.Namespace:
     options = parser.parse_args()
     if not options.cpu and not cuda.gpu_count():
         parser.error("there is no GPU: add --cpu to compare on the CPU")
-    if options.cpu and set(options.parts) & {"patterns", "stages", "neighbour", "memory"}:
-        parser.error("the parts patterns, stages, neighbour and memory need a GPU")
+    if options.cpu and set(options.parts) & {
+        "patterns",
+        "stages",
+        "neighbour",
+        "memory",
+        "outputs",
+    }:
+        parser.error("the parts patterns, stages, neighbour, memory and outputs need a GPU")
     return options
 
 

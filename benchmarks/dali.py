@@ -1,5 +1,6 @@
 """NVIDIA DALI: the letterbox pipeline that users write, and the fastest one that we know."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,12 +10,14 @@ import numpy as np
 from nvidia.dali import Pipeline, fn, math, types
 
 from benchmarks.timing import Setting, Trial
+from triton_letterbox.settings import Settings
 
 _SIDE, _FILL = 640, 114
+_DEFAULTS = Settings()
 _MOST_MEAN_LEVELS_OFF = 25  # DALI filters and centres a little differently
 
 
-def _as_written(files: Any, device: str) -> Any:
+def four_outputs(files: Any, device: str) -> tuple[Any, ...]:
     """Resize with antialiasing, pad, move to the centre with a warp, then normalise."""
     size = fn.cast(fn.peek_image_shape(files)[:2], dtype=types.FLOAT)
     ratio = _SIDE / math.max(size[0], size[1])
@@ -24,14 +27,28 @@ def _as_written(files: Any, device: str) -> Any:
     image = fn.pad(image, axes=(0, 1), shape=(_SIDE, _SIDE), fill_value=_FILL)
     move = fn.transforms.translation(offset=shift)
     image = fn.warp_affine(image, matrix=move, inverse_map=False, fill_value=_FILL)
-    return fn.transpose(fn.cast(image, dtype=types.FLOAT), perm=(2, 0, 1)) / 255
+    bgr = fn.color_space_conversion(image, image_type=types.BGR, output_type=types.RGB)
+    tensor = fn.transpose(fn.cast(image, dtype=types.FLOAT), perm=(2, 0, 1)) / 255
+    return bgr, tensor, shift, fn.reshape(ratio, shape=[1])
 
 
-def _fastest(files: Any, device: str, **decoder: float) -> Any:
+def _as_written(files: Any, device: str) -> Any:
+    return four_outputs(files, device)[1]
+
+
+def _fastest(files: Any, device: str, settings: Settings = _DEFAULTS, **decoder: float) -> Any:
+    """The nearest that it comes to these settings."""
     image = fn.decoders.image(files, device=device, **decoder)
-    image = fn.resize(image, size=_SIDE, mode="not_larger", antialias=False)
+    side = settings.width
+    mode = {"contain": "not_larger", "stretch": "stretch", "crop": "not_smaller"}[settings.fit]
+    size, antialias = side / settings.crop_fraction, settings.filter != "linear"
     return fn.crop_mirror_normalize(
-        image, crop=(_SIDE, _SIDE), out_of_bounds_policy="pad", fill_values=_FILL / 255, std=255.0
+        fn.resize(image, size=size, mode=mode, antialias=antialias),
+        crop=(side, side),
+        out_of_bounds_policy="pad",
+        fill_values=_FILL / 255,
+        mean=settings.mean,
+        std=settings.std,
     )
 
 
@@ -69,7 +86,7 @@ def _running(trial: Trial, graph: Callable[..., Any], **options: Any) -> Iterato
     pipeline = _pipeline(graph, lambda: arrays, len(arrays), 0 if trial.on_gpu else None, **options)
     yield pipeline.run  # given no stream, it waits for the outputs
     image = np.array(pipeline.run()[0].as_cpu()[len(arrays) - 1])
-    levels = np.abs(image - trial.expected[-1]).mean() * 255
+    levels = np.abs(image - trial.expected[-1]).mean() * max(Settings.parse(trial.settings).std)
     if levels > _MOST_MEAN_LEVELS_OFF:
         raise RuntimeError(f"DALI's output is {levels:.1f} levels off on average")
 
@@ -79,7 +96,8 @@ def as_written(trial: Trial, **options: Any) -> AbstractContextManager[Any]:
 
 
 def fastest(trial: Trial, **options: Any) -> AbstractContextManager[Any]:
-    return _running(trial, _fastest, **options)
+    graph = functools.partial(_fastest, settings=Settings.parse(trial.settings))
+    return _running(trial, graph, **options)
 
 
 def contenders(trial: Trial) -> dict[str, list[Setting]]:
@@ -90,7 +108,6 @@ def contenders(trial: Trial) -> dict[str, list[Setting]]:
     else:
         choices = list(itertools.product((4, 14), (2, 4), (0.65, 0.9, 1.0)))
     names = ("threads", "depth", "hw_decoder_load")
-    return {
-        "DALI as written": [Setting(as_written, {"threads": 4, "depth": 2})],
-        "DALI at its best": [Setting(fastest, dict(zip(names, c, strict=True))) for c in choices],
-    }
+    plain = {"DALI as written": [Setting(as_written, {"threads": 4, "depth": 2})]}
+    best = [Setting(fastest, dict(zip(names, choice, strict=True))) for choice in choices]
+    return ({} if trial.settings else plain) | {"DALI at its best": best}

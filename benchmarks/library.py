@@ -22,6 +22,11 @@ T = TypeVar("T")
 Results = dict[str, dict[str, tuple[Setting, float]]]  # by contender, then by workload
 
 _MEMORY_WORKLOAD = "12mp"
+_ANTIALIASED: list[dict[str, Any]] = [
+    {"preset": "dali"},
+    {"preset": "rtdetr"},
+    {"preset": "imagenet", "width": 224, "height": 224},
+]
 _ENCODINGS = {
     "quality 90": [cv2.IMWRITE_JPEG_QUALITY, 90],
     "quality 100, optimised tables": [cv2.IMWRITE_JPEG_QUALITY, 100, cv2.IMWRITE_JPEG_OPTIMIZE, 1],
@@ -35,10 +40,12 @@ def in_a_new_process(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def _trial(files: list[bytes], run: Run) -> Trial:
-    with Letterbox(device="cpu") as reference:
+    with Letterbox(device="cpu", **run.settings) as reference:
         expected = reference(files[: run.batch]).images
     rows = list(itertools.islice(itertools.cycle(range(len(expected))), run.batch))
-    return Trial([files[row] for row in rows], expected[rows], run.on_gpu, run.window_s)
+    return Trial(
+        [files[row] for row in rows], expected[rows], run.on_gpu, run.window_s, {**run.settings}
+    )
 
 
 def _time_module(module: str, run: Run) -> Results:
@@ -95,7 +102,7 @@ def against_dali(run: Run) -> list[Table]:
         for workload in run.workloads
     }
     tables = [Table(f"Images per second at batch {run.batch}", rows)]
-    if run.on_gpu and run.batch > 1 and _MEMORY_WORKLOAD in run.workloads:
+    if run.on_gpu and run.batch > 1 and not run.settings and _MEMORY_WORKLOAD in run.workloads:
         sizes = {
             name: in_a_new_process(_megabytes, best(name, _MEMORY_WORKLOAD)[0], run)
             for name in ("DALI", "ours")
@@ -109,6 +116,15 @@ def against_dali(run: Run) -> list[Table]:
 def one_at_a_time(run: Run) -> list[Table]:
     jpegs = {name: run.workloads[name] for name in run.jpeg_batches()}
     return against_dali(run._replace(workloads=jpegs, batch=1))
+
+
+def antialiased(run: Run) -> list[Table]:
+    jpegs = {name: run.workloads[name] for name in run.jpeg_batches()}
+    return [
+        table._replace(title=f"{table.title}, {settings}")
+        for settings in _ANTIALIASED
+        for table in against_dali(run._replace(workloads=jpegs, settings=settings))
+    ]
 
 
 def on_patterns(run: Run) -> list[Table]:

@@ -16,7 +16,9 @@ _MOST_LEVELS_OFF = {ENGINES: 3}  # and none for our own decoder
 
 @contextmanager
 def running(trial: Trial, **settings: Any) -> Iterator[Callable[[], object]]:
-    with Letterbox(device="cuda" if trial.on_gpu else "cpu", **settings) as letterbox:
+    with Letterbox(
+        device="cuda" if trial.on_gpu else "cpu", **trial.settings, **settings
+    ) as letterbox:
         yield functools.partial(letterbox, trial.files)
         batch = letterbox(trial.files)
     images = batch.images.get() if trial.on_gpu else batch.images
@@ -29,6 +31,6 @@ def contenders(trial: Trial) -> dict[str, list[Setting]]:
     on_the_cpu = not trial.on_gpu or not trial.files[0].startswith(b"\xff\xd8")
     options = {"decoder_threads": 14} if on_the_cpu else {}
     found = {f"ours, {n} at once": [Setting(running, options, n)] for n in (1, 2, 4)}
-    if not on_the_cpu:
+    if not on_the_cpu and not trial.settings:
         found["nvimgcodec"] = [Setting(running, {"decoders": ENGINES}, n) for n in (2, 4)]
     return found

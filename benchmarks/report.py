@@ -1,7 +1,8 @@
 """What each part of the benchmark is given, and what it hands back."""
 
 import itertools
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 
 class Run(NamedTuple):
@@ -9,6 +10,7 @@ class Run(NamedTuple):
     batch: int
     window_s: float
     on_gpu: bool
+    settings: Mapping[str, Any] = {}  # of the preprocessing
 
     def jpeg_batches(self) -> dict[str, list[bytes]]:
         return {

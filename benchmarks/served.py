@@ -19,7 +19,8 @@ from triton_letterbox.triton import allocator, templates
 from triton_letterbox.triton.server import Address, Server, safe_flags
 
 IN_FLIGHT = 128
-_INSTANCES = (1, 2, 4)
+TITLE = f"Images per second and ms, by instances, with {IN_FLIGHT} in flight"
+INSTANCES = (1, 2, 4)
 _WORKLOADS = ("coco", "1080p")
 # Classes of served_models.py. Each gets a server of its own, with few CUDA contexts beside it.
 _CONTENDERS = {
@@ -69,22 +70,26 @@ ensemble_scheduling {
 """
 
 
-def _add(models: Path, name: str, config: str) -> Path:
+def add_model(models: Path, name: str, config: str) -> Path:
     (models / name / "1").mkdir(parents=True)
     (models / name / "config.pbtxt").write_text(config)
     return models / name / "1"
 
 
 def add_sink(models: Path) -> None:
-    library = _add(models, "sink", _SINK) / "libtriton_sink.so"
+    library = add_model(models, "sink", _SINK) / "libtriton_sink.so"
     source = Path(__file__).with_name("sink_backend.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-O2", source, "-o", library], check=True)
 
 
-def add_ensemble(models: Path, name: str, kind: str, config: str) -> None:
+def add_python_model(models: Path, name: str, kind: str, config: str) -> None:
     program = _MODEL_PY.format(root=str(Path(__file__).resolve().parent.parent), kind=kind)
-    (_add(models, f"{name}_step", config) / "model.py").write_text(program)
-    _add(models, name, _ENSEMBLE % f"{name}_step")
+    (add_model(models, name, config) / "model.py").write_text(program)
+
+
+def add_ensemble(models: Path, name: str, kind: str, config: str) -> None:
+    add_python_model(models, f"{name}_step", kind, config)
+    add_model(models, name, _ENSEMBLE % f"{name}_step")
 
 
 def write_inputs(path: Path, files: list[bytes]) -> None:
@@ -93,12 +98,12 @@ def write_inputs(path: Path, files: list[bytes]) -> None:
 
 
 @contextmanager
-def serving(models: Path, tuned: bool) -> Iterator[str]:
+def serving(models: Path, tuned: bool = True, safe: bool = True) -> Iterator[str]:
     """The server's gRPC address."""
     log_path = models.with_suffix(".log")
     with log_path.open("wb") as log:
         with mock.patch.object(allocator, "ENVIRONMENT", allocator.ENVIRONMENT if tuned else {}):
-            flags = [*safe_flags(models), f"--model-load-thread-count={os.cpu_count()}"]
+            flags = [*safe_flags(models) * safe, f"--model-load-thread-count={os.cpu_count()}"]
             server = Server(models, Address(), [*flags, "--exit-timeout-secs=0"], log)
         with server:
             if not server.wait_until_ready():
@@ -124,27 +129,41 @@ def load_test(url: str, model: str, inputs: Path, window_s: float) -> list[float
     return [float(row["Inferences/Second"]), *(int(row[f"p{n} latency"]) / 1e3 for n in (50, 99))]
 
 
-def through_triton(run: Run) -> list[Table]:
+@contextmanager
+def prepared(run: Run) -> Iterator[tuple[Path, dict[str, Path]]]:
+    """A folder to work in, and perf_analyzer's input for each workload."""
     if not shutil.which("perf_analyzer"):
-        raise RuntimeError("the part 'served' needs perf_analyzer on the PATH")
-    rows: dict[str, dict[str, float]] = {}
+        raise RuntimeError("this part needs perf_analyzer on the PATH")
     with tempfile.TemporaryDirectory() as scratch:
         inputs = {w: Path(scratch, f"{w}.json") for w in _WORKLOADS if w in run.workloads}
         for workload, path in inputs.items():
             write_inputs(path, run.workloads[workload])
+        yield Path(scratch), inputs
+
+
+def timed_row(url: str, model: str, inputs: dict[str, Path], run: Run) -> dict[str, float]:
+    row: dict[str, float] = {}
+    for workload, path in inputs.items():
+        load_test(url, model, path, run.window_s / 2)  # to warm up
+        figures = load_test(url, model, path, 2 * run.window_s)
+        row.update(zip((workload, f"{workload} p50", f"{workload} p99"), figures, strict=True))
+    print(model, row, file=sys.stderr)
+    return row
+
+
+def placed(run: Run) -> dict[str, str]:
+    return {} if run.on_gpu else {"device": "cpu"}
+
+
+def through_triton(run: Run) -> list[Table]:
+    rows: dict[str, dict[str, float]] = {}
+    with prepared(run) as (scratch, inputs):
         for kind, label in _CONTENDERS.items():
-            models = Path(scratch, kind)
+            models = scratch / kind
             add_sink(models)
-            for count in _INSTANCES:
-                config = templates.config_text({} if run.on_gpu else {"device": "cpu"}, count)
-                add_ensemble(models, f"of{count}", kind, config)
+            for count in INSTANCES:
+                add_ensemble(models, f"of{count}", kind, templates.config_text(placed(run), count))
             with serving(models, tuned=kind != "NoWorkUntuned") as url:
-                for count in _INSTANCES:
-                    row = rows[f"{label}, {count}"] = {}
-                    for workload, path in inputs.items():
-                        load_test(url, f"of{count}", path, run.window_s / 2)  # to warm up
-                        figures = load_test(url, f"of{count}", path, 2 * run.window_s)
-                        columns = workload, f"{workload} p50", f"{workload} p99"
-                        row.update(zip(columns, figures, strict=True))
-                    print(label, count, row, file=sys.stderr)
-    return [Table(f"Images per second and ms, by instances, with {IN_FLIGHT} in flight", rows)]
+                for count in INSTANCES:
+                    rows[f"{label}, {count}"] = timed_row(url, f"of{count}", inputs, run)
+    return [Table(TITLE, rows)]

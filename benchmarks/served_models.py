@@ -3,13 +3,16 @@
 import ctypes
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import triton_python_backend_utils as pb_utils
 
-from triton_letterbox import geometry
+from triton_letterbox import cuda, geometry
 from triton_letterbox.render import Canvases
 from triton_letterbox.report import Report
 from triton_letterbox.triton import allocator
+from triton_letterbox.triton.detect import DetectModel
 from triton_letterbox.triton.model import LetterboxModel
 
 _MOST_IMAGES = 256
@@ -17,6 +20,32 @@ _MOST_IMAGES = 256
 
 class Ours(LetterboxModel):
     pass
+
+
+class Detect(DetectModel):
+    pass
+
+
+class Yolo:
+    """Answers at once with a raw YOLO tensor in which 100 anchors have found 10 objects."""
+
+    def initialize(self, args: dict[str, str]) -> None:
+        random = np.random.default_rng(0)
+        output = random.uniform(0, 0.1, (32, 84, 8400)).astype(np.float32)
+        output[:, :4] = random.uniform(50, 600, (32, 4, 840)).repeat(10, axis=2)
+        output[:, :4] += random.uniform(0, 3, (32, 4, 8400))
+        output[:, 4 + np.arange(100) // 20, np.arange(100)] = random.uniform(0.3, 0.9, (32, 100))
+        self._on_gpu = args["model_instance_kind"] == "GPU"
+        self._output: Any = cuda.load_cupy().asarray(output) if self._on_gpu else output
+
+    def _tensor(self, count: int) -> Any:
+        if self._on_gpu:
+            return pb_utils.Tensor.from_dlpack("y", self._output[:count].__dlpack__(stream=-1))
+        return pb_utils.Tensor("y", self._output[:count])
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        counts = (request.inputs()[0].shape()[0] for request in requests)
+        return [pb_utils.InferenceResponse([self._tensor(count)]) for count in counts]
 
 
 class NoWork(LetterboxModel):

@@ -14,12 +14,13 @@ _SCREENING_SHARE = 0.4  # of a window, for each setting among which the best is 
 
 
 class Trial(NamedTuple):
-    """A batch of files, and the tensor that the CPU path makes of it."""
+    """A batch of files, and the tensor that the CPU path makes of it with these settings."""
 
     files: list[bytes]
     expected: NDArray[Any]
     on_gpu: bool
     window_s: float
+    settings: dict[str, Any]
 
 
 class Setting(NamedTuple):

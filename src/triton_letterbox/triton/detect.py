@@ -108,6 +108,24 @@ class DetectModel(LetterboxModel):
         """The input of a call from a model never falls back to pinned memory."""
         return self._settings.output_memory != "host"
 
+    def _warm_up(self, on_gpu: bool, kinds: frozenset[str]) -> None:
+        """CuPy builds its kernels on first use, which takes seconds and needs CUDA's headers."""
+        super()._warm_up(on_gpu, kinds)
+        gpu, format = self._engine.gpu, self._settings.detector_format
+        self._sifts_on_gpu = self._lends_gpu and format in _LARGE_OUTPUTS
+        if not (gpu and self._sifts_on_gpu):
+            return
+        sample = np.full((2, 1344, 8), 0.5, np.float32)  # the anchors of 256 x 256
+        sample[..., :4] = 1 if format == "yolox" else 100
+        sample = sample.transpose(0, 2, 1).copy() if format == "yolo" else sample
+        try:
+            for dtype in np.float32, np.float16:
+                outputs = {"sample": gpu.cupy.asarray(sample.astype(dtype))}
+                boxes.read(format, outputs, (256, 256), confidence=0, iou=0, max_detections=1)
+        except Exception as error:
+            log.warning("the detector's outputs are sifted on the host, which is slow: %r", error)
+            self._sifts_on_gpu = False
+
     def _serve(self, answers: Answers, on_gpu: bool) -> Report:
         report = self._render(answers, on_gpu, _IMAGES)
         try:
@@ -120,14 +138,13 @@ class DetectModel(LetterboxModel):
     def _detect(self, answers: Answers, on_gpu: bool, report: Report) -> Source:
         settings, declared = self._settings, self._config.outputs
         own = {name: declared[name] for name in answers.wanted - config.FACTS.keys()}
-        sifts = on_gpu and self._lends_gpu and settings.detector_format in _LARGE_OUTPUTS
         calls = detector_calls.answers(
             self._detector,
             self._outputs_for(answers, on_gpu),
             report,
             (settings.width, settings.height),
             own if settings.is_raw else (),
-            self._engine.gpu if sifts else None,
+            self._engine.gpu if on_gpu and self._sifts_on_gpu else None,
         )
         with self._engine.tally.timing("detector"):
             if not own:  # the detector is not needed to tell which images are bad
