@@ -1,9 +1,15 @@
 """Through Triton: `detect` beside the ensemble, and what the flag for GPU outputs is worth."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks import served
 from benchmarks.report import Run, Table
+from benchmarks.timing import steps_per_second
+from triton_letterbox import cuda
 from triton_letterbox.settings import DetectSettings
 from triton_letterbox.triton import templates
 from triton_letterbox.triton.detector import Detector
@@ -65,6 +71,30 @@ def beside_the_ensemble(run: Run) -> list[Table]:
     return [Table(served.TITLE, rows)]
 
 
+def _copy_rates(run: Run) -> Table:
+    """Any model's copies use ordinary memory under the flag, where they used pinned memory."""
+    cupy = cuda.load_cupy()
+    on_gpu = cupy.zeros((8, 3, 640, 640), np.float32)
+    pinned = np.frombuffer(cupy.cuda.alloc_pinned_memory(on_gpu.nbytes), np.float32, on_gpu.size)
+    hosts = {"Pinned": pinned.reshape(on_gpu.shape), "Ordinary": on_gpu.get()}
+
+    def rate(copy: Callable[[], object]) -> float:
+        def step() -> None:
+            copy()
+            cupy.cuda.runtime.deviceSynchronize()
+
+        return float(steps_per_second(step, 1, [run.window_s] * 3) * on_gpu.nbytes / 1e9)
+
+    rows = {
+        name: {
+            "To the GPU": rate(functools.partial(on_gpu.set, host)),
+            "From it": rate(functools.partial(on_gpu.get, out=host)),
+        }
+        for name, host in hosts.items()
+    }
+    return Table("GB/s of copies of 8 tensors", rows)
+
+
 def with_and_without_the_flag(run: Run) -> list[Table]:
     """The preset `dali` in an ensemble, under the flags of `serve` and under Triton's defaults."""
     rows = {}
@@ -75,4 +105,4 @@ def with_and_without_the_flag(run: Run) -> list[Table]:
             served.add_ensemble(models, "dali", "Ours", templates.config_text({"preset": "dali"}))
             with served.serving(models, safe=safe) as url:
                 rows[f"{label}, 2"] = served.timed_row(url, "dali", inputs, run)
-    return [Table(served.TITLE, rows)]
+    return [Table(served.TITLE, rows), _copy_rates(run)]

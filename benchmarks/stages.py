@@ -56,7 +56,7 @@ def bandwidths() -> tuple[float, float]:
     return _PROBE_BYTES / over_pcie, 2 * _PROBE_BYTES / within
 
 
-def kernel_seconds(files: list[bytes]) -> dict[str, float]:
+def kernel_seconds(files: list[bytes], **settings: Any) -> dict[str, float]:
     """Of each kernel for one batch, with its passes run one after another."""
     launches: list[tuple[str, tuple[Any, Any]]] = []
     launch, cupy = Stream.launch, cuda.load_cupy()
@@ -68,7 +68,7 @@ def kernel_seconds(files: list[bytes]) -> dict[str, float]:
     with (
         mock.patch.object(Stream, "launch", timed_launch),
         mock.patch.object(cuda_jpeg, "PASSES_AT_ONCE", 1),
-        Letterbox(device="cuda", decoders="cuda_jpeg") as letterbox,
+        Letterbox(device="cuda", decoders="cuda_jpeg", **settings) as letterbox,
     ):
         for _ in range(_REPEATS):
             launches.clear()

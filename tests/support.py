@@ -80,8 +80,9 @@ def decoded(file, background=None, canvas=None):
         header = peek(file, 10**9, 10**9)
     except ImageError as error:
         return error.code
-    width, height = canvas or (16384, 16384)
-    settings = Settings(width=width, height=height, enlarge=bool(canvas), background=background)
+    settings = Settings(background=background)
+    # Past the checks, since a picture may be wider than any canvas.
+    vars(settings).update(zip(("width", "height"), canvas or header.upright_size, strict=True))
     placement = Geometry(settings).place(*header.upright_size)
     result = codecs.picture(memoryview(file)[: header.length], header, placement, settings)
     if isinstance(result, ImageError):

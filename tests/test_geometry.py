@@ -50,3 +50,29 @@ def test_no_boxes_and_misshapen_boxes():
     assert geometry.boxes_to_source([], (0, 0), (1, 1), (9, 9)).shape == (0, 4)
     with pytest.raises(ValueError, match=r"\[\.\.\., 4\], not \[2, 6\]"):
         geometry.boxes_to_source(np.zeros((2, 6)), (0, 0), (1, 1), (9, 9))
+
+
+def test_points_map_back_as_the_corners_of_boxes_do():
+    facts = (-75, -16), (0.5, 0.25), (748, 1024)  # of a crop
+    points = geometry.points_to_source([[[0, 0], [224, 224]], [[-80, 300], [5, 4]]], *facts)
+    assert points.tolist() == [[[150, 64], [598, 960]], [[0, 1024], [160, 80]]]
+    assert geometry.points_to_source([], *facts).shape == (0, 2)
+    with pytest.raises(ValueError, match=r"xy must have shape \[\.\.\., 2\], not \[17, 3\]"):
+        geometry.points_to_source(np.zeros((17, 3)), *facts)
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "left_top_width_height"),
+    [
+        ((1280, 721), {"rounding": "up"}, (0, 139, 640, 361)),
+        ((154, 100), {"preset": "yolox"}, (0, 0, 639, 415)),
+        ((154, 100), {"preset": "scrfd"}, (0, 0, 640, 415)),
+        ((800, 100), {"fit": "stretch", "enlarge": False}, (0, 270, 640, 100)),
+        ((643, 640), {"fit": "crop"}, (-2, 0, 643, 640)),
+        ((641, 640), {"fit": "crop"}, (0, 0, 641, 640)),
+        ((700, 100), {"fit": "crop", "enlarge": False}, (-30, 270, 700, 100)),
+    ],
+)
+def test_other_settings(source, settings, left_top_width_height):
+    at = place(source, (640, 640), **settings)
+    assert (at.left, at.top, at.width, at.height) == left_top_width_height

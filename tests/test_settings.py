@@ -31,6 +31,16 @@ def test_text_and_values_mean_the_same():
         ({"decode_timeout_s": 0}, "decode_timeout_s must be a number of seconds"),
         ({"gpu_memory_mb": "2GB"}, "gpu_memory_mb must be a whole number from 16 up"),
         ({"decoders": "cpu,cpu"}, "without repeats"),
+        ({"fit": "cover"}, "fit must be one of contain, stretch, crop, not 'cover'"),
+        ({"enlarge": "maybe"}, "enlarge must be true or false"),
+        ({"mean": "1,2"}, "mean must be one number or three"),
+        ({"mean": "nan"}, "mean must be"),
+        ({"std": (58, 0, 57)}, "std must be .* from 0.01"),
+        ({"fill": 256}, "fill must be #RRGGBB"),
+        ({"crop_fraction": 87.5}, "crop_fraction must be a number from 0.1 to 1"),
+        ({"stride": 0}, "stride must be none, .*a whole number from 1"),
+        ({"stride": 48}, "multiples of stride=48, not 640 and 640"),
+        ({"confidence": 0.5}, "confidence is a setting of the model that `init --detector` writes"),
     ],
 )
 def test_a_bad_setting_names_the_choices(settings, message):
@@ -54,6 +64,19 @@ def test_background(given, colour):
     assert (settings.background, settings.decode_timeout_s) == (colour, 0.25)
     texts = {name: settings.text(name) for name in ("background", "decode_timeout_s")}
     assert Settings.parse(texts) == settings
+
+
+def test_a_preset_is_overridden_one_setting_at_a_time():
+    given = {"channel_order": "RGB", "anchor": "Center", "enlarge": "False", "std": np.ones(3)}
+    settings = Settings(preset="rtmdet", **given)
+    assert (settings.rounding, settings.anchor, settings.enlarge) == ("up", "centre", False)
+    assert (settings.mean, settings.std) == ((123.675, 116.28, 103.53), (1, 1, 1))
+    assert Settings(preset="rtmdet", mean="[1, -2.5, 3e0]").mean == (1, -2.5, 3)
+
+
+def test_a_std_in_units_of_one_is_warned_of(caplog):
+    with Letterbox(device="cpu", mean="0.485,0.456,0.406", std="0.229,0.224,0.225"):
+        assert "0 to 255 units" in caplog.text
 
 
 def test_128_threads_are_cut_with_a_warning(device, caplog):

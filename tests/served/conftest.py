@@ -1,5 +1,6 @@
 import pytest
 
+from tests.served.detectors import add_detect, add_detector
 from tests.served.harness import APIS, add_model, serving
 
 _PREVIEW = '{ name: "preview" data_type: TYPE_UINT8 dims: [ 96, 160, 3 ] },\n  { name: "shift"'
@@ -9,6 +10,8 @@ _PREVIEW = '{ name: "preview" data_type: TYPE_UINT8 dims: [ 96, 160, 3 ] },\n  {
 def triton(tmp_path_factory):
     models = tmp_path_factory.mktemp("models")
     add_model(models)
+    add_detector(models)
+    add_detect(models)
     add_model(
         models,
         "strings",

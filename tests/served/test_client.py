@@ -17,6 +17,7 @@ def test_the_same_call_and_fields_as_letterbox(triton, scheme):
         np.testing.assert_array_equal(getattr(served, name), on_host(getattr(local, name)))
     assert list(map(str, served.errors)) == list(map(str, local.errors))
     assert served.boxes_to_source(0, [0, 120, 640, 320]).tolist() == [0, 0, 320, 100]
+    assert served.points_to_source(0, [[64, 140]]).tolist() == [[32, 10]]
 
 
 def test_calls_of_any_size_from_several_threads_keep_their_order(triton, scheme):
