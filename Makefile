@@ -1,6 +1,6 @@
 # Each target sets up what it needs, in virtual environments inside this folder.
 
-.PHONY: demo test test-dali lint format kernels test-install bench chart clean
+.PHONY: demo detr test test-dali lint format kernels test-install bench chart clean
 
 PYTHON ?= $(shell for python in python3 python3.12 python3.11 python3.10; do \
 	$$python -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' 2>/dev/null \
@@ -24,6 +24,10 @@ install = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py --images="$$IMAGES"
+
+detr: .venv-detr/installed
+	$(<D)/bin/python examples/detr/run.py --images="$$IMAGES"
+	$(<D)/bin/python examples/detr/check.py --images="$$IMAGES" --most=3
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest
@@ -53,7 +57,7 @@ chart: .venv-chart/installed
 	$(<D)/bin/python tools/chart.py
 
 clean:
-	rm -rf .venv .venv-cu12 .venv-cu13 .venv-dali .venv-kernels .venv-chart demo dist
+	rm -rf .venv .venv-cu12 .venv-cu13 .venv-dali .venv-detr .venv-kernels .venv-chart demo dist
 
 $(VENV)/installed: pyproject.toml
 	$(new_venv)
@@ -75,6 +79,12 @@ $(VENV)/installed-dali: $(VENV)/installed
 .venv-dali/installed: pyproject.toml
 	$(new_venv)
 	$(install) --editable '.[dev]' 'nvidia-dali-cuda130>=2.4'
+	touch $@
+
+# One install, so that pip picks a PyTorch for the same CUDA as the GPU extra.
+.venv-detr/installed: pyproject.toml examples/detr/requirements.txt
+	$(new_venv)
+	$(install) --editable '.[server$(GPU_EXTRA:%=$(comma)%)]' -r examples/detr/requirements.txt
 	touch $@
 
 .venv-kernels/installed: pyproject.toml
