@@ -3,14 +3,20 @@
 from triton_letterbox.cuda import NVRTC_OPTIONS, load_cupy
 from triton_letterbox.decoders.cuda_jpeg import kernels
 from triton_letterbox.render import kernels as render
-from triton_letterbox.settings import DTYPES, FILTERS
+from triton_letterbox.settings import DTYPES, FILTERS, Settings
 
 ARCHITECTURES = ("sm_75", "sm_90")
 
 
 def main() -> None:
     nvrtc = load_cupy().cuda.nvrtc
-    sources = {f"{f}, {dtype}": render.source(f, dtype) for f in FILTERS for dtype in DTYPES}
+    variants = {dtype: Settings(dtype=dtype) for dtype in DTYPES}
+    variants["BGR and stride"] = Settings(channel_order="bgr", stride=32)
+    sources = {
+        f"{filter}, {name}": render.source(filter, settings)
+        for filter in FILTERS
+        for name, settings in variants.items()
+    }
     for name, source in {**sources, "cuda_jpeg": kernels.source()}.items():
         for architecture in ARCHITECTURES:
             program = nvrtc.createProgram(source, "kernels.cu", [], [])

@@ -58,6 +58,9 @@ def byte_views(files: Iterable[Encoded]) -> list[memoryview]:
         raise TypeError(f"expected a list of encoded files, not one {type(files).__name__}")
     views = []
     for index, file in enumerate(files):
+        if type(file) is bytes:  # which needs none of the checks
+            views.append(memoryview(file))
+            continue
         try:
             view = memoryview(file)  # type: ignore[arg-type]
         except TypeError:

@@ -54,7 +54,7 @@ def _half_up(value: float) -> int:
 
 
 _ROUNDINGS: dict[str, Callable[[float], int]] = {
-    "even": round,
+    "even": float.__round__,
     "up": _half_up,
     "up_float32": lambda value: _half_up(_single(value)),
     "truncate": int,
@@ -77,21 +77,25 @@ class Geometry:
         fits = {"contain": self._contain, "stretch": self._stretch, "crop": self._crop}
         self._fit = fits[settings.fit]
         self._keeps_ratio = settings.filter == "triangle" and settings.fit != "stretch"
+        # The usual settings skip the other cases, since Python's time per image limits the speed.
+        self._is_plain = settings.enlarge and settings.rounding in ("even", "up", "truncate")
+        self._is_centred = (settings.fit, settings.anchor) == ("contain", "centre")
 
     def _contain(self, w: int, h: int) -> tuple[int, int, float]:
-        settings, (width, height) = self._settings, self._canvas
+        width, height = self._canvas
         across, down = width / w, height / h
-        ratio = across if across < down else down
-        if ratio > 1 and not settings.enlarge:
-            return w, h, 1.0
-        if settings.rounding == "truncate_aspect":
-            aspect = h / w
-            if aspect > height / width:
-                return int(height / aspect) or 1, height, ratio
-            return width, int(width * aspect) or 1, ratio
-        if settings.rounding == "up_float32":
-            ratio = _single(ratio)
-        return self._round(w * ratio) or 1, self._round(h * ratio) or 1, ratio
+        ratio, to_whole = across if across < down else down, self._round
+        if not self._is_plain:
+            if ratio > 1 and not self._settings.enlarge:
+                return w, h, 1.0
+            if self._settings.rounding == "truncate_aspect":
+                aspect = h / w
+                if aspect > height / width:
+                    return int(height / aspect) or 1, height, ratio
+                return width, int(width * aspect) or 1, ratio
+            if self._settings.rounding == "up_float32":
+                ratio = _single(ratio)
+        return to_whole(w * ratio) or 1, to_whole(h * ratio) or 1, ratio
 
     def _stretch(self, w: int, h: int) -> tuple[int, int, float]:
         width, height = self._canvas
@@ -114,11 +118,15 @@ class Geometry:
 
     def place(self, source_width: int, source_height: int) -> Placement:
         """On the whole canvas. By default, 1920 x 1080 becomes 640 x 360 at (0, 140)."""
-        width, height, ratio = self._fit(source_width, source_height)
+        fit, (canvas_width, canvas_height) = self._fit, self._canvas
+        width, height, ratio = fit(source_width, source_height)
         across, down = width / source_width, height / source_height
         if self._keeps_ratio:
             across, down = max(ratio, across / _WIDEST_WINDOW), max(ratio, down / _WIDEST_WINDOW)
-        left, top = self._offset(self._canvas[0] - width), self._offset(self._canvas[1] - height)
+        if self._is_centred:
+            left, top = (canvas_width - width) // 2, (canvas_height - height) // 2
+        else:
+            left, top = self._offset(canvas_width - width), self._offset(canvas_height - height)
         return Placement(source_width, source_height, left, top, width, height, across, down)
 
     def share_a_canvas(self, placements: Sequence[Placement]) -> Size:

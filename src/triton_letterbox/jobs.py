@@ -77,7 +77,7 @@ def plan(
     formats: list[str | None] = []
     header: headers.Header | ImageError
     peek, max_pixels, max_bytes = headers.peek, settings.max_pixels, settings.max_bytes
-    place, ignores_exif, crops = geometry.place, not settings.exif, settings.fit == "crop"
+    place, crops = geometry.place, settings.fit == "crop"
     for row, data in enumerate(files):
         try:
             header = peek(data, max_pixels, max_bytes)
@@ -88,10 +88,12 @@ def plan(
                 formats.append(headers.sniff(data))
                 continue
         formats.append(header.format)
-        if ignores_exif and header.format != "HEIC":  # its turn is not EXIF's: libheif applies it
-            header.orientation = 1
-        width, height = header.upright_size
-        placement = place(width, height)
+        if header.orientation == 1:
+            placement = place(header.width, header.height)
+        else:
+            if not settings.exif and header.format != "HEIC":  # libheif always turns those
+                header.orientation = 1
+            placement = place(*header.upright_size)
         if crops and max(placement.width, placement.height) > _LONGEST_RESIZED:
             errors[row] = _too_thin(placement)
             continue

@@ -35,17 +35,15 @@ def frames_of(sizes: Sequence[Size]) -> list[Frame]:
     return [frames[row] for row in range(len(sizes))]
 
 
-def _shape(kind: str, count: int, width: int, height: int) -> tuple[int, ...]:
-    return (count, 3, height, width) if kind == "images" else (count, height, width, 3)
-
-
 def rows_in(array: Any, kind: str, rows: slice, frames: Sequence[Frame] | None) -> Any:
     """A view of as many rows as the slice has, which lie together from its first."""
     if frames is None:
         return array[rows]
     (width, height, start), count = frames[rows.start], rows.stop - rows.start
     values = array.reshape(-1)[3 * start : 3 * (start + count * width * height)]
-    return values.reshape(_shape(kind, count, width, height))
+    return values.reshape(
+        (count, 3, height, width) if kind == "images" else (count, height, width, 3)
+    )
 
 
 class Canvases(NamedTuple):
@@ -74,7 +72,10 @@ class Canvases(NamedTuple):
 def new_arrays(
     empty: Callable[..., Any], settings: Settings, count: int, kinds: Collection[str], size: Size
 ) -> tuple[Any, Any, Any]:
-    def new(kind: str, dtype: str) -> Any:
-        return empty(_shape(kind, count, *size), DTYPES[dtype]) if kind in kinds else None
-
-    return new("images", settings.dtype), new("preview", "uint8"), new("bgr", "uint8")
+    width, height = size
+    tensor, picture = (count, 3, height, width), (count, height, width, 3)
+    return (
+        empty(tensor, DTYPES[settings.dtype]) if "images" in kinds else None,
+        empty(picture, DTYPES["uint8"]) if "preview" in kinds else None,
+        empty(picture, DTYPES["uint8"]) if "bgr" in kinds else None,
+    )

@@ -1,5 +1,5 @@
 // Writing the outputs. ELEMENT is an unsigned type of the size of the tensor's elements, whose
-// values come from a table.
+// values come from a table. IS_BGR is the order of both, and HAS_FRAMES is set under `stride`.
 
 // `Frame` in __init__.py.
 struct Frame {
@@ -10,18 +10,17 @@ struct Frame {
 // Keep in step with `_PARAMETER` in gpu.py. Any output may be null.
 struct Canvases {
   const Descriptor* descriptors;
-  const Frame* frames;     // one for each descriptor, or null if every canvas is whole
+  const Frame* frames;     // one for each descriptor
   const ELEMENT* levels;   // [3, 256]
   ELEMENT* images;         // [N, 3, height, width]
   unsigned char* preview;  // [N, height, width, 3]
   unsigned char* bgr;      // the same
   int width, height;
   int fill;                // 0xBBGGRR
-  int is_bgr;              // of `images` and `levels`
 };
 
 __device__ inline Frame frame_of(const Canvases& canvases, int index) {
-  if (canvases.frames) return canvases.frames[index];
+  if (HAS_FRAMES) return canvases.frames[index];
   const long long plane = (long long)canvases.width * canvases.height;
   return {canvases.width, canvases.height, plane * canvases.descriptors[index].row};
 }
@@ -34,7 +33,7 @@ __device__ inline void put(const Canvases& canvases, const Frame& frame, int x, 
   const long long plane = (long long)frame.width * frame.height, pixel = (long long)y * frame.width + x;
   if (canvases.images) {
     const ELEMENT* levels = canvases.levels;
-    const int first = canvases.is_bgr ? rgb[2] : rgb[0], last = canvases.is_bgr ? rgb[0] : rgb[2];
+    const int first = rgb[IS_BGR ? 2 : 0], last = rgb[IS_BGR ? 0 : 2];
     const ELEMENT values[3] = {levels[first], levels[256 + rgb[1]], levels[512 + last]};
     for (int c = 0; c < 3; c++) canvases.images[3 * frame.start + c * plane + pixel] = values[c];
   }

@@ -1,8 +1,9 @@
 """Rendering many pictures with each launch of a kernel."""
 
+import operator
 import struct
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from triton_letterbox import colours, geometry
 from triton_letterbox.cuda import TABLE_BYTES, Gpu, Lane, aligned
@@ -12,8 +13,9 @@ from triton_letterbox.render import Canvases, descriptors, kernels, new_arrays
 from triton_letterbox.settings import Settings
 from triton_letterbox.stream import is_idle
 
-_PARAMETER = struct.Struct("<6Q4i")  # `Canvases` in canvas.cu
+_PARAMETER = struct.Struct("<6Q3i4x")  # `Canvases` in canvas.cu
 _UPLOAD_BYTES = 8 << 20
+_ROW = operator.attrgetter("row")
 
 
 def _upload_sizes(settings: Settings) -> list[int]:
@@ -33,7 +35,7 @@ class GpuRenderer:
         self._gpu, self._settings = gpu, settings
         self._levels = colours.levels(settings).tobytes()
         fill = int.from_bytes(bytes(settings.fill), "little")
-        self._constants = settings.width, settings.height, fill, settings.channel_order == "bgr"
+        self._constants = settings.width, settings.height, fill
         # The CPU's pictures come resized, and at a scale of 1 the linear filter only copies.
         self._copying = self._resizing = kernels.build(gpu, "linear", settings)
         if settings.filter != "linear":
@@ -54,34 +56,43 @@ class GpuRenderer:
 
     def draw(self, pictures: Sequence[DevicePicture], canvases: Canvases, lane: Lane) -> None:
         """Render after the work that is queued in `lane`, without waiting."""
-        rows = {picture.row: descriptors.describe(picture) for picture in pictures}
-        self._launch(self._resizing, rows, canvases, lane)
+        entries = [*map(descriptors.describe, pictures)]
+        self._launch(self._resizing, entries, map(_ROW, pictures), canvases, lane)
 
     def _launch(
-        self, kernel: kernels.RenderKernel, rows: dict[int, bytes], canvases: Canvases, lane: Lane
+        self,
+        kernel: kernels.RenderKernel,
+        entries: list[bytes],
+        rows: Iterable[int],
+        canvases: Canvases,
+        lane: Lane,
     ) -> None:
-        table, contents = lane.buffer.address, b"".join([self._levels, *rows.values()])
-        frames = 0
+        table, contents = lane.buffer.address, b"".join([self._levels, *entries])
+        frames = table + len(contents)
         if canvases.frames:
-            frames = table + len(contents)
             contents += b"".join([descriptors.FRAME.pack(*canvases.frames[row]) for row in rows])
         assert len(contents) <= TABLE_BYTES
         lane.stream.copy(table, contents, len(contents))
         if canvases.writable is not None:
             lane.stream.cupy_stream.wait_event(canvases.writable)
-        outputs = [0 if array is None else array.data.ptr for array in canvases.arrays]
-        tables = table + len(self._levels), frames, table
-        parameter = _PARAMETER.pack(*tables, *outputs, *self._constants)
-        lane.stream.launch(kernel.kernel, (*kernel.grid, len(rows)), parameter)
+        images, preview, bgr = canvases[:3]
+        parameter = _PARAMETER.pack(
+            table + len(self._levels), frames, table,
+            0 if images is None else images.data.ptr,
+            0 if preview is None else preview.data.ptr,
+            0 if bgr is None else bgr.data.ptr,
+            *self._constants,
+        )  # fmt: skip
+        lane.stream.launch(kernel.kernel, (*kernel.grid, len(entries)), parameter)
 
     def render(self, pictures: Mapping[int, HostPicture | None], canvases: Canvases) -> None:
         items, lane = list(pictures.items()), self._lane
         with self._turn:
             try:
                 for start in range(0, len(items), len(self._places)):
-                    group = zip(self._places, items[start:], strict=False)
-                    rows = {row: self._upload(to, row, picture) for to, (row, picture) in group}
-                    self._launch(self._copying, rows, canvases, lane)
+                    group = dict(items[start : start + len(self._places)])
+                    entries = [*map(self._upload, self._places, group, group.values())]
+                    self._launch(self._copying, entries, group, canvases, lane)
             finally:
                 lane.stream.wait()
 

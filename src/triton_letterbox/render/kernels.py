@@ -24,9 +24,12 @@ class RenderKernel(NamedTuple):
     grid: tuple[int, int]  # that covers the whole canvas
 
 
-def source(filter: str, dtype: str) -> str:
-    element = f"typedef {_ELEMENTS[DTYPES[dtype].itemsize]} ELEMENT;\n"
-    common = element + read_sources("render/source.cu", "render/canvas.cu")
+def source(filter: str, settings: Settings) -> str:
+    common = (
+        f"typedef {_ELEMENTS[DTYPES[settings.dtype].itemsize]} ELEMENT;\n"
+        f"constexpr bool IS_BGR = {int(settings.channel_order == 'bgr')};\n"
+        f"constexpr bool HAS_FRAMES = {int(settings.stride is not None)};\n"
+    ) + read_sources("render/source.cu", "render/canvas.cu")
     if filter == "linear":
         return common + read_sources("render/letterbox.cu")
     (threads,), (across, down) = _ANTIALIAS.threads, _ANTIALIAS.tile
@@ -39,5 +42,5 @@ def source(filter: str, dtype: str) -> str:
 
 def build(gpu: Gpu, filter: str, settings: Settings) -> RenderKernel:
     name, threads, (across, down) = _LINEAR if filter == "linear" else _ANTIALIAS
-    (kernel,) = gpu.compile(source(filter, settings.dtype), {name: threads})
+    (kernel,) = gpu.compile(source(filter, settings), {name: threads})
     return RenderKernel(kernel, (-(-settings.width // across), -(-settings.height // down)))
