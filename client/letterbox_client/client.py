@@ -30,12 +30,14 @@ class Client:
         Raises ServerError if the server cannot be reached or does not serve the model.
         """
         views, model = byte_views(files), self._connection.model(self._name or "letterbox")
-        return results.batch_of(model, self._connection.ask(model, views, results.BATCH_OUTPUTS))
+        return results.batch_of(model, [*self._connection.ask(model, views, results.BATCH_OUTPUTS)])
 
     def detect(self, files: Iterable[Encoded]) -> results.Detections:
         """The boxes in each image. It raises in the same way, and also if the detector fails."""
         views, model = byte_views(files), self._connection.model(self._name or "detect")
-        return results.detections_of(self._connection.ask(model, views, results.DETECTION_OUTPUTS))
+        return results.detections_of(
+            [*self._connection.ask(model, views, results.DETECTION_OUTPUTS)]
+        )
 
     def close(self) -> None:
         self._connection.close()

@@ -1,7 +1,7 @@
 """The models of one server, and their replies to one file at a time."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from typing import Any, NamedTuple
@@ -62,8 +62,10 @@ class Connection:
             )
         return self._models[name]
 
-    def ask(self, model: Model, files: Sequence[memoryview], outputs: Sequence[str]) -> list[Reply]:
-        """Each file is a request of its own."""
+    def ask(
+        self, model: Model, files: Sequence[memoryview], outputs: Sequence[str]
+    ) -> Iterator[Reply]:
+        """Each file is a request of its own. All are queued at once, and reply in order."""
         model.require(outputs)
         wanted = [*outputs, "status", *({"info"} & model.outputs.keys())]
 
@@ -71,7 +73,7 @@ class Connection:
             result = self._transport.infer(model.name, model.input, file, wanted)
             return Reply({name: result.as_numpy(name)[0] for name in outputs}, _error(result))
 
-        return list(self._pool.map(ask_one, files))
+        return self._pool.map(ask_one, files)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

@@ -116,7 +116,7 @@ def main() -> None:
     files = [path.read_bytes() for path in paths]
     with _server() as url, Client(url) as client, closing(Connection(url)) as connection:
         found, model = client.detect(files), connection.model("raw")
-        replies = [connection.ask(model, [memoryview(file)], _OUTPUTS)[0] for file in files]
+        replies = [next(connection.ask(model, [memoryview(file)], _OUTPUTS)) for file in files]
     reference, verdicts = _Reference(), []
     for row, path in enumerate(paths):
         try:

@@ -1,11 +1,19 @@
 """From a picture's bytes to the values of the tensor, and back."""
 
+import logging
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from triton_letterbox.settings import DTYPES, Settings
+
+log = logging.getLogger(__name__)
+
+
+def warn_of_units(settings: Settings) -> None:
+    if settings.dtype != "uint8" and max(settings.std) < 1:
+        log.warning("mean and std are in 0 to 255 units: multiply those of 0 to 1 by 255")
 
 
 def channels(settings: Settings) -> slice:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
-from triton_letterbox import cuda, geometry, jobs
+from triton_letterbox import colours, cuda, geometry, jobs
 from triton_letterbox.decoders import Declined, Job
 from triton_letterbox.decoders.cpu import CpuDecoder
 from triton_letterbox.decoders.lineup import start_decoders
@@ -61,8 +61,7 @@ class Engine:
         self.settings, self.tally, self.degraded = settings, Tally(), False
         self.gpu, self._gpu_renderer, limit = _open_gpu(settings, share)
         self.geometry, self._cpu_renderer = geometry.Geometry(settings), CpuRenderer(settings)
-        if settings.dtype != "uint8" and max(settings.std) < 1:
-            log.warning("mean and std are in 0 to 255 units: multiply those of 0 to 1 by 255")
+        colours.warn_of_units(settings)
         self.gpu_budget = GpuBudget(limit)
         self.host_budget = HostBudget(settings.host_memory_mb * MB, slot_owner_pid, share)
         with self.gpu.selected() if self.gpu else contextlib.nullcontext():

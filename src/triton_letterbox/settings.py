@@ -55,7 +55,7 @@ class Settings:
     One that a `Preset` has takes the preset's value if it is None.
     """
 
-    preset: str = setting("ultralytics", choice(PRESETS), "the detector's preprocessing rules")
+    preset: str = setting("ultralytics", choice(PRESETS), f"the rules of {', '.join(PRESETS)}")
     width: int = setting(640, whole(1, 16384), "width of the canvas")
     height: int = setting(640, whole(1, 16384), "height of the canvas")
     fit: str = _one_of("contain", "stretch", "crop")
@@ -159,7 +159,7 @@ class DetectSettings(Settings):
         None, optional(whole(1)), "the most images that it takes, if its config.pbtxt does not say"
     )
     confidence: float = setting(0.25, real(0, 1), "keep boxes whose score is above this")
-    iou: float = setting(0.7, real(0, 1), "drop a box that overlaps a better one by more than this")
+    iou: float = setting(0.7, real(0, 1), "for NMS: drop a box that overlaps a better one by more")
     max_detections: int = setting(300, whole(1, 100_000), "the most boxes for an image")
 
     @property

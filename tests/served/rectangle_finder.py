@@ -44,6 +44,8 @@ def detr(xyxy, size, inputs):
     logits = np.full((len(xyxy), 10, CLASSES + 1), -50, np.float32)
     logits[..., -1] = 0
     logits[:, 4, CLASS] = np.log(SCORE / (1 - SCORE))
+    if (mask := inputs.get("pixel_mask")) is not None:  # as DETR, it then sees no padding
+        size = np.stack([mask[:, 0].sum(axis=1), mask[:, :, 0].sum(axis=1)], axis=1)
     boxes = np.repeat((centred(xyxy) / np.tile(size, 2))[:, None], 10, axis=1)
     return {"logits": logits, "pred_boxes": boxes.astype(np.float32)}
 

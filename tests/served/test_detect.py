@@ -153,6 +153,7 @@ def test_the_other_families_and_their_inputs(models):
     for name, (detector, format) in FAMILIES.items():
         add_detector(models, f"{name}_finder", **detector)
         canvas = CANVAS if name == "end_to_end" else {}  # the others' inputs give it
+        canvas = {"anchor": "top_left"} if name == "detr" else canvas
         add_detect(models, name, detector=f"{name}_finder", detector_format=format, **canvas)
     with serving(models) as triton:
         for name in FAMILIES:
@@ -164,7 +165,7 @@ def test_the_other_families_and_their_inputs(models):
     calls = {name: take_calls(models, f"{name}_finder") for name in FAMILIES}
     counts = {name: [call["shape"][0] for call in each] for name, each in calls.items()}
     assert counts == {"end_to_end": [3, 1], "static": [1] * 4, "detr": [4], "rtdetr": [4]}
-    assert calls["detr"][0]["mask"] == [[0, 31, 320, 224]] * 4
+    assert calls["detr"][0]["mask"] == [[0, 0, 320, 193]] * 4
 
 
 def test_raw_and_the_ensemble_return_the_detectors_own_outputs(served):
@@ -253,12 +254,15 @@ def test_run_draws_the_boxes_on_the_upright_picture(tmp_path, models):
         (["--detector=finder", "--detector-input=x"], "has no input 'x', only images"),
         (["--detector=finder", "--ensemble"], "a max_batch_size over 0"),
         (["--detector=finder", "--ensemble", "--iou=0.5"], "leave out iou"),
+        (["--detector=masked"], "give --detector-format detr or detr_sigmoid"),
+        (["--detector=masked", "--detector-format=detr"], "needs anchor=top_left or fit=stretch"),
         (["--detector=absent", "--detector-format=raw"], "must be in its config.pbtxt"),
     ],
 )
 def test_a_mistake_in_init_is_one_line_and_writes_nothing(models, arguments, reason):
     add_detector(models, batch=0, inputs=IMAGES)
+    add_detector(models, "masked", **FAMILIES["detr"][0])
     done = command("init", models, *arguments)
     (line,) = done.stderr.splitlines()
-    assert (done.returncode, [path.name for path in models.iterdir()]) == (2, ["finder"])
+    assert (done.returncode, len([*models.iterdir()])) == (2, 2)
     assert reason in line

@@ -60,13 +60,20 @@ def describe(outputs: Outputs) -> str:
     return ", ".join(parts) or "no outputs"
 
 
-def likely_format(outputs: Outputs, canvas_wh: tuple[int, int]) -> str | None:
+def by_names(outputs: Outputs) -> str | None:
+    """The DETR family's formats, which need no sizes to be told."""
     if {"logits", "pred_boxes"} <= outputs.keys():
         return "detr or detr_sigmoid"
     if {"labels", "boxes", "scores"} <= outputs.keys():
         return "rtdetr"
     if {"dets", "labels"} <= outputs.keys() and outputs["labels"].ndim == 3:
         return "detr_sigmoid"
+    return None
+
+
+def likely_format(outputs: Outputs, canvas_wh: tuple[int, int]) -> str | None:
+    if named_so := by_names(outputs):
+        return named_so
     shapes = sorted((tensor.shape for tensor in outputs.values() if tensor.ndim != 5), key=len)
     ranks = [len(shape) for shape in shapes]
     if ranks != [3]:

@@ -6,6 +6,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from triton_letterbox import jobs
@@ -19,11 +20,7 @@ from triton_letterbox.tally import Tally
 log = logging.getLogger(__name__)
 
 _LONGEST_SIDE = 16384  # a larger picture is drawn smaller
-_GOLDEN_RATIO = 0.618034  # steps of it keep neighbouring classes' hues apart
-
-
-def _colour(number: int) -> tuple[int, ...]:
-    return tuple(round(255 * v) for v in colorsys.hsv_to_rgb(number * _GOLDEN_RATIO % 1, 0.8, 1))
+_GOLDEN_RATIO = 0.618034  # steps of it keep hues apart
 
 
 class Painter:
@@ -40,6 +37,12 @@ class Painter:
         )
         budget = HostBudget(whole.host_memory_mb * MB, os.getpid(), ALONE)
         self._decoder = CpuDecoder(self._settings, 1, budget, Tally())
+        self._hues: dict[int, float] = {}
+
+    def _colour(self, number: int) -> tuple[int, ...]:
+        """Pale enough for black text. Classes get their hues in the order in which they are met."""
+        hue = self._hues.setdefault(number, len(self._hues) * _GOLDEN_RATIO % 1)
+        return tuple(round(255 * value) for value in colorsys.hsv_to_rgb(hue, 0.6, 1))
 
     def draw(
         self,
@@ -57,18 +60,16 @@ class Painter:
             log.warning("%r is not drawn: %s", str(source), decoded and decoded.message)
             return None
         picture, at = Image.fromarray(decoded.pixels), plan.jobs[0].placement
-        pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 400), 1)
-        font = ImageFont.load_default(max(7 * line, 11))
-        for box, score, number, label in reversed(
-            [*zip(boxes, scores, classes, labels, strict=True)]
-        ):
-            left, right = sorted(x * at.scale_x for x in box[::2])
-            top, bottom = sorted(y * at.scale_y for y in box[1::2])
-            pen.rectangle((left, top, right, bottom), outline=_colour(number), width=line)
-            text = f"{label} {score:.2f}"
+        pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 400), 2)
+        font = ImageFont.load_default(6 * line)
+        corners = np.sort(np.reshape(boxes, (-1, 2, 2)) * (at.scale_x, at.scale_y), axis=1).tolist()
+        for (low, high), number in zip(corners, classes, strict=True):
+            pen.rectangle((*low, *high), outline=self._colour(number), width=line)
+        for index in reversed(range(len(boxes))):  # the best on top
+            text, (left, top) = f"{labels[index]} {scores[index]:.2f}", corners[index][0]
             *_, width, height = pen.textbbox((line, line), text, font)
             x, y = max(min(left, picture.width - width - line), 0), max(top - height - line, 0)
-            pen.rectangle((x, y, x + width + line, y + height + line), _colour(number))
+            pen.rectangle((x, y, x + width + line, y + height + line), self._colour(classes[index]))
             pen.text((x + line, y + line), text, "black", font)
         return picture
 

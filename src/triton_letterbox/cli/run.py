@@ -51,6 +51,13 @@ def _own_server(options: argparse.Namespace, chosen: dict[str, str]) -> Iterator
     """Start Triton and yield its URL. Of its log, only what the user must know is shown."""
     if options.model != repository.LETTERBOX and options.model_repository is None:
         raise ValueError(f"say where {options.model!r} is, with --model-repository or --url")
+    if (
+        (given := options.model_repository)
+        and given.is_dir()
+        and not (given / options.model).is_dir()
+    ):
+        names = ", ".join(sorted(path.name for path in given.iterdir() if path.is_dir()))
+        raise ValueError(f"{str(given)!r} has no model {options.model!r}: --model may be {names}")
     with tempfile.TemporaryDirectory(prefix="triton-letterbox-") as scratch:
         view, log_path = Path(scratch, "models"), Path(scratch, "triton.log")
         models = models_to_serve(options.model_repository, chosen, view, options.model)

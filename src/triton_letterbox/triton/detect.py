@@ -1,94 +1,24 @@
 """The `detect` model: from files to boxes. Imports only inside a Triton server."""
 
 import logging
-from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import triton_python_backend_utils as pb_utils
-from numpy.typing import NDArray
 
-from triton_letterbox import boxes, geometry
+from triton_letterbox import boxes
 from triton_letterbox.report import Report
 from triton_letterbox.settings import DetectSettings
 from triton_letterbox.triton import config, detector, detector_calls
 from triton_letterbox.triton.answers import Answers
-from triton_letterbox.triton.detector_calls import Answer, DetectorError
+from triton_letterbox.triton.detections import Boxes, Raw
+from triton_letterbox.triton.detector_calls import DetectorError
 from triton_letterbox.triton.model import LetterboxModel
-from triton_letterbox.triton.outputs import Frames
 from triton_letterbox.triton.responses import Source
 
 log = logging.getLogger(__name__)
 
 _IMAGES = frozenset({"images"})
 _LARGE_OUTPUTS = ("yolo", "yolov5", "yolox")  # megabytes an image, so they are sifted on the GPU
-
-
-class _Boxes:
-    """A batch's boxes in source pixels. A failed image has none."""
-
-    names = ("boxes", "scores", "classes", "count")
-
-    def __init__(self, answers: Iterable[Answer], report: Report, settings: DetectSettings) -> None:
-        shape = len(report.errors), settings.max_detections
-        xyxy, scores = np.zeros((*shape, 4), np.float32), np.zeros(shape, np.float32)
-        classes, count = np.zeros(shape, np.int32), np.zeros((shape[0], 1), np.int32)
-        for rows, canvas, outputs in answers:
-            found = _read(outputs, canvas, settings)
-            xyxy[rows], scores[rows], classes[rows], count[rows, 0] = found
-        used = np.nonzero(np.arange(count.max(initial=0)) < count)
-        facts = (each[used[0], None] for each in (report.shift, report.scale, report.source_size))
-        xyxy[used] = geometry.boxes_to_source(xyxy[used], *facts)
-        self._arrays = dict(zip(self.names, (xyxy, scores, classes, count), strict=True))
-
-    def tensor(self, name: str, rows: slice, frames: Frames) -> Any:
-        return pb_utils.Tensor(name, self._arrays[name][rows])
-
-
-def _read(outputs: dict[str, Any], canvas: geometry.Size, settings: DetectSettings) -> boxes.Found:
-    try:
-        return boxes.read(
-            settings.detector_format,
-            outputs,
-            canvas,
-            confidence=settings.confidence,
-            iou=settings.iou,
-            max_detections=settings.max_detections,
-        )
-    except ValueError as error:
-        raise DetectorError(f"the detector {settings.detector!r}: {error}") from None
-
-
-class _Raw:
-    """The detector's own outputs. A failed image has zeros."""
-
-    def __init__(self, answers: Iterable[Answer], declared: config.Tensors) -> None:
-        self._declared = declared
-        self._rows: dict[tuple[str, int], NDArray[Any]] = {
-            (name, row): array[index : index + 1]
-            for rows, _, outputs in answers
-            for name, array in outputs.items()
-            for index, row in enumerate(rows)
-        }
-
-    @property
-    def names(self) -> Collection[str]:
-        return self._declared
-
-    def tensor(self, name: str, rows: slice, frames: Frames) -> Any:
-        parts = [self._rows.get((name, row)) for row in range(rows.start, rows.stop)]
-        known = [np.atleast_2d(part) for part in parts if part is not None]
-        data_type, dims = self._declared[name]
-        shapes = [part.shape[1:] for part in known] or [np.maximum(dims, 0)]
-        dtype = known[0].dtype if known else pb_utils.triton_string_to_numpy(data_type)
-        # Rows from different calls may differ in length, as with NMS in the detector.
-        array = np.zeros((len(parts), *np.max(shapes, axis=0)), dtype)
-        for index, part in enumerate(parts):
-            if part is not None:
-                (values,) = np.atleast_2d(part)
-                array[(index, *map(slice, values.shape))] = values
-        return pb_utils.Tensor(name, array)
 
 
 class DetectModel(LetterboxModel):
@@ -148,5 +78,5 @@ class DetectModel(LetterboxModel):
         )
         with self._engine.tally.timing("detector"):
             if not own:  # the detector is not needed to tell which images are bad
-                return _Raw((), {})
-            return _Raw(calls, own) if settings.is_raw else _Boxes(calls, report, settings)
+                return Raw((), {})
+            return Raw(calls, own) if settings.is_raw else Boxes(calls, report, settings)

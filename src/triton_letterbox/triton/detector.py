@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from triton_letterbox.boxes import shapes
 from triton_letterbox.settings import DTYPES, DetectSettings
 from triton_letterbox.triton import config, pbtxt
 from triton_letterbox.triton.config import Tensors
@@ -80,7 +83,19 @@ def check(found: Declared, settings: DetectSettings) -> Detector:
         raise ValueError(
             f"{who} also needs {unknown[0]!r}. Beside the image, it can get {SIZES} and {MASK}"
         )
+    is_padded = settings.fit == "contain" or not settings.enlarge
+    if MASK in others and is_padded and settings.anchor != "top_left":
+        raise ValueError(f"{who} takes a {MASK}, and so needs anchor=top_left or fit=stretch")
+    if MASK in others and len(others[MASK][1]) != 2:
+        raise ValueError(f"{who} takes {MASK} as {others[MASK][1]}, and not as [height, width]")
     return Detector(settings.detector, name, others, settings.detector_batch_size or found.batch)
+
+
+def require_a_format(found: Declared, name: str) -> None:
+    """Raises ValueError if the names of its outputs show that the default is wrong."""
+    ranks = {output: np.empty([0] * (1 + len(dims))) for output, (_, dims) in found.outputs.items()}
+    if likely := shapes.by_names(ranks):
+        raise ValueError(f"the detector {name!r} is no YOLO: give --detector-format {likely}")
 
 
 def own_outputs(found: Declared, name: str) -> Tensors:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from triton_letterbox.cuda import Gpu
 from triton_letterbox.geometry import Size
 from triton_letterbox.report import Report
-from triton_letterbox.triton.detector import SIZES, Detector
+from triton_letterbox.triton.detector import MASK, SIZES, Detector
 from triton_letterbox.triton.outputs import Outputs
 
 
@@ -23,10 +23,14 @@ class DetectorError(Exception):
 
 
 class Answer(NamedTuple):
-    """The detector's outputs for these rows of the batch, which share a canvas."""
+    """The detector's outputs for these rows of the batch, which share a canvas.
+
+    If it was given a mask, `unmasked` has the width and height that this left of each, [N, 2].
+    """
 
     rows: list[int]
     canvas: Size
+    unmasked: NDArray[Any] | None
     outputs: dict[str, Any]
 
 
@@ -41,28 +45,30 @@ def _close_gaps(places: list[int], outputs: Outputs, report: Report) -> list[int
     return rows
 
 
-def _mask(dims: list[int], canvas: Size, report: Report, rows: list[int]) -> NDArray[np.bool_]:
-    """[N, height, width]: true on the picture, and false on the padding."""
-    low = report.shift[rows]
-    high = low + report.scale[rows] * report.source_size[rows]
-    inside = []
-    for axis, (side, declared) in enumerate(zip(canvas, dims[::-1], strict=True)):
-        count = side if declared < 0 else declared
-        centres = (np.arange(count) + 0.5) * (side / count)
-        reach = max(side / count - 1, 0) / 2  # a coarse mask keeps what the picture only touches
-        inside.append((centres > low[:, [axis]] - reach) & (centres < high[:, [axis]] + reach))
-    return np.asarray(inside[1][:, :, None] & inside[0][:, None, :])
+def _extents(canvas: Size, report: Report, rows: list[int]) -> NDArray[Any]:
+    """How far the pictures reach across and down the canvas, [N, 2]."""
+    ends = report.shift[rows] + report.scale[rows] * report.source_size[rows]
+    return np.asarray(np.rint(ends).clip(1, canvas))
 
 
-def _other_inputs(detector: Detector, canvas: Size, report: Report, rows: list[int]) -> list[Any]:
-    tensors = []
+def _mask(dims: list[int], canvas: Size, extents: NDArray[Any]) -> NDArray[np.bool_]:
+    """[N, height, width], false on the padding. A coarse one goes by each cell's first pixel."""
+    across, down = (
+        np.linspace(0, side, side if count < 0 else count, endpoint=False) < ends[:, None]
+        for side, count, ends in zip(canvas, dims[::-1], extents.T, strict=True)
+    )
+    return np.asarray(down[:, :, None] & across[:, None, :])
+
+
+def _other_inputs(
+    detector: Detector, canvas: Size, count: int, unmasked: NDArray[Any] | None
+) -> Iterator[Any]:
     for name, (data_type, dims) in detector.other_inputs.items():
-        values = (
-            np.tile(canvas, (len(rows), 1)) if name == SIZES else _mask(dims, canvas, report, rows)
-        )
-        dtype = pb_utils.triton_string_to_numpy(data_type)
-        tensors.append(pb_utils.Tensor(name, values.astype(dtype)))
-    return tensors
+        if name == SIZES or unmasked is None:
+            values = np.tile(canvas, (count, 1))
+        else:
+            values = _mask(dims, canvas, unmasked)
+        yield pb_utils.Tensor(name, values.astype(pb_utils.triton_string_to_numpy(data_type)))
 
 
 def _call(
@@ -112,7 +118,8 @@ def answers(
             rows = good[start : start + step]
             together = slice(places[start], places[start] + len(rows))
             images = outputs.tensor(detector.input, together, report.frames, "images")
-            inputs = [images, *_other_inputs(detector, size, report, rows)]
+            unmasked = _extents(size, report, rows) if MASK in detector.other_inputs else None
+            inputs = [images, *_other_inputs(detector, size, len(rows), unmasked)]
             arrays = _call(detector, inputs, names, gpu)
             for name, array in arrays.items():
                 if array.shape[:1] != (len(rows),):
@@ -120,4 +127,4 @@ def answers(
                         f"the detector {detector.name!r} was given {len(rows)} images, but its "
                         f"output {name!r} has shape {list(array.shape)}"
                     )
-            yield Answer(rows, size, arrays)
+            yield Answer(rows, size, unmasked, arrays)

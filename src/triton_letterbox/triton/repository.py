@@ -77,6 +77,8 @@ def _before_a_detector(
 
 def write_detect(repository: Path, chosen: Mapping[str, Any], name: str = DETECT) -> Path:
     chosen, settings, found = _before_a_detector(repository, chosen, name)
+    if "detector_format" not in chosen:
+        detector.require_a_format(found, settings.detector)
     called = detector.check(found, settings)
     if settings.is_raw:
         outputs = detector.own_outputs(found, called.name) | config.FACTS

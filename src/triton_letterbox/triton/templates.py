@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from triton_letterbox import colours
 from triton_letterbox.settings import DetectSettings, Settings, kind_for
 from triton_letterbox.triton import config
 from triton_letterbox.triton.config import Tensors
@@ -98,6 +99,7 @@ def config_text(
 ) -> str:
     """config.pbtxt for these settings. The others are left out, and so follow their defaults."""
     settings = kind_for(chosen).parse(chosen)
+    colours.warn_of_units(settings)
     outputs = outputs or ours(settings, config.USUAL_OUTPUTS)
     names = [*_ALWAYS_WRITTEN, *(_WRITTEN_FOR_DETECT if "detector" in chosen else ()), *chosen]
     return _CONFIG.format(
