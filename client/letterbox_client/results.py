@@ -46,19 +46,20 @@ def detections_of(replies: list[Reply]) -> Detections:
 
 
 def batch_of(model: Model, replies: list[Reply]) -> Batch:
+    declared = model.outputs
     if "stride" in model.parameters and (settings := model.settings()).stride:
         replies = _on_one_canvas(replies, settings)
+        whole = {"dims": [3, settings.height, settings.width]}
+        declared = declared | {"images": declared["images"] | whole}
     images, shift, scale, source_size = (
-        np.stack([reply.arrays[name] for reply in replies])
-        if replies
-        else _no_rows(model.outputs[name])
+        np.stack([reply.arrays[name] for reply in replies]) if replies else _no_rows(declared[name])
         for name in BATCH_OUTPUTS
     )
     return Batch(images, shift, scale, source_size, [reply.error for reply in replies])
 
 
 def _no_rows(declared: dict[str, Any]) -> Any:
-    shape = [0, *(max(int(size), 0) for size in declared["dims"])]
+    shape = [0, *(int(size) for size in declared["dims"])]
     return np.empty(shape, _DTYPES[declared["data_type"]])
 
 

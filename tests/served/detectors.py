@@ -15,6 +15,7 @@ _OUTPUTS = {
     "end_to_end": {"output0": (FP32, [10, 6])},
     "detr": {"logits": (FP32, [10, 5]), "pred_boxes": (FP32, [10, 4])},
     "rtdetr": {"labels": (INT64, [1]), "boxes": (FP32, [1, 4]), "scores": (FP32, [1])},
+    "unbatched": {"corners": (FP32, [2, 2])},
 }
 _CONFIG = """
 backend: "python"
@@ -31,8 +32,8 @@ def add_detector(models, name="finder", form="yolo", batch=32, inputs=None):
     """With `batch` 0 it takes exactly one image, as a static export does."""
     inputs, outputs = inputs or {"images": (FP32, [3, -1, -1])}, _OUTPUTS[form]
     lines = [
-        pbtxt.tensor_lines({n: (t, [1] * (not batch) + dims) for n, (t, dims) in tensors.items()})
-        for tensors in (inputs, outputs)
+        pbtxt.tensor_lines({n: (t, [1] * leads + dims) for n, (t, dims) in tensors.items()})
+        for tensors, leads in ((inputs, not batch), (outputs, not batch and form != "unbatched"))
     ]
     (models / name / "1").mkdir(parents=True)
     shutil.copy(Path(__file__).with_name("rectangle_finder.py"), models / name / "1" / "model.py")

@@ -59,6 +59,10 @@ def rtdetr(xyxy, size, inputs):
     }
 
 
+def unbatched(xyxy, size, inputs):
+    return {"corners": xyxy.reshape(2, 2)}
+
+
 class TritonPythonModel:
     def initialize(self, args):
         parameters = json.loads(args["model_config"])["parameters"]

@@ -92,6 +92,7 @@ def test_the_client_gives_a_call_one_canvas_and_run_gives_each_file_its_own(mode
         (tmp_path / f"{name}.jpg").write_bytes(file)
     with serving(models) as triton, Client(url := triton.address.url("grpc")) as client:
         served = client(files)
+        assert client([]).images.shape == (0, 3, 640, 640)
         done = command("run", "0.jpg", "1.jpg", "--out=out", "--url", url, cwd=tmp_path)
     with Letterbox(**chosen) as letterbox:
         local = letterbox(files)

@@ -183,6 +183,29 @@ def test_raw_and_the_ensemble_return_the_detectors_own_outputs(served):
         assert_box(corners.ravel(), BOX, scale)
 
 
+def test_raw_adds_the_batch_dimension_that_an_output_lacks(models):
+    add_detector(models, form="unbatched", batch=0, inputs=IMAGES)
+    add_detect(models, preset="scrfd", detector_format="raw")
+    with serving(models) as triton:
+        answer = infer(triton, "detect", [FILE, b"", FILE], on_error="mark")
+    assert answer["corners"].shape == (3, 2, 2)
+    assert not answer["corners"][1].any()
+    assert_box((answer["corners"][2] / answer["scale"][2]).ravel(), BOX, 0.32)
+
+
+def test_a_batch_too_large_for_an_undeclared_detector_names_the_setting(models):
+    add_detector(models, batch=0, inputs=IMAGES)
+    add_detect(models)
+    with serving(models, "--model-control-mode=explicit", "--load-model=*") as triton:
+        (models / "finder/config.pbtxt").unlink()
+        with triton.client() as client:
+            client.unload_model("detect")
+            client.load_model("detect")
+        assert infer(triton, "detect", [FILE])["count"].tolist() == [[1]]
+        with pytest.raises(InferenceServerException, match="2 images at once, set detector_batch"):
+            infer(triton, "detect", [FILE, FILE])
+
+
 def test_the_detector_is_not_called_without_need(served):
     triton, models = served
     take_calls(models)
@@ -217,6 +240,15 @@ def test_a_failing_detector_is_named_and_the_next_request_works(served, model, f
         assert len(client.detect([FILE]).boxes[0]) == 1
 
 
+def test_a_failing_detector_leaves_the_results_of_an_earlier_run(served, tmp_path):
+    (tmp_path / "a.jpg").write_bytes(FILE)
+    (tmp_path / "results.jsonl").write_text("earlier")
+    url = served[0].address.url("grpc")
+    done = command("run", "a.jpg", "--out=.", "--model=orphan", "--url", url, cwd=tmp_path)
+    assert "the detector 'absent' failed" in done.stderr
+    assert (tmp_path / "results.jsonl").read_text() == "earlier"
+
+
 def test_run_draws_the_boxes_on_the_upright_picture(tmp_path, models):
     add_detector(models)
     assert command("init", models, "--detector=finder", "--confidence=0.95").returncode == 0
@@ -235,34 +267,3 @@ def test_run_draws_the_boxes_on_the_upright_picture(tmp_path, models):
     rows, columns = np.nonzero(drawn[BOX[1] + 10 :, :, 2] > 40)  # only the outline has any blue
     assert abs(columns.min() - BOX[0]) < 9 > abs(columns.max() - BOX[2])
     assert abs(rows.max() + BOX[1] + 10 - BOX[3]) < 9
-
-
-@pytest.mark.parametrize(
-    ("arguments", "reason"),
-    [
-        (
-            ["--confidence=0.5"],
-            "confidence is a setting of the model that `init --detector` writes",
-        ),
-        (["--ensemble"], "--ensemble needs --detector"),
-        (["--detector=../finder"], "detector must be a model's name"),
-        (["--detector=finder", "--name=finder"], "give another --name"),
-        (["--detector=finder", "--name=a/b"], "--name must be a model's name"),
-        (["--detector=finder", "--iou=7"], "iou must be a number from 0 to 1"),
-        (["--detector=finder", "--width=64"], "takes 'images' as TYPE_FP32 [3, 256, 320], but"),
-        (["--detector=finder", "--stride=32"], "it is TYPE_FP32 [3, -1, -1]"),
-        (["--detector=finder", "--detector-input=x"], "has no input 'x', only images"),
-        (["--detector=finder", "--ensemble"], "a max_batch_size over 0"),
-        (["--detector=finder", "--ensemble", "--iou=0.5"], "leave out iou"),
-        (["--detector=masked"], "give --detector-format detr or detr_sigmoid"),
-        (["--detector=masked", "--detector-format=detr"], "needs anchor=top_left or fit=stretch"),
-        (["--detector=absent", "--detector-format=raw"], "must be in its config.pbtxt"),
-    ],
-)
-def test_a_mistake_in_init_is_one_line_and_writes_nothing(models, arguments, reason):
-    add_detector(models, batch=0, inputs=IMAGES)
-    add_detector(models, "masked", **FAMILIES["detr"][0])
-    done = command("init", models, *arguments)
-    (line,) = done.stderr.splitlines()
-    assert (done.returncode, len([*models.iterdir()])) == (2, 2)
-    assert reason in line

@@ -1,6 +1,7 @@
 """Drawing boxes on the pictures that they were found in."""
 
 import colorsys
+import functools
 import logging
 import os
 from dataclasses import replace
@@ -21,6 +22,15 @@ log = logging.getLogger(__name__)
 
 _LONGEST_SIDE = 16384  # a larger picture is drawn smaller
 _GOLDEN_RATIO = 0.618034  # steps of it keep hues apart
+
+
+@functools.cache
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    """Pillow's own font has little beyond ASCII."""
+    try:
+        return ImageFont.truetype("DejaVuSans.ttf", size)
+    except OSError:
+        return ImageFont.load_default(size)
 
 
 class Painter:
@@ -61,7 +71,7 @@ class Painter:
             return None
         picture, at = Image.fromarray(decoded.pixels), plan.jobs[0].placement
         pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 400), 2)
-        font = ImageFont.load_default(6 * line)
+        font = _font(6 * line)
         corners = np.sort(np.reshape(boxes, (-1, 2, 2)) * (at.scale_x, at.scale_y), axis=1).tolist()
         for (low, high), number in zip(corners, classes, strict=True):
             pen.rectangle((*low, *high), outline=self._colour(number), width=line)

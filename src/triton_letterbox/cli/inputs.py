@@ -13,6 +13,7 @@ from triton_letterbox.errors import too_many_bytes
 _IMAGE_SUFFIX = re.compile(
     r"\.(avif|bmp|dib|gif|hei[cf]|j2[ck]|jfif|jp2|jpe|jpe?g|jxl|mpo|p[bgnp]m|png|tiff?|webp)", re.I
 )
+_STRUCTURED = re.compile(r"""\A\s*(\{|\[\s*["'])|^names:|^\s*0: """, re.M)  # JSON or YAML
 
 
 class Problem(NamedTuple):
@@ -87,6 +88,9 @@ def read(path: Path, max_bytes: int) -> bytes | Problem:
 def read_labels(path: Path) -> list[str]:
     """Line n names class n, counting from 0."""
     try:
-        return [line.strip() for line in path.read_text("utf-8-sig").rstrip().split("\n")]
+        text = path.read_text("utf-8-sig").rstrip()
     except UnicodeDecodeError:
         raise ValueError(f"{str(path)!r} must be saved as UTF-8") from None
+    if not text or _STRUCTURED.search(text):
+        raise ValueError(f"{str(path)!r} must be plain text, with one class's name on each line")
+    return [line.strip() for line in text.split("\n")]

@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 from PIL import Image
@@ -29,7 +29,7 @@ class _Folder:
         self._folder = folder
         for name in self._FOLDERS:
             (folder / name).mkdir(parents=True, exist_ok=True)
-        self._lines = (folder / "results.jsonl").open("w", buffering=1)
+        self._lines: TextIO | None = None
         self._count = 0
 
     def _name(self, source: Path) -> str:
@@ -37,6 +37,8 @@ class _Folder:
         return f"{self._count:06}-" + re.sub(r"[^\w.-]", "_", source.name)[-48:]
 
     def _write_line(self, source: Path, **values: Any) -> None:
+        # Opened late, so that a server that fails at once does not cost an earlier run's results.
+        self._lines = self._lines or (self._folder / "results.jsonl").open("w", buffering=1)
         blank = dict.fromkeys((*self._KEYS, "error"))
         print(json.dumps({"input": str(source), **blank, **values}), file=self._lines)
         self._count += 1
@@ -45,7 +47,8 @@ class _Folder:
         self._write_line(source, error=problem._asdict())
 
     def close(self) -> None:
-        self._lines.close()
+        if self._lines:
+            self._lines.close()
 
 
 class Tensors(_Folder):

@@ -81,7 +81,6 @@ def _process(
     connection: Connection, paths: list[Path], options: argparse.Namespace, labels: list[str]
 ) -> list[tuple[Path, Problem]]:
     """Write every file's results, and return the bad ones."""
-    # First, as a missing server must not cost the results of an earlier run.
     model = connection.model(options.model)
     max_bytes = Settings(max_bytes=options.max_bytes or Settings.max_bytes).max_bytes
     bad = []

@@ -1,6 +1,7 @@
 """What a detector takes and gives, as far as its config.pbtxt says."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +12,19 @@ from triton_letterbox.settings import DTYPES, DetectSettings
 from triton_letterbox.triton import config, pbtxt
 from triton_letterbox.triton.config import Tensors
 
+log = logging.getLogger(__name__)
+
 # Inputs of the DETR family's exports that follow from the canvas.
 SIZES, MASK = "orig_target_sizes", "pixel_mask"
 _USUAL_INPUT = "images"
+# What the detectors of a format usually take, where that is not the default preset.
+_USUAL_PIXELS = {
+    "yolox": "--preset yolox",
+    "detr": "--preset rtdetr with ImageNet's --mean and --std",
+    "detr_sigmoid": "--preset rtdetr, and for some ImageNet's --mean and --std",
+    "rtdetr": "--preset rtdetr",
+    "ultralytics_rtdetr": "--fit stretch",
+}
 
 
 class Declared(NamedTuple):
@@ -23,6 +34,7 @@ class Declared(NamedTuple):
     outputs: Tensors
     batch: int | None  # the most images in a request; None is any or unknown
     batches: bool  # its max_batch_size is over 0
+    unbatched: Collection[str] = ()  # outputs that have no batch dimension, as SCRFD's
 
     def image_input(self) -> str | None:
         return next((name for name in self.inputs if name not in (SIZES, MASK)), None)
@@ -33,6 +45,7 @@ class Detector(NamedTuple):
     input: str
     other_inputs: Tensors
     batch: int | None
+    unbatched: Collection[str] = ()
 
 
 def declared(folder: Path) -> Declared:
@@ -43,23 +56,31 @@ def declared(folder: Path) -> Declared:
     outputs = pbtxt.tensors(model.output)
     if model.max_batch_size:
         return Declared(inputs, outputs, model.max_batch_size, True)
+    for name, (_, dims) in inputs.items():
+        if name not in (SIZES, MASK) and len(dims) == 3:
+            raise ValueError(
+                f"the detector {folder.name!r} takes {name!r} as {dims}, with no batch dimension: "
+                f"give it a max_batch_size, or dims of {[1, *dims]} and no reshape"
+            )
     first = max((dims[0] for _, dims in inputs.values() if len(dims) == 4), default=-1)
     if first > 1:
         raise ValueError(
             f"the detector {folder.name!r} takes exactly {first} images: export it for one, or for "
             "any number"
         )
+    whole = {name: each for name, each in outputs.items() if first == 1 and each[1][:1] != [1]}
     inputs, outputs = ({n: (t, dims[1:]) for n, (t, dims) in g.items()} for g in (inputs, outputs))
-    return Declared(inputs, outputs, 1 if first == 1 else None, False)
+    return Declared(inputs, outputs | whole, 1 if first == 1 else None, False, whole.keys())
 
 
 def fitting_settings(found: Declared) -> Mapping[str, Any]:
     """The dtype and canvas that its input fixes."""
     name = found.image_input()
-    if name is None or len(found.inputs[name][1]) != 3 or found.inputs[name][1][0] != 3:
+    if name is None:
         return {}
-    data_type, (_, height, width) = found.inputs[name]
+    data_type, dims = found.inputs[name]
     dtype = data_type.removeprefix("TYPE_").lower()
+    height, width = dims[1:] if len(dims) == 3 and dims[0] == 3 else (-1, -1)
     sides = {side: size for side, size in (("width", width), ("height", height)) if size > 0}
     return sides | ({"dtype": dtype} if dtype in DTYPES else {})
 
@@ -88,7 +109,9 @@ def check(found: Declared, settings: DetectSettings) -> Detector:
         raise ValueError(f"{who} takes a {MASK}, and so needs anchor=top_left or fit=stretch")
     if MASK in others and len(others[MASK][1]) != 2:
         raise ValueError(f"{who} takes {MASK} as {others[MASK][1]}, and not as [height, width]")
-    return Detector(settings.detector, name, others, settings.detector_batch_size or found.batch)
+    batch = settings.detector_batch_size or found.batch
+    unbatched = found.unbatched if settings.is_raw else ()
+    return Detector(settings.detector, name, others, batch, unbatched)
 
 
 def require_a_format(found: Declared, name: str) -> None:
@@ -96,6 +119,17 @@ def require_a_format(found: Declared, name: str) -> None:
     ranks = {output: np.empty([0] * (1 + len(dims))) for output, (_, dims) in found.outputs.items()}
     if likely := shapes.by_names(ranks):
         raise ValueError(f"the detector {name!r} is no YOLO: give --detector-format {likely}")
+
+
+def warn_of_pixels(format: str, chosen: Collection[str]) -> None:
+    """The wrong preset gives no error later, only worse boxes."""
+    if format in _USUAL_PIXELS and not {"preset", "fit", "mean", "std"} & set(chosen):
+        log.warning(
+            "no preset was given, so the detector gets Ultralytics' letterbox. One of the format "
+            "%s usually needs %s",
+            format,
+            _USUAL_PIXELS[format],
+        )
 
 
 def own_outputs(found: Declared, name: str) -> Tensors:

@@ -1,5 +1,6 @@
 """Sending a rendered batch to a detector. Imports only inside a Triton server."""
 
+import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from triton_letterbox.geometry import Size
 from triton_letterbox.report import Report
 from triton_letterbox.triton.detector import MASK, SIZES, Detector
 from triton_letterbox.triton.outputs import Outputs
+
+_OF_SHAPES = re.compile("unexpected shape|batch-size must be")
 
 
 class DetectorError(Exception):
@@ -87,6 +90,8 @@ def _call(
     if response.has_error():
         reason = response.error().message()
         code = "UNAVAILABLE" if "is not ready" in reason else "INTERNAL"
+        if not detector.batch and (count := inputs[0].shape()[0]) > 1 and _OF_SHAPES.search(reason):
+            reason += f" (if it cannot take {count} images at once, set detector_batch_size)"
         raise DetectorError(f"the detector {detector.name!r} failed: {reason}", code)
     return {
         tensor.name(): tensor.as_numpy()
@@ -121,6 +126,7 @@ def answers(
             unmasked = _extents(size, report, rows) if MASK in detector.other_inputs else None
             inputs = [images, *_other_inputs(detector, size, len(rows), unmasked)]
             arrays = _call(detector, inputs, names, gpu)
+            arrays |= {name: arrays[name][None] for name in detector.unbatched if name in arrays}
             for name, array in arrays.items():
                 if array.shape[:1] != (len(rows),):
                     raise DetectorError(

@@ -85,13 +85,16 @@ def write_detect(repository: Path, chosen: Mapping[str, Any], name: str = DETECT
     else:
         outputs = templates.ours(settings, ("boxes", "scores", "classes", "count", *_VERDICT))
     _store(_model(repository / name, settings, templates.config_text(chosen, outputs=outputs)))
+    detector.warn_of_pixels(settings.detector_format, chosen)
     if not (repository / called.name).is_dir():
         log.warning("there is no model %r in %r yet", called.name, str(repository))
     elif not found.inputs:
         log.warning(
-            "the config.pbtxt of %r lists no input. If that is not %r, or does not take batches, "
-            "set detector_input or detector_batch_size",
+            "the config.pbtxt of %r lists no input, so it gets batches of %d x %d as %r. If that "
+            "is wrong, set detector_batch_size, width, height or detector_input",
             called.name,
+            settings.width,
+            settings.height,
             called.input,
         )
     return repository / name
@@ -142,12 +145,20 @@ def _with_settings(model: Any, chosen: Mapping[str, Any]) -> str:
     return str(text_format.MessageToString(model))
 
 
+def _to_overlay(repository: Path) -> list[str]:
+    """Our models under their usual names, or else under any."""
+    usual = [name for name in (LETTERBOX, DETECT) if (repository / name).is_dir()]
+    programs = repository.glob("*/*/model.py")
+    renamed = (p.parts[-3] for p in programs if b"from triton_letterbox.triton." in p.read_bytes())
+    return usual or sorted(set(renamed)) or [LETTERBOX]
+
+
 def overlay(
     repository: Path, chosen: Mapping[str, Any], target: Path, only: str | None = None
 ) -> None:
-    """Make `target` a view of a repository, with other settings in `only` or our usual models."""
-    usual = [name for name in (LETTERBOX, DETECT) if (repository / name).is_dir()] or [LETTERBOX]
-    models = {name: pbtxt.read(repository / name) for name in ([only] if only else usual)}
+    """Make `target` a view of a repository, with other settings in `only` or in our models."""
+    names = [only] if only else _to_overlay(repository)
+    models = {name: pbtxt.read(repository / name) for name in names}
     detects = any("detector" in model.parameters for model in models.values())
     entries = list(repository.iterdir())
     for name, model in models.items():
