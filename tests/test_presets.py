@@ -136,7 +136,7 @@ def test_any_settings_give_the_same_bytes_on_both_devices(where, filter, size, k
 def test_from_nvimgcodec(preset):
     pixels = scene(901, 677)
     files = [jpeg(1901, 1277, orientation=6), lossless("jp2", pixels)]
-    files.append(lossless("tiff-lzw", pixels))
+    files.append(lossless("tiff", pixels))
     chosen = {"preset": preset, "dtype": "uint8"}
     with running("cpu", **chosen) as cpu, running("real", "nvimgcodec", **chosen) as gpu:
         ours, expected = gpu(files), cpu(files)
