@@ -149,6 +149,17 @@ def test_one_call_for_each_canvas_and_no_bad_image_in_it(models, kind, settings,
     assert {call["on_gpu"] for call in calls} == {kind == "real" and len(settings) < 2}
 
 
+def test_a_batch_larger_than_the_cuda_pool_needs_no_server_flag(models):
+    add_detector(models)
+    add_detect(models)
+    boxes = [[10 + 9 * n, 50, 400, 100 + 9 * n] for n in range(32)]
+    with serving(models, safe=False) as triton:
+        answer = infer(triton, "detect", [with_rectangle((640, 480), box)[0] for box in boxes])
+    for found, box in zip(answer["boxes"], boxes, strict=True):
+        assert_box(found[0], box, 1)
+    assert [call["on_gpu"] for call in take_calls(models)] == [HAS_GPU]
+
+
 def test_the_other_families_and_their_inputs(models):
     for name, (detector, format) in FAMILIES.items():
         add_detector(models, f"{name}_finder", **detector)
