@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks import detect, library, memory, neighbour, served, stages, workloads
 from benchmarks.library import in_a_new_process
 from benchmarks.report import Run, Table
-from triton_letterbox import cuda
+from triton_letterbox.gpu import cuda
 
 _LIBRARIES = ("cupy", "nvidia-dali", "nvidia-nvimgcodec")
 _PARTS = {

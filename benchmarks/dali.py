@@ -10,7 +10,7 @@ import numpy as np
 from nvidia.dali import Pipeline, fn, math, types
 
 from benchmarks.timing import Setting, Trial
-from triton_letterbox.settings import Settings
+from triton_letterbox.core.settings import Settings
 
 _SIDE, _FILL = 640, 114
 _DEFAULTS = Settings()

@@ -9,10 +9,10 @@ import numpy as np
 from benchmarks import served
 from benchmarks.report import Run, Table
 from benchmarks.timing import steps_per_second
-from triton_letterbox import cuda
-from triton_letterbox.settings import DetectSettings
-from triton_letterbox.triton import templates
-from triton_letterbox.triton.detector import Detector
+from triton_letterbox.core.settings import DetectSettings
+from triton_letterbox.gpu import cuda
+from triton_letterbox.modelspec import templates
+from triton_letterbox.modelspec.detector import Detector
 
 _YOLO = """
 backend: "python"

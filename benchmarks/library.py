@@ -16,7 +16,8 @@ from benchmarks import ours
 from benchmarks.patterns import PATTERNS
 from benchmarks.report import Run, Table
 from benchmarks.timing import Setting, Trial, best_rate, steps_per_second
-from triton_letterbox import Letterbox, stream
+from triton_letterbox import Letterbox
+from triton_letterbox.gpu.driver import DRIVER
 
 T = TypeVar("T")
 Results = dict[str, dict[str, tuple[Setting, float]]]  # by contender, then by workload
@@ -61,7 +62,7 @@ def _time_module(module: str, run: Run) -> Results:
 
 def _free_bytes() -> int:
     """On GPU 0, where this makes the context if there is none."""
-    driver, context = ctypes.CDLL(stream.DRIVER), ctypes.c_void_p()
+    driver, context = ctypes.CDLL(DRIVER), ctypes.c_void_p()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     if (
         driver.cuInit(0)

@@ -11,16 +11,17 @@ from pathlib import Path
 
 from benchmarks import crafted
 from benchmarks.report import Table
-from triton_letterbox import ImageError, Letterbox, geometry, headers
-from triton_letterbox.decoders import codecs
-from triton_letterbox.settings import Settings
+from triton_letterbox import ImageError, Letterbox, formats
+from triton_letterbox.core import geometry
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.decode.cpu import codecs
 
 _DEFAULTS = Settings.parse({})
 _SIZES = (632, 474), (2000, 1500)
 
 
-def _peek(file: bytes, max_bytes: int = _DEFAULTS.max_bytes) -> headers.Header:
-    return headers.peek(memoryview(file), _DEFAULTS.max_pixels, max_bytes)
+def _peek(file: bytes, max_bytes: int = _DEFAULTS.max_bytes) -> formats.Header:
+    return formats.peek(memoryview(file), _DEFAULTS.max_pixels, max_bytes)
 
 
 def _ms(call: Callable[[], object], repeat: int = 5) -> float:
@@ -128,8 +129,8 @@ def text() -> Table:
     def costs(size: int) -> dict[str, float]:
         data = memoryview(base64.encodebytes(crafted.picture("JPEG").ljust(size, b"x")))
         return {
-            "ms": _ms(lambda: headers.unwrap(data)),
-            "peak kB": _traced_kb(lambda: headers.unwrap(data)),
+            "ms": _ms(lambda: formats.unwrap(data)),
+            "peak kB": _traced_kb(lambda: formats.unwrap(data)),
         }
 
     row = _with_ratios(costs(10**6), costs(10**7))

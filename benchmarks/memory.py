@@ -16,10 +16,10 @@ import tritonclient.grpc as triton
 
 from benchmarks.report import Run, Table
 from benchmarks.served import serving
-from triton_letterbox import cuda
-from triton_letterbox.memory.context import Nvml
-from triton_letterbox.settings import MB
-from triton_letterbox.triton import repository, templates
+from triton_letterbox.core.settings import MB
+from triton_letterbox.gpu import cuda
+from triton_letterbox.modelspec import repository, templates
+from triton_letterbox.pipeline.context_size import Nvml
 
 _CLIENTS, _ROUNDS = 4, 3
 _TIGHT = {"gpu_memory_mb": "1024", "host_memory_mb": "1024"}

@@ -7,7 +7,8 @@ from typing import Any
 
 from benchmarks.ours import ENGINES
 from benchmarks.report import Run, Table
-from triton_letterbox import Letterbox, cuda
+from triton_letterbox import Letterbox
+from triton_letterbox.gpu import cuda
 
 _PACED_PER_S = {"coco": 2000, "1080p": 2000, "12mp": 500}
 _SPAWN = multiprocessing.get_context("spawn")

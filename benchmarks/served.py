@@ -11,10 +11,12 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.report import Run, Table
-from triton_letterbox.errors import SetupError
-from triton_letterbox.triton import allocator, perf_analyzer, templates
-from triton_letterbox.triton.address import Address
-from triton_letterbox.triton.server import Server, safe_flags
+from triton_letterbox.core.errors import SetupError
+from triton_letterbox.deploy import perf_analyzer
+from triton_letterbox.deploy.address import Address
+from triton_letterbox.deploy.server import Server, safe_flags
+from triton_letterbox.modelspec import templates
+from triton_letterbox.triton import allocator
 
 IN_FLIGHT = 128
 TITLE = f"Images per second and ms, by instances, with {IN_FLIGHT} in flight"

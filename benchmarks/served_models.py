@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from triton_letterbox import cuda, geometry
-from triton_letterbox.render import Canvases
-from triton_letterbox.report import Report
+from triton_letterbox.core import geometry
+from triton_letterbox.core.metadata import Report
+from triton_letterbox.gpu import cuda
+from triton_letterbox.render.outputs import Canvases
 from triton_letterbox.triton import allocator
 from triton_letterbox.triton.detect import DetectModel
 from triton_letterbox.triton.model import LetterboxModel

@@ -8,11 +8,13 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.report import Run, Table
-from triton_letterbox import Letterbox, cuda, jobs
-from triton_letterbox.decoders import cuda_jpeg
-from triton_letterbox.decoders.cuda_jpeg.layout import Layout
-from triton_letterbox.settings import Settings
-from triton_letterbox.stream import Kernel, Stream
+from triton_letterbox import Letterbox
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.decode.cuda_jpeg import decoder as cuda_jpeg
+from triton_letterbox.decode.cuda_jpeg.layout import Layout
+from triton_letterbox.gpu import cuda
+from triton_letterbox.gpu.driver import Kernel, Stream
+from triton_letterbox.pipeline import plan as jobs
 
 _REPEATS = 15
 _PROBE_BYTES = 256 << 20

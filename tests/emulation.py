@@ -21,8 +21,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from triton_letterbox import cuda, stream
-from triton_letterbox.workers.shared import unnamed_file
+from triton_letterbox.gpu import cuda, driver
+from triton_letterbox.runtime.workers.shared_memory import unnamed_file
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 EMULATED_AND_REAL = [
@@ -152,7 +152,7 @@ def gpu(kind, flags=("-O2",), shared=False):
     cupy = _cupy(flags, shared)
     with (
         mock.patch.multiple(cuda, gpu_count=lambda: 1, load_cupy=lambda: cupy, uuid_of=str),
-        mock.patch.object(stream, "load_driver", lambda: _DRIVER),
+        mock.patch.object(driver, "load_driver", lambda: _DRIVER),
         mock.patch.multiple(_STATE, is_on=True, error=0),
     ):
         yield

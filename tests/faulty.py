@@ -12,8 +12,8 @@ import cv2
 import numpy as np
 import psutil
 
-from triton_letterbox.decoders.cpu_service import CpuService
-from triton_letterbox.decoders.nvimgcodec import abi, service
+from triton_letterbox.decode.cpu.service import CpuService
+from triton_letterbox.decode.nvimgcodec import abi, service
 
 CPU = "tests.faulty:FaultyCpu"
 NVIMGCODEC = {"real": "tests.faulty:FaultyNvImageCodec", "emulated": "tests.faulty:Emulated"}
@@ -30,7 +30,7 @@ def workers(pid=None):
     found = []
     for child in psutil.Process(pid).children(recursive=True):
         with suppress(psutil.Error):
-            if "triton_letterbox.workers.child" in " ".join(child.cmdline()):
+            if "triton_letterbox.runtime.workers.child" in " ".join(child.cmdline()):
                 found.append(child)
     return found
 

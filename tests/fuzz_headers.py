@@ -15,8 +15,8 @@ from typing import NamedTuple
 from tests.header_files import FILES, PIXELS
 from tests.support import CORPUS, encode
 from tests.test_text import MISTAKES, SPELLINGS
-from triton_letterbox import ImageError, headers
-from triton_letterbox.headers.signatures import FORMATS
+from triton_letterbox import ImageError, formats
+from triton_letterbox.formats.signatures import FORMATS
 
 MAX_PIXELS, MAX_BYTES = 10**8, 10**6
 HANG_S = 2
@@ -84,7 +84,7 @@ def mutate(rng, seed, others):
 
 def check_header(header, data):
     assert header.format in FORMATS
-    assert header.format == headers.sniff(data) or header.format in ("AVIF", "HEIC")
+    assert header.format == formats.sniff(data) or header.format in ("AVIF", "HEIC")
     assert header.width > 0 and 0 < header.width * header.height <= MAX_PIXELS
     assert 1 <= header.orientation <= 8
     assert 0 < header.length <= len(data)
@@ -97,14 +97,14 @@ def check_header(header, data):
 def outcome(file):
     """What the engine would make of it: a format, "unwrapped" or an error's code."""
     data = memoryview(file)
-    assert headers.sniff(data) == headers.sniff(file[: headers.SIGNATURE_BYTES])
+    assert formats.sniff(data) == formats.sniff(file[: formats.SIGNATURE_BYTES])
     try:
         try:
-            header = headers.peek(data, MAX_PIXELS, MAX_BYTES)
+            header = formats.peek(data, MAX_PIXELS, MAX_BYTES)
         except ImageError as error:
-            if error.code != "unknown_format" or (inner := headers.unwrap(data)) is None:
+            if error.code != "unknown_format" or (inner := formats.unwrap(data)) is None:
                 raise
-            check_header(headers.peek(inner, MAX_PIXELS, MAX_BYTES), inner)
+            check_header(formats.peek(inner, MAX_PIXELS, MAX_BYTES), inner)
             return "unwrapped"
     except ImageError as error:
         assert 0 < len(error.message) < 200 and error.message.isprintable()

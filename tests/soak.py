@@ -20,8 +20,9 @@ import psutil
 from tests import faulty
 from tests.served.harness import add_model, serving
 from tests.support import CORPUS, HAS_GPU, LOSSLESS, bad_files, encode, half, jpeg, lossless, scene
-from triton_letterbox import Letterbox, cuda
-from triton_letterbox.memory.context import Nvml
+from triton_letterbox import Letterbox
+from triton_letterbox.gpu import cuda
+from triton_letterbox.pipeline.context_size import Nvml
 
 SETTINGS = {"width": 320, "height": 320, "dtype": "uint8"}
 BAD_SHARE = 0.05

@@ -10,12 +10,13 @@ import pytest
 from hypothesis import strategies as st
 from PIL import Image
 
-from triton_letterbox import cuda, headers
-from triton_letterbox.decoders import codecs
-from triton_letterbox.decoders.nvimgcodec import abi
-from triton_letterbox.errors import ImageError
-from triton_letterbox.geometry import Geometry
-from triton_letterbox.settings import Settings
+from triton_letterbox import formats
+from triton_letterbox.core.errors import ImageError
+from triton_letterbox.core.geometry import Geometry
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.decode.cpu import codecs
+from triton_letterbox.decode.nvimgcodec import abi
+from triton_letterbox.gpu import cuda
 
 ROOT = Path(__file__).resolve().parent.parent
 HAS_GPU = cuda.gpu_count() > 0
@@ -71,7 +72,7 @@ def jpeg(width=320, height=200, seed=0, **options):
 
 
 def peek(file, max_pixels=10**8, max_bytes=10**8):
-    return headers.peek(memoryview(file), max_pixels, max_bytes)
+    return formats.peek(memoryview(file), max_pixels, max_bytes)
 
 
 def decoded(file, background=None, canvas=None):

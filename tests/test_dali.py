@@ -6,8 +6,8 @@ import pytest
 from tests import emulation
 from tests.support import CORPUS, encode, needs_corpus, noise, on_host
 from tests.test_presets import running
-from triton_letterbox.geometry import Geometry
-from triton_letterbox.settings import Settings
+from triton_letterbox.core.geometry import Geometry
+from triton_letterbox.core.settings import Settings
 
 dali = pytest.importorskip("nvidia.dali", reason="needs DALI: `make test-dali` runs this")
 EVERYWHERE = pytest.mark.parametrize("where", ["cpu", *emulation.EMULATED_AND_REAL])

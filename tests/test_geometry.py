@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triton_letterbox import geometry
-from triton_letterbox.settings import Settings
+from triton_letterbox.core import geometry
+from triton_letterbox.core.settings import Settings
 
 
 def place(source, canvas, **settings):

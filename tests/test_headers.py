@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.header_files import FILES, PIXELS, code_of, tiff
 from tests.support import CORPUS, encode, jpeg, needs_corpus, peek, scene
-from triton_letterbox import headers
+from triton_letterbox import formats
 
 
 @pytest.mark.parametrize("padding", [0, 1, 200_000])
@@ -108,7 +108,7 @@ def test_every_corpus_file_gives_its_format_and_size():
         file = (CORPUS / entry["file"]).read_bytes()
         header = peek(file + bytes(9))
         assert header.upright_size == (entry["width"], entry["height"]), entry["file"]
-        assert header.format == headers.sniff(file[: headers.SIGNATURE_BYTES])
+        assert header.format == formats.sniff(file[: formats.SIGNATURE_BYTES])
         assert header.format.replace(" ", "") == entry["format"].replace("MPO", "JPEG")
 
 

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 from tests.header_files import FILES, PIXELS, code_of
 from tests.heif_files import av1, box, clap, full_box, grid, heif, hevc, imir, irot, ispe, tiled
 from tests.support import encode, peek, scene, upright
-from triton_letterbox import headers
+from triton_letterbox import formats
 
 AVIF = b"avif\0\0\0\0avifmif1"
 FRAME = av1(FILES["avif"], ispe(70, 45))
@@ -51,7 +51,7 @@ def test_transforms_apply_in_the_order_given(order, turns, axis):
     ],
 )
 def test_brands_announce_a_format_and_the_codec_decides(brands, announced):
-    assert headers.sniff(heif(FRAME, brands=brands)) == announced
+    assert formats.sniff(heif(FRAME, brands=brands)) == announced
     assert peek(heif(FRAME, brands=brands)).format == "AVIF"
     assert peek(heif(hevc(64, 64), brands=brands)).format == "HEIC"
 

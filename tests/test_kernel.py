@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from tests import emulation
 from tests.support import SIZES, noise, normalised, opencv_decode, ultralytics, upright
-from triton_letterbox import cuda, geometry
-from triton_letterbox.pictures import PACKED_RGB, DevicePicture
+from triton_letterbox.core import geometry
+from triton_letterbox.core.pictures import PACKED_RGB, DevicePicture
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.gpu import cuda
 from triton_letterbox.render.gpu import GpuRenderer
-from triton_letterbox.settings import Settings
 
 CANVASES = st.sampled_from([(640, 640), (640, 384), (97, 211), (1, 1)])
 ORIENTATIONS = st.integers(1, 8)

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from tests.support import HAS_GPU, PATHS, TOLERANCE, assert_row, jpeg, on_host
-from triton_letterbox import Letterbox, cuda
+from triton_letterbox import Letterbox
+from triton_letterbox.gpu import cuda
 
 
 def test_the_result_is_on_the_device(letterbox, path):
@@ -123,4 +124,6 @@ def test_the_client_imports_no_decoder_and_no_cuda():
     script = "import sys, letterbox_client; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "letterbox_client.client" in loaded
-    assert not {"cv2", "PIL", "simplejpeg", "cupy", "nvidia", "triton_letterbox.cuda"} & set(loaded)
+    assert not {"cv2", "PIL", "simplejpeg", "cupy", "nvidia", "triton_letterbox.gpu.cuda"} & set(
+        loaded
+    )

@@ -26,12 +26,15 @@ from tests.support import (
     peek,
     scene,
 )
-from triton_letterbox import Letterbox, cuda, jobs
-from triton_letterbox.decoders.nvimgcodec import needs, remote
-from triton_letterbox.memory import Share, forecast
-from triton_letterbox.memory.gpu import GRAIN, GpuBudget, rounded, rounded_down
-from triton_letterbox.memory.host import HostBudget
-from triton_letterbox.settings import MB, Settings
+from triton_letterbox import Letterbox
+from triton_letterbox.core.settings import MB, Settings
+from triton_letterbox.decode.nvimgcodec import needs, remote
+from triton_letterbox.gpu import cuda
+from triton_letterbox.pipeline import forecast
+from triton_letterbox.pipeline import plan as jobs
+from triton_letterbox.runtime.gpu_budget import GRAIN, GpuBudget, rounded, rounded_down
+from triton_letterbox.runtime.host_budget import HostBudget
+from triton_letterbox.runtime.share import Share
 
 SMALL = {"device": "cuda", "width": 96, "height": 64}
 

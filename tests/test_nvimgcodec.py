@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from tests.support import PATHS, assert_row, encode, half, jpeg, lossless, on_host, scene
-from triton_letterbox import Letterbox, cuda
-from triton_letterbox.decoders.nvimgcodec import remote
-from triton_letterbox.engine import Engine
-from triton_letterbox.settings import Settings
+from triton_letterbox import Letterbox
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.decode.nvimgcodec import remote
+from triton_letterbox.gpu import cuda
+from triton_letterbox.pipeline.engine import Engine
 
 pytestmark = pytest.mark.gpu
 

@@ -12,9 +12,9 @@ import pytest
 
 from tests import support
 from tests.support import encode, jpeg, lossless, opencv_decode, scene
-from triton_letterbox import cuda
-from triton_letterbox.decoders.nvimgcodec import abi, needs
-from triton_letterbox.decoders.nvimgcodec.calls import NativeDecoder, Task
+from triton_letterbox.decode.nvimgcodec import abi, needs
+from triton_letterbox.decode.nvimgcodec.calls import NativeDecoder, Task
+from triton_letterbox.gpu import cuda
 
 pytestmark = pytest.mark.skipif(not abi.package_folder(), reason="needs the extra cu12 or cu13")
 

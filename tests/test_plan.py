@@ -6,8 +6,8 @@ import pytest
 
 from tests.served.harness import command
 from tests.support import HAS_GPU, half, jpeg
-from triton_letterbox.triton import repository
-from triton_letterbox.triton.server import safe_flags
+from triton_letterbox.deploy.server import safe_flags
+from triton_letterbox.modelspec import repository
 
 
 def totals(done):
@@ -48,7 +48,7 @@ def test_the_largest_image_decides(photos):
 
 def test_it_names_the_flags_that_serve_sets(tmp_path, monkeypatch):
     repository.write(tmp_path, {"width": 800})
-    monkeypatch.setattr("triton_letterbox.cuda.gpu_count", lambda: 1)
+    monkeypatch.setattr("triton_letterbox.gpu.cuda.gpu_count", lambda: 1)
     assert " ".join(safe_flags(tmp_path)) in command("plan", "--width", 800).stdout
 
 

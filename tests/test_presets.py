@@ -28,10 +28,11 @@ from tests.support import (
     ultralytics,
     upright,
 )
-from triton_letterbox import Letterbox, colours
-from triton_letterbox.presets import PRESETS, Preset
-from triton_letterbox.settings import FILTERS, Settings
-from triton_letterbox.stream import Stream
+from triton_letterbox import Letterbox
+from triton_letterbox.core import colours
+from triton_letterbox.core.presets import PRESETS, Preset
+from triton_letterbox.core.settings import FILTERS, Settings
+from triton_letterbox.gpu.driver import Stream
 
 ON_A_GPU = emulation.EMULATED_AND_REAL
 SIZES = st.one_of(

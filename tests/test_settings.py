@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from triton_letterbox import Letterbox
-from triton_letterbox.decoders.lineup import usable_cores
-from triton_letterbox.settings import Settings
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.decode.factory import usable_cores
 
 
 def test_text_and_values_mean_the_same():

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from triton_letterbox.slots import DecoderSlots
+from triton_letterbox.runtime.slots import DecoderSlots
 
 HOLDER = """
 import sys
-from triton_letterbox.slots import DecoderSlots
+from triton_letterbox.runtime.slots import DecoderSlots
 slot = DecoderSlots(int(sys.argv[1]), sys.argv[2]).take(2)
 print("held" if slot else "none", flush=True)
 sys.stdin.read()

@@ -11,7 +11,7 @@ import pytest
 
 from tests.header_files import FILES, PIXELS, code_of, error_of
 from tests.support import encode
-from triton_letterbox import ImageError, headers
+from triton_letterbox import ImageError, formats
 
 JPEG = FILES["jpeg"]
 TEXT = base64.b64encode(JPEG)
@@ -44,12 +44,12 @@ SPELLINGS = {
 
 
 def unwrap(text):
-    return headers.unwrap(memoryview(text))
+    return formats.unwrap(memoryview(text))
 
 
 def refusal(text):
     with pytest.raises(ImageError) as raised:
-        headers.peek(unwrap(text), 10**8, 10**8)
+        formats.peek(unwrap(text), 10**8, 10**8)
     return raised.value
 
 

@@ -16,9 +16,11 @@ from tests import emulation, faulty
 from tests.served.harness import wait_for
 from tests.support import ROOT, assert_failed_row, assert_row, jpeg, lossless, scene
 from triton_letterbox import Letterbox
-from triton_letterbox.decoders import cpu, routing
-from triton_letterbox.decoders.nvimgcodec import remote
-from triton_letterbox.workers import culprits, process
+from triton_letterbox.decode import scheduler as routing
+from triton_letterbox.decode.cpu import decoder as cpu
+from triton_letterbox.decode.nvimgcodec import remote
+from triton_letterbox.runtime.workers import process
+from triton_letterbox.runtime.workers import quarantine as culprits
 
 SMALL = {"width": 96, "height": 64}
 # Fault: its code, and a part of its message.
@@ -199,7 +201,7 @@ def test_a_hung_worker_ends_with_a_program_that_is_killed(tmp_path):
     script = f"""
 import sys
 from triton_letterbox import Letterbox
-from triton_letterbox.decoders import cpu
+from triton_letterbox.decode.interface import cpu
 cpu.SERVICE = {faulty.CPU!r}
 letterbox = Letterbox(device="cpu")
 for path in sys.argv[1:]:

@@ -1,9 +1,9 @@
 """Compile every kernel with NVRTC, as CuPy does at run time. Needs a CUDA extra, and no GPU."""
 
-from triton_letterbox.cuda import NVRTC_OPTIONS, load_cupy
-from triton_letterbox.decoders.cuda_jpeg import kernels
+from triton_letterbox.core.settings import DTYPES, FILTERS, Settings
+from triton_letterbox.decode.cuda_jpeg import kernels
+from triton_letterbox.gpu.cuda import NVRTC_OPTIONS, load_cupy
 from triton_letterbox.render import kernels as render
-from triton_letterbox.settings import DTYPES, FILTERS, Settings
 
 ARCHITECTURES = ("sm_75", "sm_90")
 

@@ -12,7 +12,7 @@ from letterbox_client.model import Model, Reply
 from letterbox_client.options import IN_FLIGHT, File, Options
 from letterbox_client.packing import Item
 from letterbox_client.results import BATCH_OUTPUTS, DETECTION_OUTPUTS, Detections
-from triton_letterbox.batch import Batch, Encoded, byte_view, require_many
+from triton_letterbox.core.batch import Batch, Encoded, byte_view, require_many
 
 Result = TypeVar("Result")
 

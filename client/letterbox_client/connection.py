@@ -21,7 +21,7 @@ from letterbox_client.options import Options, Url
 from letterbox_client.packing import Item, Parcel
 from letterbox_client.shared_memory import Regions
 from letterbox_client.transport import Request, connect
-from triton_letterbox.errors import STATUS, ImageError
+from triton_letterbox.core.errors import STATUS, ImageError
 
 Result = TypeVar("Result")
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from letterbox_client.errors import ServerError
-from triton_letterbox.errors import ImageError
-from triton_letterbox.settings import Settings, kind_for
+from triton_letterbox.core.errors import ImageError
+from triton_letterbox.core.settings import Settings, kind_for
 
 _DTYPES = {"TYPE_FP32": "f4", "TYPE_FP16": "f2", "TYPE_UINT8": "u1", "TYPE_INT32": "i4"}
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from letterbox_client.datasets import Record
-from triton_letterbox.batch import Encoded, byte_view
-from triton_letterbox.errors import ImageError, too_many_bytes
-from triton_letterbox.headers.header import unpadded_length
+from triton_letterbox.core.batch import Encoded, byte_view
+from triton_letterbox.core.errors import ImageError, too_many_bytes
+from triton_letterbox.formats.header import unpadded_length
 
 Item = TypeVar("Item", bound=Encoded | Record)
 

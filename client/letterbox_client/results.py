@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from letterbox_client.errors import ServerError
 from letterbox_client.model import Model, Reply
-from triton_letterbox import colours
-from triton_letterbox.batch import Batch
-from triton_letterbox.errors import ImageError
-from triton_letterbox.geometry import Geometry
-from triton_letterbox.settings import Settings
+from triton_letterbox.core import colours
+from triton_letterbox.core.batch import Batch
+from triton_letterbox.core.errors import ImageError
+from triton_letterbox.core.geometry import Geometry
+from triton_letterbox.core.settings import Settings
 
 BATCH_OUTPUTS = ("images", "shift", "scale", "source_size")
 DETECTION_OUTPUTS = ("boxes", "scores", "classes", "count")

@@ -79,7 +79,7 @@ class Regions:
         self._retired: list[Region] = []
         self.arrays: Any = np
         if kind == "cuda":
-            from triton_letterbox import cuda
+            from triton_letterbox.gpu import cuda
 
             self._gpu = cuda.Gpu(None)
             self.arrays = self._gpu.cupy

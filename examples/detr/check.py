@@ -24,8 +24,8 @@ from transformers import DetrForObjectDetection, DetrImageProcessorPil, logging
 from letterbox_client import Client
 from letterbox_client.connection import Connection
 from letterbox_client.datasets import Files
-from triton_letterbox.triton.address import Address
-from triton_letterbox.triton.server import Server, safe_flags
+from triton_letterbox.deploy.address import Address
+from triton_letterbox.deploy.server import Server, safe_flags
 
 _SIDE = 800
 _MEAN = np.array([123.675, 116.28, 103.53], np.float32)

@@ -5,11 +5,11 @@ The names in `__all__` are the public interface. The submodules are internal.
 
 from typing import TYPE_CHECKING, Any
 
-from triton_letterbox.batch import Batch
-from triton_letterbox.errors import ImageError
+from triton_letterbox.core.batch import Batch
+from triton_letterbox.core.errors import ImageError
 
 if TYPE_CHECKING:
-    from triton_letterbox.letterbox import Letterbox
+    from triton_letterbox.pipeline.letterbox import Letterbox
 
 __all__ = ["Batch", "ImageError", "Letterbox"]
 __version__ = "0.1.0"
@@ -18,7 +18,7 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that the client can share Batch without loading any codec.
     if name == "Letterbox":
-        from triton_letterbox.letterbox import Letterbox
+        from triton_letterbox.pipeline.letterbox import Letterbox
 
         return Letterbox
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

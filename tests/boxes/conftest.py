@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from triton_letterbox.cuda import load_cupy
+from triton_letterbox.gpu.cuda import load_cupy
 
 
 @pytest.fixture(params=["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from triton_letterbox import boxes
+from triton_letterbox import postprocess
 
 CANVAS = (256, 128)
 CLASSES, QUERIES = 3, 20
@@ -16,7 +16,7 @@ def read(xp, format, outputs, canvas=CANVAS, confidence=0.25, iou=0.5, max_detec
     if xp is np:
         for array in moved.values():
             array.flags.writeable = False
-    return boxes.read(
+    return postprocess.read(
         format, moved, canvas, confidence=confidence, iou=iou, max_detections=max_detections
     )
 

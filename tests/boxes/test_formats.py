@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.boxes.outputs import GRID, KINDS, make, read, rows_of
-from triton_letterbox import boxes
+from triton_letterbox import postprocess
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -19,11 +19,11 @@ def assert_rows(found, expected, image=0, tolerance=1e-5):
 
 
 def test_every_format_is_tested():
-    assert {format for format, _ in KINDS.values()} == set(boxes.FORMATS)
+    assert {format for format, _ in KINDS.values()} == set(postprocess.FORMATS)
 
 
 def test_importing_loads_no_codec():
-    code = "import sys, triton_letterbox.boxes; print(*sys.modules)"
+    code = "import sys, triton_letterbox.postprocess; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"cv2", "cupy", "PIL", "imagecodecs", "simplejpeg"} & set(loaded)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.boxes.outputs import GRID, KINDS, make, read
-from triton_letterbox.boxes import FORMATS
+from triton_letterbox.postprocess import FORMATS
 
 IMAGES = [[(10, 20, 50, 100, 0.5, 1)]]
 # Softmax and sigmoid logits come under the same names, in the same shapes.

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.boxes.outputs import make, read, rows_of
-from triton_letterbox.boxes import nms
+from triton_letterbox.postprocess import nms
 
 
 def kept(xp, detections, **options):

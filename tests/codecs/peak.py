@@ -17,17 +17,17 @@ from PIL import Image
 from tests.codecs import files
 from tests.codecs.files import deepened, pnm, tiff
 from tests.support import encode, scene
-from triton_letterbox import jobs
-from triton_letterbox.decoders.cpu import need_of
-from triton_letterbox.decoders.host_needs import host_bytes
-from triton_letterbox.settings import Settings
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.decode.cpu.decoder import need_of
+from triton_letterbox.decode.cpu.needs import host_bytes
+from triton_letterbox.pipeline import plan as jobs
 
 BACKGROUND = (1, 2, 3)
 _CHILD = """
 import json, re, sys
 from triton_letterbox import geometry, headers
-from triton_letterbox.decoders import codecs
-from triton_letterbox.settings import Settings
+from triton_letterbox.decode.interface import codecs
+from triton_letterbox.core.settings import Settings
 
 def kib(name):
     return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])

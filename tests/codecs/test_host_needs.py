@@ -53,8 +53,8 @@ def test_a_turned_200_megapixel_jpeg_needs_under_900_mib():
 def test_libraries_are_loaded_only_when_a_file_needs_them():
     script = """
 import sys
-import triton_letterbox.decoders.host_needs
-import triton_letterbox.decoders.codecs
+import triton_letterbox.decode.cpu.needs
+import triton_letterbox.decode.cpu.codecs
 print({"PIL", "imagecodecs", "pi_heif", "simplejpeg", "tifffile"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support import SIZES, noise, upright
-from triton_letterbox.decoders.codecs import resizing
+from triton_letterbox.core.resizing import linear
 
 TARGETS = st.tuples(st.integers(1, 700), st.integers(1, 700))
 
@@ -23,5 +23,5 @@ def test_it_equals_turning_and_then_resizing(size, target, orientation, channels
     pixels = noise(*size)[..., :channels].copy()
     turned = np.ascontiguousarray(upright(pixels.repeat(3 // channels, axis=2), orientation))
     with mock.patch.object(resizing, "LARGEST_TURNED_COPY", largest_copy):
-        resized = resizing.resize(pixels, orientation, *target)
+        resized = linear.resize(pixels, orientation, *target)
     np.testing.assert_array_equal(resized.repeat(3 // channels, axis=2), cv2.resize(turned, target))

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.patterns import PATTERNS
 from tests.support import scene
-from triton_letterbox.decoders.cuda_jpeg.kernels import standard_tables
+from triton_letterbox.decode.cuda_jpeg.kernels import standard_tables
 
 SAMPLINGS = {"grey": 0, "444": 0x111111, "422": 0x211111, "420": 0x221111, "440": 0x121111}
 END = b"\xff\xd9"

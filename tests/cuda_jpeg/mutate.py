@@ -7,7 +7,8 @@ from unittest import mock
 from tests import emulation
 from tests.cuda_jpeg.files import drawn, encoded, mutations
 from tests.support import assert_row, jpeg, on_host
-from triton_letterbox import Letterbox, cuda
+from triton_letterbox import Letterbox
+from triton_letterbox.gpu import cuda
 
 SANITIZED = ("-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 SETTINGS = {"decoders": "cuda_jpeg", "width": 64, "height": 64, "max_pixels": 4_000_000}

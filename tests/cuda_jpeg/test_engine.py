@@ -8,12 +8,14 @@ import pytest
 
 from tests.cuda_jpeg.files import END, END_OF_BLOCK, bits, from_bits
 from tests.support import assert_failed_row, assert_row, encode, half, jpeg, scene
-from triton_letterbox import Letterbox, cuda, engine, upload
-from triton_letterbox.decoders import cuda_jpeg
-from triton_letterbox.decoders.nvimgcodec.decoder import NvImageCodec
-from triton_letterbox.decoders.passes import Room
-from triton_letterbox.settings import Settings
-from triton_letterbox.stream import Stream
+from triton_letterbox import Letterbox
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.decode.cuda_jpeg import decoder as cuda_jpeg
+from triton_letterbox.decode.nvimgcodec.decoder import NvImageCodec
+from triton_letterbox.decode.passes import Room
+from triton_letterbox.gpu import cuda, upload
+from triton_letterbox.gpu.driver import Stream
+from triton_letterbox.pipeline import engine
 
 SMALL = {"device": "cuda", "width": 96, "height": 64}
 OVERFLOWING = from_bits(bits(2047) + END_OF_BLOCK, quantiser=20)

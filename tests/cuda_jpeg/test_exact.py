@@ -24,7 +24,7 @@ from tests.cuda_jpeg.files import (
     taken_apart,
 )
 from tests.support import CORPUS, assert_row, encode, jpeg, needs_corpus, noise, scene
-from triton_letterbox.decoders.cuda_jpeg import kernels, layout
+from triton_letterbox.decode.cuda_jpeg import kernels, layout
 
 SIDES = st.integers(1, 18) | st.integers(1, 500)
 

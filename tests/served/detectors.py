@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.support import encode, upright
-from triton_letterbox.triton import pbtxt, repository
+from triton_letterbox.modelspec import pbtxt, repository
 
 FP32, INT64 = "TYPE_FP32", "TYPE_INT64"
 _OUTPUTS = {

@@ -10,8 +10,8 @@ OPTIONS = json.loads(Path(__file__).with_name("options.json").read_text())
 sys.path.insert(0, OPTIONS["root"])
 
 from tests import emulation, faulty  # noqa: E402
-from triton_letterbox.decoders import cpu  # noqa: E402
-from triton_letterbox.decoders.nvimgcodec import remote  # noqa: E402
+from triton_letterbox.decode.cpu import decoder as cpu  # noqa: E402
+from triton_letterbox.decode.nvimgcodec import remote  # noqa: E402
 from triton_letterbox.triton.detect import DetectModel  # noqa: E402
 from triton_letterbox.triton.model import LetterboxModel  # noqa: E402
 

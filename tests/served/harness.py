@@ -17,9 +17,11 @@ import tritonclient.http
 import urllib3
 
 from triton_letterbox import ImageError
-from triton_letterbox.triton import hazards, perf_analyzer, repository, templates
-from triton_letterbox.triton.address import Address
-from triton_letterbox.triton.server import Server, safe_flags
+from triton_letterbox.deploy import perf_analyzer
+from triton_letterbox.deploy.address import Address
+from triton_letterbox.deploy.server import Server, safe_flags
+from triton_letterbox.modelspec import repository, templates
+from triton_letterbox.triton import workarounds
 
 APIS = {"grpc": tritonclient.grpc, "http": tritonclient.http}
 COMMAND = [sys.executable, "-m", "triton_letterbox"]
@@ -95,7 +97,7 @@ class Triton:
     def of(cls, process):
         """One that somebody else has started."""
         flags = (f"--{service}-port" for service in ("http", "grpc", "metrics"))
-        ports = (int(hazards.values_of(flag, process.cmdline())[0]) for flag in flags)
+        ports = (int(workarounds.values_of(flag, process.cmdline())[0]) for flag in flags)
         return cls(SimpleNamespace(address=Address("127.0.0.1", *ports), process=process), None)
 
     @property

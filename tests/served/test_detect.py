@@ -23,7 +23,7 @@ from tests.served.harness import command, rows, serving
 from tests.served.test_faults import make_faulty, placed
 from tests.support import HAS_GPU, encode, half, jpeg
 from triton_letterbox import Letterbox
-from triton_letterbox.presets import PRESETS
+from triton_letterbox.core.presets import PRESETS
 
 WAITS_FOR_NINE = (
     "dynamic_batching { }",

@@ -11,10 +11,12 @@ from tests import faulty
 from tests.served.detectors import add_detect, add_detector
 from tests.served.harness import add_model, command, serving, wait_for
 from tests.support import HAS_GPU, ROOT
-from triton_letterbox import cuda
-from triton_letterbox.cli.doctor import gpu, packages, shared_memory
-from triton_letterbox.cli.doctor import models as model_checks
-from triton_letterbox.triton import allocator, install, repository
+from triton_letterbox.deploy import install
+from triton_letterbox.deploy.doctor import gpu, packages, shared_memory
+from triton_letterbox.deploy.doctor import models as model_checks
+from triton_letterbox.gpu import cuda
+from triton_letterbox.modelspec import repository
+from triton_letterbox.triton import allocator
 
 WARM_UP = """model_warmup { name: "w" batch_size: 1
   inputs { key: "image_bytes" value { data_type: TYPE_UINT8 dims: 9 zero_data: true } } }"""

@@ -13,7 +13,7 @@ import pytest
 
 from tests.served.harness import add_model, serving
 from tests.support import HAS_GPU, assert_row, jpeg
-from triton_letterbox.triton.hazards import pinned_pool_is_off
+from triton_letterbox.triton.workarounds import pinned_pool_is_off
 
 NUMPY_2 = Path(sys.prefix, "numpy2")  # `make test` puts it there
 

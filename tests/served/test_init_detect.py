@@ -5,7 +5,7 @@ import pytest
 from tests.served.detectors import FP32, INT64, add_detect, add_detector
 from tests.served.harness import command
 from triton_letterbox.cli.labels import read_labels
-from triton_letterbox.triton import pbtxt, repository
+from triton_letterbox.modelspec import pbtxt, repository
 
 IMAGES = {"images": (FP32, [3, 256, 320])}
 

@@ -22,7 +22,8 @@ from tests.served.harness import (
 )
 from tests.served.test_serve import serve
 from tests.support import HAS_GPU, assert_row, jpeg, lossless, scene
-from triton_letterbox.triton import allocator, repository
+from triton_letterbox.modelspec import repository
+from triton_letterbox.triton import allocator
 
 
 def health(address, *options):

@@ -17,8 +17,8 @@ from tests.served.harness import command, needs_perf_analyzer
 from tests.served.test_run import write
 from tests.served.test_serve import serve
 from tests.support import ROOT, assert_row, jpeg
-from triton_letterbox.presets import PRESETS, Preset
-from triton_letterbox.settings import DetectSettings, Settings
+from triton_letterbox.core.presets import PRESETS, Preset
+from triton_letterbox.core.settings import DetectSettings, Settings
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [c for page in PAGES for c in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]

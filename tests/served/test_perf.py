@@ -11,8 +11,8 @@ from tests.served.harness import command, needs_perf_analyzer
 from tests.served.proxy import proxy
 from tests.served.test_run import write
 from tests.support import ROOT, jpeg
-from triton_letterbox.errors import SetupError
-from triton_letterbox.triton import perf_analyzer
+from triton_letterbox.core.errors import SetupError
+from triton_letterbox.deploy import perf_analyzer
 
 pytestmark = needs_perf_analyzer
 

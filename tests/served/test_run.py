@@ -11,7 +11,7 @@ from PIL import Image
 from tests.served.harness import command
 from tests.support import assert_row, encode, half, jpeg, normalised, scene
 from triton_letterbox.cli import calling
-from triton_letterbox.triton import templates
+from triton_letterbox.modelspec import templates
 
 
 def write(folder, files):

@@ -11,7 +11,7 @@ import pytest
 from letterbox_client import Client
 from tests.served.harness import COMMAND, command, wait_for
 from tests.support import HAS_GPU, ROOT, assert_row, jpeg
-from triton_letterbox.triton import repository
+from triton_letterbox.modelspec import repository
 
 ANY_PORTS = ["--http-port=0", "--grpc-port=0", "--metrics-port=0"]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from letterbox_client.datasets.files import Files, Input
 from letterbox_client.datasets.record import Record
 from letterbox_client.datasets.shards import records_in
-from triton_letterbox.settings import Settings
+from triton_letterbox.core.settings import Settings
 
 __all__ = ["Files", "Record", "read_records", "records_in"]
 

@@ -11,7 +11,7 @@ from braceexpand import UnbalancedBracesError, braceexpand
 
 from letterbox_client.datasets import shards
 from letterbox_client.datasets.record import IMAGE_SUFFIX
-from triton_letterbox.headers import sniff
+from triton_letterbox.formats import sniff
 
 _MOST_SUFFIXES = 100
 

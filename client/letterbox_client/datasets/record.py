@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from triton_letterbox.errors import ImageError
+from triton_letterbox.core.errors import ImageError
 
 IMAGE_SUFFIX = re.compile(
     r"\.(avif|bmp|dib|gif|hei[cf]|j2[ck]|jfif|jp2|jpe|jpe?g|jxl|mpo|p[bgnp]m|png|tiff?|webp)\Z",

@@ -8,8 +8,8 @@ from pathlib import Path
 from letterbox_client.datasets.idx import Listing
 from letterbox_client.datasets.record import Record, record_of
 from letterbox_client.datasets.stream import CHUNK, Header, Stream
-from triton_letterbox.errors import ImageError, too_many_bytes
-from triton_letterbox.headers import sniff
+from triton_letterbox.core.errors import ImageError, too_many_bytes
+from triton_letterbox.formats import sniff
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from letterbox_client.datasets import recordio, tar, tfrecord, webdataset
 from letterbox_client.datasets.record import IMAGE_SUFFIX, Record, record_of
 from letterbox_client.datasets.stream import Header, Inflated, Stream, unreadable
-from triton_letterbox.errors import ImageError, too_many_bytes
-from triton_letterbox.headers import sniff
+from triton_letterbox.core.errors import ImageError, too_many_bytes
+from triton_letterbox.formats import sniff
 
 HEAD_BYTES = 512
 _GZIP, _ZLIB = b"\x1f\x8b", (b"x\x01", b"x\x5e", b"x\x9c", b"x\xda")

@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from triton_letterbox.errors import ImageError
-from triton_letterbox.headers import mistakes
+from triton_letterbox.core.errors import ImageError
+from triton_letterbox.formats import mistakes
 
 CHUNK = 1 << 20
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from letterbox_client.datasets.stream import CHUNK, Header, Stream
-from triton_letterbox.errors import ImageError, too_many_bytes
-from triton_letterbox.headers import SIGNATURE_BYTES
+from triton_letterbox.core.errors import ImageError, too_many_bytes
+from triton_letterbox.formats import SIGNATURE_BYTES
 
 _BLOCK = tarfile.BLOCKSIZE
 _TYPE_AT = 156

@@ -12,8 +12,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 
 from letterbox_client.datasets.record import Record, record_of
 from letterbox_client.datasets.stream import Header, Stream
-from triton_letterbox.errors import ImageError, too_many_bytes
-from triton_letterbox.headers import sniff
+from triton_letterbox.core.errors import ImageError, too_many_bytes
+from triton_letterbox.formats import sniff
 
 _LENGTH, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 _IMAGE_KEYS = ("image/encoded", "image", "image_raw", "img_raw", "img", "encoded")

@@ -7,8 +7,8 @@ from pathlib import Path
 from letterbox_client.datasets import tar
 from letterbox_client.datasets.record import IMAGE_SUFFIX, Record, record_of
 from letterbox_client.datasets.stream import Stream
-from triton_letterbox.errors import ImageError
-from triton_letterbox.headers import sniff
+from triton_letterbox.core.errors import ImageError
+from triton_letterbox.formats import sniff
 
 
 def _split(name: str) -> tuple[str, str]:

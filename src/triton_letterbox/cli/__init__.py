@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from triton_letterbox import __version__
-from triton_letterbox.errors import SetupError
+from triton_letterbox.core.errors import SetupError
 
 _COMMANDS = ("serve", "run", "scan", "perf", "init", "plan", "doctor", "health")
 

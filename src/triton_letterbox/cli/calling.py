@@ -11,11 +11,11 @@ from pathlib import Path
 from letterbox_client.connection import Connection
 from letterbox_client.options import IN_FLIGHT, Options
 from triton_letterbox.cli.options import add_settings, chosen_settings, models_to_serve
-from triton_letterbox.errors import SetupError
-from triton_letterbox.settings import DetectSettings
-from triton_letterbox.triton import repository
-from triton_letterbox.triton.address import Address
-from triton_letterbox.triton.server import Server, safe_flags
+from triton_letterbox.core.errors import SetupError
+from triton_letterbox.core.settings import DetectSettings
+from triton_letterbox.deploy.address import Address
+from triton_letterbox.deploy.server import Server, safe_flags
+from triton_letterbox.modelspec import repository
 
 _MODEL_WARNING = re.compile(r"^W\d{4} .*?\] \"?[\w.+@-]+/[\w.+@-]+: (.*?)\"?$", re.M)
 _LOAD_FAILURE = re.compile(r"failed to load .*? version \d+: (?:\w+: )+(.*?)(?:\\n|\"?$)", re.M)

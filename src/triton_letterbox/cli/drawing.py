@@ -10,13 +10,13 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from letterbox_client import Record
-from triton_letterbox import jobs
-from triton_letterbox.decoders.cpu import CpuDecoder
-from triton_letterbox.memory import ALONE
-from triton_letterbox.memory.host import HostBudget
-from triton_letterbox.pictures import HostPicture
-from triton_letterbox.settings import MB, Settings
-from triton_letterbox.tally import Tally
+from triton_letterbox.core.pictures import HostPicture
+from triton_letterbox.core.settings import MB, Settings
+from triton_letterbox.decode.cpu.decoder import CpuDecoder
+from triton_letterbox.pipeline import plan as jobs
+from triton_letterbox.runtime.counters import Tally
+from triton_letterbox.runtime.host_budget import HostBudget
+from triton_letterbox.runtime.share import ALONE
 
 log = logging.getLogger(__name__)
 

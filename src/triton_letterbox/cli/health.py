@@ -4,8 +4,8 @@ import argparse
 
 from letterbox_client import ServerError
 from letterbox_client.datasets.record import printable
-from triton_letterbox.triton import probe
-from triton_letterbox.triton.address import Address
+from triton_letterbox.deploy import probe
+from triton_letterbox.deploy.address import Address
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from triton_letterbox import parsers
 from triton_letterbox.cli.options import add_settings, chosen_settings
-from triton_letterbox.settings import DetectSettings
-from triton_letterbox.triton import repository
+from triton_letterbox.core import parsers
+from triton_letterbox.core.settings import DetectSettings
+from triton_letterbox.modelspec import repository
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

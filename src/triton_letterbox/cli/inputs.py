@@ -11,8 +11,8 @@ from tqdm import tqdm
 from letterbox_client.datasets import Files, Record, records_in
 from letterbox_client.datasets.record import IMAGE_SUFFIX, printable
 from letterbox_client.model import Model
-from triton_letterbox.errors import ImageError
-from triton_letterbox.settings import Settings
+from triton_letterbox.core.errors import ImageError
+from triton_letterbox.core.settings import Settings
 
 _MOST_COUNTED = 1_000_000
 _LINE_EVERY_S = 10

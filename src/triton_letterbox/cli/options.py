@@ -4,11 +4,11 @@ import argparse
 from dataclasses import fields
 from pathlib import Path
 
-from triton_letterbox import cuda
-from triton_letterbox.errors import SetupError
-from triton_letterbox.presets import Preset
-from triton_letterbox.settings import DetectSettings, Settings
-from triton_letterbox.triton import repository
+from triton_letterbox.core.errors import SetupError
+from triton_letterbox.core.presets import Preset
+from triton_letterbox.core.settings import DetectSettings, Settings
+from triton_letterbox.gpu import cuda
+from triton_letterbox.modelspec import repository
 
 
 def count(text: str) -> int:

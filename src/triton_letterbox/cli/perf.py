@@ -17,10 +17,10 @@ from letterbox_client.model import Model
 from triton_letterbox.cli import calling, inputs
 from triton_letterbox.cli.options import count, make_folder
 from triton_letterbox.cli.plot import plot
-from triton_letterbox.errors import STATUS
-from triton_letterbox.settings import MB
-from triton_letterbox.triton import perf_analyzer
-from triton_letterbox.triton.perf_analyzer import Measurement
+from triton_letterbox.core.errors import STATUS
+from triton_letterbox.core.settings import MB
+from triton_letterbox.deploy import perf_analyzer
+from triton_letterbox.deploy.perf_analyzer import Measurement
 
 _MOST_BYTES = 128 * MB  # perf_analyzer reads all of them anew for each level
 _MOST_BAD = 100

@@ -8,17 +8,22 @@ from typing import NamedTuple
 import numpy as np
 
 from letterbox_client import read_records
-from triton_letterbox import cuda, jobs
 from triton_letterbox.cli import inputs
 from triton_letterbox.cli.options import add_settings, chosen_settings, count
-from triton_letterbox.decoders import Job, cpu
-from triton_letterbox.decoders.lineup import thread_count
-from triton_letterbox.decoders.nvimgcodec.remote import MOST_FILE_BYTES
-from triton_letterbox.errors import SetupError
-from triton_letterbox.memory import Share, context, forecast, split
+from triton_letterbox.core.errors import SetupError
+from triton_letterbox.core.settings import MB, Settings
+from triton_letterbox.decode.cpu import decoder as cpu
+from triton_letterbox.decode.factory import thread_count
+from triton_letterbox.decode.interface import Job
+from triton_letterbox.decode.nvimgcodec.remote import MOST_FILE_BYTES
+from triton_letterbox.deploy import server
+from triton_letterbox.gpu import cuda
+from triton_letterbox.modelspec import templates
+from triton_letterbox.pipeline import context_size, forecast, memory_split
+from triton_letterbox.pipeline import plan as jobs
 from triton_letterbox.render.gpu import kept_bytes
-from triton_letterbox.settings import MB, Settings
-from triton_letterbox.triton import hazards, server, templates
+from triton_letterbox.runtime.share import Share
+from triton_letterbox.triton import workarounds
 
 log = logging.getLogger(__name__)
 
@@ -83,9 +88,9 @@ def _context_bytes(settings: Settings) -> tuple[int, str]:
     try:
         if not cuda.gpu_count():
             raise SetupError("there is no GPU here")
-        return context.measure(settings.device_index or 0), "as measured on this GPU"
+        return context_size.measure(settings.device_index or 0), "as measured on this GPU"
     except SetupError as error:
-        return context.ON_AN_H200, f"as on an H200, since {error}"
+        return context_size.ON_AN_H200, f"as on an H200, since {error}"
 
 
 def _kinds(settings: Settings) -> frozenset[str]:
@@ -99,9 +104,9 @@ def _pool_bytes(settings: Settings, batch: int) -> int:
 
 
 def _for_the_gpu(settings: Settings, images: Images, instances: int, batch: int) -> Sections:
-    rows = split.output_rows(settings, instances, batch, _kinds(settings))
-    outputs = split.output_bytes(settings, rows, _kinds(settings))
-    limit = split.working_bytes(settings, Share(on_this_gpu=instances, output_bytes=outputs))
+    rows = memory_split.output_rows(settings, instances, batch, _kinds(settings))
+    outputs = memory_split.output_bytes(settings, rows, _kinds(settings))
+    limit = memory_split.working_bytes(settings, Share(on_this_gpu=instances, output_bytes=outputs))
     if images.jobs:
         passes = forecast.for_passes(settings, images.jobs, rows, limit)
     else:
@@ -109,7 +114,7 @@ def _for_the_gpu(settings: Settings, images: Images, instances: int, batch: int)
     if rows < batch:
         log.warning("batches of over %d would go through host memory: raise gpu_memory_mb", rows)
     one, source = _context_bytes(settings)
-    one += context.GROWTH
+    one += context_size.GROWTH
     workers = min(instances, settings.max_decoders_per_gpu) * passes.uses_nvimgcodec
     files = min(batch * images.longest_file, MOST_FILE_BYTES)
     return {
@@ -135,7 +140,7 @@ def _for_the_host(settings: Settings, images: Images, instances: int, batch: int
     if images.jobs:
         decoding = min(decoding, forecast.for_the_cpu(settings, images.jobs, workers))
     waiting = min(batch, cpu.most_at_once(settings, each)) * 3 * settings.width * settings.height
-    outputs = instances * split.output_bytes(settings, batch, _kinds(settings))
+    outputs = instances * memory_split.output_bytes(settings, batch, _kinds(settings))
     longest = images.longest_file
     return {
         _HOST: {
@@ -169,7 +174,7 @@ def main(options: argparse.Namespace) -> int:
         print(f"\n{title}: {sum(megabytes.values()):,} MB")
         for name, size in megabytes.items():
             print(f"{size:>9,}  {name}")
-    flags = [hazards.SAFE_FLAG]
+    flags = [workarounds.SAFE_FLAG]
     if on_gpu:
         pool = _pool_bytes(settings, options.max_batch_size)
         flags.append(server.pool_flag(settings.device_index or 0, pool))

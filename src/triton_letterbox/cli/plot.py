@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from triton_letterbox.triton.perf_analyzer import Measurement
+from triton_letterbox.deploy.perf_analyzer import Measurement
 
 
 def plot(path: Path, title: str, results: Sequence[Measurement]) -> None:

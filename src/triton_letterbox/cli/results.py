@@ -11,9 +11,9 @@ from PIL import Image
 from letterbox_client import ImageError, Record
 from letterbox_client.model import Model, Reply
 from letterbox_client.results import BATCH_OUTPUTS, DETECTION_OUTPUTS, detections_of
-from triton_letterbox import colours
 from triton_letterbox.cli.drawing import Painter
-from triton_letterbox.settings import DetectSettings, Settings
+from triton_letterbox.core import colours
+from triton_letterbox.core.settings import DetectSettings, Settings
 
 FOLDERS = ("tensors", "previews")
 

@@ -11,7 +11,7 @@ from letterbox_client.datasets import Files, Record
 from letterbox_client.datasets.record import printable
 from triton_letterbox.cli import calling, inputs
 from triton_letterbox.cli.summary import Summary
-from triton_letterbox.errors import ImageError
+from triton_letterbox.core.errors import ImageError
 
 # Every image is decoded whole whatever the canvas, and nobody looks at this one.
 _SMALL_CANVAS = {"width": "32", "height": "32"}

@@ -7,11 +7,12 @@ import tempfile
 from pathlib import Path
 
 from triton_letterbox.cli.options import add_settings, chosen_settings, models_to_serve
-from triton_letterbox.errors import SetupError
-from triton_letterbox.settings import DetectSettings
-from triton_letterbox.triton import probe, repository
-from triton_letterbox.triton.address import Address
-from triton_letterbox.triton.server import Server, safe_flags
+from triton_letterbox.core.errors import SetupError
+from triton_letterbox.core.settings import DetectSettings
+from triton_letterbox.deploy import probe
+from triton_letterbox.deploy.address import Address
+from triton_letterbox.deploy.server import Server, safe_flags
+from triton_letterbox.modelspec import repository
 
 log = logging.getLogger(__name__)
 

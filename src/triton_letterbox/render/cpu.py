@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_letterbox import colours
-from triton_letterbox.geometry import Size
-from triton_letterbox.pictures import HostPicture
-from triton_letterbox.render import Canvases, new_arrays, rows_in
-from triton_letterbox.settings import Settings
+from triton_letterbox.core import colours
+from triton_letterbox.core.geometry import Size
+from triton_letterbox.core.pictures import HostPicture
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.render.outputs import Canvases, new_arrays, rows_in
 
 
 class CpuRenderer:

@@ -2,7 +2,7 @@
 
 import struct
 
-from triton_letterbox.pictures import DevicePicture
+from triton_letterbox.core.pictures import DevicePicture
 
 _ROW = struct.Struct("<Q2d15i4x")  # `Descriptor` in source.cu
 FRAME = struct.Struct("<2iq")  # `Frame` in canvas.cu

@@ -5,13 +5,14 @@ import struct
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from triton_letterbox import colours, geometry
-from triton_letterbox.cuda import TABLE_BYTES, Gpu, Lane, aligned
-from triton_letterbox.memory.gpu import rounded
-from triton_letterbox.pictures import DevicePicture, HostPicture
-from triton_letterbox.render import Canvases, descriptors, kernels, new_arrays
-from triton_letterbox.settings import Settings
-from triton_letterbox.stream import is_idle
+from triton_letterbox.core import colours, geometry
+from triton_letterbox.core.pictures import DevicePicture, HostPicture
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.gpu.cuda import TABLE_BYTES, Gpu, Lane, aligned
+from triton_letterbox.gpu.driver import is_idle
+from triton_letterbox.render import descriptors, kernels
+from triton_letterbox.render.outputs import Canvases, new_arrays
+from triton_letterbox.runtime.gpu_budget import rounded
 
 _PARAMETER = struct.Struct("<6Q3i4x")  # `Canvases` in canvas.cu
 _UPLOAD_BYTES = 8 << 20

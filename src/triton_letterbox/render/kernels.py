@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from triton_letterbox.cuda import Gpu, read_sources
-from triton_letterbox.settings import DTYPES, Settings
-from triton_letterbox.stream import Kernel
+from triton_letterbox.core.settings import DTYPES, Settings
+from triton_letterbox.gpu.cuda import Gpu, read_sources
+from triton_letterbox.gpu.driver import Kernel
 
 _ELEMENTS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int"}
 
@@ -37,7 +37,7 @@ def source(filter: str, settings: Settings) -> str:
         f"constexpr int THREADS = {threads}, TILE_X = {across}, TILE_Y = {down};\n"
         f"constexpr bool REPEATS_EDGES = {int(filter == 'triangle')};\n"
     )
-    return common + constants + read_sources("threads.cu", "render/antialias.cu")
+    return common + constants + read_sources("gpu/threads.cu", "render/antialias.cu")
 
 
 def build(gpu: Gpu, filter: str, settings: Settings) -> RenderKernel:

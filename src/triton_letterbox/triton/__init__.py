@@ -1,1 +1,1 @@
-"""The Triton model, its configuration, and the launcher of the server."""
+"""The code that runs inside a Triton server."""

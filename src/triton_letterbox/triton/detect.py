@@ -5,14 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from triton_letterbox import boxes
-from triton_letterbox.report import Report
-from triton_letterbox.settings import DetectSettings
-from triton_letterbox.triton import config, detector, detector_calls
-from triton_letterbox.triton.answers import Answers
-from triton_letterbox.triton.detections import Boxes, Raw
-from triton_letterbox.triton.detector_calls import DetectorError
+from triton_letterbox import postprocess
+from triton_letterbox.core.metadata import Report
+from triton_letterbox.core.settings import DetectSettings
+from triton_letterbox.modelspec import config, detector
+from triton_letterbox.pipeline import detector_calls
+from triton_letterbox.pipeline.detections import Boxes, Raw
+from triton_letterbox.pipeline.detector_calls import DetectorError
 from triton_letterbox.triton.model import LetterboxModel
+from triton_letterbox.triton.response_batch import Answers
 from triton_letterbox.triton.responses import Source
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class DetectModel(LetterboxModel):
         try:
             for dtype in np.float32, np.float16:
                 outputs = {"sample": gpu.cupy.asarray(sample.astype(dtype))}
-                boxes.read(format, outputs, (256, 256), confidence=0, iou=0, max_detections=1)
+                postprocess.read(format, outputs, (256, 256), confidence=0, iou=0, max_detections=1)
         except Exception as error:
             log.warning("the detector's outputs are sifted on the host, which is slow: %r", error)
             self._sifts_on_gpu = False

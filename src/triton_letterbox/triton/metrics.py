@@ -8,9 +8,9 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from triton_letterbox.engine import Engine
-from triton_letterbox.report import Report
-from triton_letterbox.tally import Key
+from triton_letterbox.core.metadata import Report
+from triton_letterbox.pipeline.engine import Engine
+from triton_letterbox.runtime.counters import Key
 
 log = logging.getLogger(__name__)
 

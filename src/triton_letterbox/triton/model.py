@@ -12,20 +12,21 @@ import numpy as np
 import simplejpeg
 import triton_python_backend_utils as pb_utils
 
-from triton_letterbox import cuda
-from triton_letterbox.engine import Engine, Meanwhile, OnDelay
-from triton_letterbox.errors import SetupError
-from triton_letterbox.jobs import Plan
-from triton_letterbox.memory import Share, split
+from triton_letterbox.core.errors import SetupError
+from triton_letterbox.core.metadata import Report, joined
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.gpu import cuda
+from triton_letterbox.modelspec.config import ModelConfig, kinds_of
+from triton_letterbox.pipeline import memory_split
+from triton_letterbox.pipeline.engine import Engine, Meanwhile, OnDelay
+from triton_letterbox.pipeline.plan import Plan
 from triton_letterbox.render.gpu import kept_bytes
-from triton_letterbox.report import Report, joined
-from triton_letterbox.settings import Settings
-from triton_letterbox.tally import Key
-from triton_letterbox.triton import allocator, hazards, regions
-from triton_letterbox.triton.answers import Answers
-from triton_letterbox.triton.config import ModelConfig, kinds_of
+from triton_letterbox.runtime.counters import Key
+from triton_letterbox.runtime.share import Share
+from triton_letterbox.triton import allocator, regions, workarounds
 from triton_letterbox.triton.metrics import Metrics
 from triton_letterbox.triton.outputs import GpuOutputs, HostOutputs, Outputs
+from triton_letterbox.triton.response_batch import Answers
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ class LetterboxModel:
 
     def _start(self, args: dict[str, str]) -> None:
         regions.unlink_own_region()
-        hazards.check_numpy(pb_utils.Tensor)
+        workarounds.check_numpy(pb_utils.Tensor)
         allocator.keep_freed_memory()
         self._config = config = ModelConfig.parse(json.loads(args["model_config"]), self._SETTINGS)
         settings, declared = config.settings, self._configure(args)
@@ -74,8 +75,8 @@ class LetterboxModel:
             # For good, or calls outside the engine would make a context on GPU 0.
             gpu.cupy.cuda.runtime.setDevice(gpu.index)
             device, here = f"cuda:{gpu.index}", config.placements.count(gpu.index)
-            rows = split.output_rows(settings, here, config.max_batch_size, declared)
-            outputs = split.output_bytes(settings, rows, declared)
+            rows = memory_split.output_rows(settings, here, config.max_batch_size, declared)
+            outputs = memory_split.output_bytes(settings, rows, declared)
             share = share._replace(on_this_gpu=here, output_bytes=outputs)
         placed = dataclasses.replace(settings, device=device)
         if settings.device not in ("auto", placed.device, placed.device_kind):
@@ -106,7 +107,7 @@ class LetterboxModel:
         return kinds_of(self._config.outputs)
 
     def _may_lend_gpu(self) -> bool:
-        return hazards.outputs_on_gpu(self._config.settings.output_memory)
+        return workarounds.outputs_on_gpu(self._config.settings.output_memory)
 
     def _warm_up(self, on_gpu: bool, kinds: frozenset[str]) -> None:
         sample = simplejpeg.encode_jpeg(np.zeros((48, 64, 3), np.uint8))

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from triton_letterbox.cuda import PinnedBuffer
-from triton_letterbox.engine import Engine
-from triton_letterbox.render import KINDS, Canvases, Frame, rows_in
-from triton_letterbox.triton.config import PICTURES
+from triton_letterbox.gpu.cuda import PinnedBuffer
+from triton_letterbox.modelspec.config import PICTURES
+from triton_letterbox.pipeline.engine import Engine
+from triton_letterbox.render.outputs import KINDS, Canvases, Frame, rows_in
 
 Frames = Sequence[Frame] | None
 

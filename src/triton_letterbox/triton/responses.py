@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from triton_letterbox.errors import SERVER_FAULTS, STATUS, ImageError
-from triton_letterbox.geometry import Geometry
-from triton_letterbox.render import Frame
-from triton_letterbox.report import Report
-from triton_letterbox.settings import ON_ERROR
-from triton_letterbox.triton.config import ModelConfig
+from triton_letterbox.core.errors import SERVER_FAULTS, STATUS, ImageError
+from triton_letterbox.core.geometry import Geometry
+from triton_letterbox.core.metadata import Report
+from triton_letterbox.core.settings import ON_ERROR
+from triton_letterbox.modelspec.config import ModelConfig
+from triton_letterbox.render.outputs import Frame
 
 _MOST_ERRORS_LISTED = 8
 

@@ -1,0 +1,61 @@
+"""Check the driver, packages, shared memory, models and server flags, and say what to fix."""
+
+import argparse
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import psutil
+
+from letterbox_client.datasets.record import printable
+from triton_letterbox.deploy import processes
+from triton_letterbox.deploy.doctor import gpu, models, packages, running, shared_memory, trial
+from triton_letterbox.deploy.doctor.finding import Finding, warn
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model-repository",
+        metavar="DIR",
+        type=Path,
+        help="check these models too (default: only those of the servers that are running)",
+    )
+
+
+def _servers() -> Iterator[tuple[str, list[Finding]]]:
+    for process in processes.servers():
+        title = f"The running Triton, process {process.pid}"
+        with contextlib.suppress(psutil.NoSuchProcess):
+            try:
+                if folders := running.repositories(process):
+                    yield title, list(running.check(process, folders))
+            except (psutil.AccessDenied, PermissionError):
+                yield title, [warn("it cannot be inspected", "run this as its user")]
+
+
+def main(options: argparse.Namespace) -> int:
+    given, counts = options.model_repository, Counter[str]()
+    if given and not given.is_dir():
+        raise ValueError(f"{str(given)!r} is not a folder")
+
+    def show(title: str, findings: Iterable[Finding]) -> None:
+        print(printable(title), flush=True)
+        for level, fact, fix in findings:
+            counts[level] += 1
+            print(
+                f"  {level:<5} {printable(fact)}" + f"\n        Fix: {printable(fix)}" * bool(fix)
+            )
+
+    show("Packages", [*packages.server(), *packages.load_tester()])
+    can_serve = not counts["FAIL"]
+    show("GPU", gpu.check())
+    show("Shared memory", shared_memory.check())
+    if given:
+        show(f"The models in {given}", models.check(given))
+    for title, findings in _servers():
+        show(title, findings)
+    if can_serve:
+        show("Images through a server of its own", trial.check())
+    print(f"{counts['FAIL']} failed, {counts['warn']} to look at, {counts['ok']} ok")
+    return 1 if counts["FAIL"] else 0

@@ -1,0 +1,1 @@
+"""Settings, errors, geometry, colours, views and results: plain data and pure functions."""

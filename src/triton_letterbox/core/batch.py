@@ -1,0 +1,86 @@
+"""What goes into a call of `Letterbox` or `Client`, and what comes out."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from triton_letterbox.core import geometry
+from triton_letterbox.core.errors import ImageError
+
+Encoded = bytes | bytearray | memoryview | NDArray[np.uint8]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """One row per image, in the order given.
+
+    A failed image's row holds padding, with shift (0, 0), scale (1, 1) and source size (0, 0).
+
+    Attributes:
+        images: [N, 3, H, W]. CuPy from a `Letterbox` on a GPU, otherwise NumPy.
+        shift: [N, 2], (x, y) of the picture's top-left corner on the canvas.
+        scale: [N, 2], (x, y) factors: source point = (canvas point - shift) / scale.
+        source_size: [N, 2], (width, height) of the upright source.
+        errors: for each image None, or why it failed.
+    """
+
+    images: Any
+    shift: NDArray[np.float32]
+    scale: NDArray[np.float32]
+    source_size: NDArray[np.int32]
+    errors: list[ImageError | None]
+
+    def __len__(self) -> int:
+        return len(self.errors)
+
+    def boxes_to_source(self, index: int, xyxy: ArrayLike) -> NDArray[np.float32]:
+        """Canvas boxes [..., 4] of image `index` in its source's pixels, clipped to the source.
+
+        For 1920 x 1080 on a 640 x 640 canvas, [0, 140, 320, 500] becomes [0, 0, 960, 1080].
+        """
+        return geometry.boxes_to_source(
+            xyxy, self.shift[index], self.scale[index], self.source_size[index]
+        )
+
+    def points_to_source(self, index: int, xy: ArrayLike) -> NDArray[np.float32]:
+        """The same for points [..., 2], such as key points or the corners of a polygon."""
+        return geometry.points_to_source(
+            xy, self.shift[index], self.scale[index], self.source_size[index]
+        )
+
+
+def require_many(files: object) -> None:
+    if isinstance(files, bytes | bytearray | memoryview | str):
+        raise TypeError(f"expected a list of encoded files, not one {type(files).__name__}")
+
+
+def byte_view(file: Encoded, index: int, may_change: bool) -> memoryview:
+    """A file as flat bytes. Raises TypeError for anything else.
+
+    A generator may fill the same buffer again for its next file, which is when it `may_change`.
+    """
+    try:
+        view = memoryview(file)  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(
+            f"image {index} must be the bytes of an encoded file, not {type(file).__name__}"
+        ) from None
+    if view.ndim != 1 or view.format != "B":
+        raise TypeError(
+            f"image {index} must be the bytes of an encoded file, not an array of shape "
+            f"{view.shape} and item format {view.format!r}"
+        )
+    is_safe = isinstance(view.obj, bytes) or not may_change
+    return view if view.c_contiguous and is_safe else memoryview(view.tobytes())
+
+
+def byte_views(files: Iterable[Encoded]) -> list[memoryview]:
+    require_many(files)
+    may_change = not isinstance(files, list | tuple)
+    return [  # bytes need none of the checks
+        memoryview(file) if type(file) is bytes else byte_view(file, index, may_change)
+        for index, file in enumerate(files)
+    ]

@@ -1,0 +1,46 @@
+"""From a picture's bytes to the values of the tensor, and back."""
+
+import logging
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_letterbox.core.settings import DTYPES, Settings
+
+log = logging.getLogger(__name__)
+
+
+def warn_of_units(settings: Settings) -> None:
+    if settings.dtype != "uint8" and max(settings.std) < 1:
+        log.warning("mean and std are in 0 to 255 units: multiply those of 0 to 1 by 255")
+
+
+def channels(settings: Settings) -> slice:
+    """Takes R, G and B to the tensor's order, and also back."""
+    return slice(None, None, -1 if settings.channel_order == "bgr" else 1)
+
+
+def levels(settings: Settings) -> NDArray[Any]:
+    """The tensor's value for each of its channels and each byte, [3, 256].
+
+    Both renderers look values up here, so they cannot round differently.
+    """
+    values = np.tile(np.arange(256, dtype=np.float32), (3, 1))
+    if settings.dtype != "uint8":
+        values -= np.array(settings.mean, np.float32)[:, None]
+        values /= np.array(settings.std, np.float32)[:, None]
+    return values.astype(DTYPES[settings.dtype])
+
+
+def padding(settings: Settings) -> NDArray[Any]:
+    """The tensor's values where there is no picture, [3]."""
+    return levels(settings)[range(3), settings.fill[channels(settings)]]
+
+
+def picture(settings: Settings, tensor: NDArray[Any]) -> NDArray[np.uint8]:
+    """The RGB picture [H, W, 3] that a tensor [3, H, W] was made from."""
+    pixels = tensor.transpose(1, 2, 0)
+    if tensor.dtype != np.uint8:
+        pixels = np.rint(pixels * np.array(settings.std, np.float32) + settings.mean).clip(0, 255)
+    return np.ascontiguousarray(pixels[..., channels(settings)], np.uint8)

@@ -1,0 +1,181 @@
+"""The one definition of where a picture lands on the canvas, and its inverse."""
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from triton_letterbox.core.settings import Settings
+
+_FLOAT32 = struct.Struct("f")
+_WIDEST_WINDOW = 10  # times the source: DALI's limit, which a side of under 0.1 pixels reaches
+
+Size = tuple[int, int]  # width and height
+
+
+@dataclass(slots=True)
+class Placement:
+    """An upright source, and the rectangle that it is resized into. A crop overhangs the canvas.
+
+    The scales are the rectangle's size over the source's, except under `filter=triangle`. That
+    keeps the ratio from before the rounding, with the centres of the two on each other.
+    """
+
+    source_width: int
+    source_height: int
+    left: int
+    top: int
+    width: int
+    height: int
+    scale_x: float
+    scale_y: float
+
+    def shown(self, canvas_width: int, canvas_height: int) -> tuple[slice, slice]:
+        """The rows and the columns of the resized picture that are on the canvas."""
+        return (
+            slice(max(-self.top, 0), min(self.height, canvas_height - self.top)),
+            slice(max(-self.left, 0), min(self.width, canvas_width - self.left)),
+        )
+
+
+def unscaled(width: int, height: int, left: int = 0, top: int = 0) -> Placement:
+    return Placement(width, height, left, top, width, height, 1.0, 1.0)
+
+
+def _single(value: float) -> float:
+    return _FLOAT32.unpack(_FLOAT32.pack(value))[0]  # type: ignore[no-any-return]
+
+
+def _half_up(value: float) -> int:
+    return int(value + 0.5)
+
+
+_ROUNDINGS: dict[str, Callable[[float], int]] = {
+    "even": float.__round__,
+    "up": _half_up,
+    "up_float32": lambda value: _half_up(_single(value)),
+    "truncate": int,
+    "truncate_aspect": int,
+}
+
+
+def _centred(spare: int) -> int:
+    """Padding has its odd pixel at the end. A crop splits it with ties to even."""
+    return spare // 2 if spare >= 0 else round(spare / 2)
+
+
+class Geometry:
+    """The order of each float operation is that of the library which a setting stands for."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._canvas = settings, (settings.width, settings.height)
+        self._round = _ROUNDINGS[settings.rounding]
+        self._offset = _centred if settings.anchor == "centre" else lambda spare: 0
+        fits = {"contain": self._contain, "stretch": self._stretch, "crop": self._crop}
+        self._fit = fits[settings.fit]
+        self._keeps_ratio = settings.filter == "triangle" and settings.fit != "stretch"
+        # The usual settings skip the other cases, since Python's time per image limits the speed.
+        self._is_plain = settings.enlarge and settings.rounding in ("even", "up", "truncate")
+        self._is_centred = (settings.fit, settings.anchor) == ("contain", "centre")
+
+    def _contain(self, w: int, h: int) -> tuple[int, int, float]:
+        width, height = self._canvas
+        across, down = width / w, height / h
+        ratio, to_whole = across if across < down else down, self._round
+        if not self._is_plain:
+            if ratio > 1 and not self._settings.enlarge:
+                return w, h, 1.0
+            if self._settings.rounding == "truncate_aspect":
+                aspect = h / w
+                if aspect > height / width:
+                    return int(height / aspect) or 1, height, ratio
+                return width, int(width * aspect) or 1, ratio
+            if self._settings.rounding == "up_float32":
+                ratio = _single(ratio)
+        return to_whole(w * ratio) or 1, to_whole(h * ratio) or 1, ratio
+
+    def _stretch(self, w: int, h: int) -> tuple[int, int, float]:
+        width, height = self._canvas
+        if self._settings.enlarge:
+            return width, height, math.nan
+        return min(width, w), min(height, h), math.nan
+
+    def _crop(self, w: int, h: int) -> tuple[int, int, float]:
+        width, height = (int(side / self._settings.crop_fraction) for side in self._canvas)
+        ratio = max(width / w, height / h)
+        if ratio > 1 and not self._settings.enlarge:
+            return w, h, 1.0
+        if width * h >= height * w:
+            return width, self._round(width * h / w), ratio
+        return self._round(height * w / h), height, ratio
+
+    def ratio(self, source_width: int, source_height: int) -> float:
+        """The one factor from which both sides are rounded. `fit=stretch` has none."""
+        return self._fit(source_width, source_height)[2]
+
+    def place(self, source_width: int, source_height: int) -> Placement:
+        """On the whole canvas. By default, 1920 x 1080 becomes 640 x 360 at (0, 140)."""
+        fit, (canvas_width, canvas_height) = self._fit, self._canvas
+        width, height, ratio = fit(source_width, source_height)
+        across, down = width / source_width, height / source_height
+        if self._keeps_ratio:
+            across, down = max(ratio, across / _WIDEST_WINDOW), max(ratio, down / _WIDEST_WINDOW)
+        if self._is_centred:
+            left, top = (canvas_width - width) // 2, (canvas_height - height) // 2
+        else:
+            left, top = self._offset(canvas_width - width), self._offset(canvas_height - height)
+        return Placement(source_width, source_height, left, top, width, height, across, down)
+
+    def share_a_canvas(self, placements: Sequence[Placement]) -> Size:
+        """Move the pictures to the smallest canvas that `stride` allows, and return its size."""
+        stride, (width, height) = self._settings.stride, self._canvas
+        if stride and placements:
+            width = min(width, -(-max(at.width for at in placements) // stride) * stride)
+            height = min(height, -(-max(at.height for at in placements) // stride) * stride)
+            for at in placements:
+                at.left, at.top = self._offset(width - at.width), self._offset(height - at.height)
+        return width, height
+
+
+def shift_scale_size(
+    placements: list[Placement | None],
+) -> tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.int32]]:
+    """The outputs `shift`, `scale` and `source_size`, each [N, 2]. None is a failed slot."""
+    values: list[float] = []
+    for at in placements:
+        if at is None:
+            values += 0, 0, 1, 1, 0, 0
+        else:
+            values += at.left, at.top, at.scale_x, at.scale_y, at.source_width, at.source_height
+    table = np.frombuffer(struct.pack("ffffii" * len(placements), *values), np.float32)
+    shift, scale, size = table.reshape(-1, 3, 2).transpose(1, 0, 2).copy()
+    return shift, scale, size.view(np.int32)
+
+
+def _coordinates(values: ArrayLike, name: str, count: int) -> NDArray[np.float64]:
+    array = np.asarray(values, np.float64)
+    if array.shape == (0,):
+        array = array.reshape(0, count)
+    if array.shape[-1:] != (count,):
+        raise ValueError(f"{name} must have shape [..., {count}], not {list(array.shape)}")
+    return array
+
+
+def points_to_source(
+    xy: ArrayLike, shift_xy: ArrayLike, scale_xy: ArrayLike, size_wh: ArrayLike
+) -> NDArray[np.float32]:
+    """Canvas points [..., 2] in source pixels, clipped to the source. All four broadcast."""
+    source = (_coordinates(xy, "xy", 2) - np.asarray(shift_xy)) / np.asarray(scale_xy)
+    return np.asarray(np.minimum(np.maximum(source, 0), size_wh), np.float32)
+
+
+def boxes_to_source(
+    xyxy: ArrayLike, shift_xy: ArrayLike, scale_xy: ArrayLike, size_wh: ArrayLike
+) -> NDArray[np.float32]:
+    """The same for boxes [..., 4], taken as corners [..., 2, 2]."""
+    boxes = _coordinates(xyxy, "xyxy", 4)
+    corners = boxes.reshape(*boxes.shape[:-1], 2, 2)
+    return points_to_source(corners, shift_xy, scale_xy, size_wh).reshape(boxes.shape)

@@ -1,0 +1,116 @@
+"""Reading a setting from text or from its own type. A ValueError says what was expected."""
+
+import math
+import numbers
+import re
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+import numpy as np
+
+from triton_letterbox.core.presets import Colour, PerChannel
+
+T = TypeVar("T")
+Parser = Callable[[object], T]
+
+_SPELLINGS = {"center": "centre"}
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def choice(choices: Collection[str]) -> Parser[str]:
+    def parse(value: object) -> str:
+        word = value.strip().lower().replace("-", "_") if isinstance(value, str) else ""
+        word = _SPELLINGS.get(word, word)
+        if word not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return word
+
+    return parse
+
+
+def flag(value: object) -> bool:
+    try:
+        return _FLAGS[str(value).strip().lower()]
+    except KeyError:
+        raise ValueError("true or false") from None
+
+
+def whole(least: int, most: int | None = None) -> Parser[int]:
+    def parse(value: object) -> int:
+        if isinstance(value, str) and re.fullmatch(r"\s*[0-9]+(_[0-9]+)*\s*", value):
+            value = int(value)
+        if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+            number = int(value)
+            if number >= least and (most is None or number <= most):
+                return number
+        raise ValueError(f"a whole number from {least} " + ("up" if most is None else f"to {most}"))
+
+    return parse
+
+
+def real(least: float, most: float, kind: str = "a number") -> Parser[float]:
+    def parse(value: object) -> float:
+        decimal = r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?\s*"
+        if isinstance(value, str) and re.fullmatch(decimal, value):
+            value = float(value)
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        number = float(value) if is_number else math.nan  # type: ignore[arg-type]
+        if not least <= number <= most:
+            raise ValueError(f"{kind} from {least} to {most}")
+        return number
+
+    return parse
+
+
+def optional(parser: Parser[T]) -> Parser[T | None]:
+    def parse(value: object) -> T | None:
+        if value is None or (isinstance(value, str) and value.strip().lower() == "none"):
+            return None
+        try:
+            return parser(value)
+        except ValueError as expected:
+            raise ValueError(f"none, {expected}") from None
+
+    return parse
+
+
+def _three(parser: Parser[T], value: object) -> tuple[T, T, T]:
+    """One value stands for three that are the same."""
+    if isinstance(value, list | tuple | np.ndarray):
+        parts = list(np.ravel(value) if isinstance(value, np.ndarray) else value)
+    else:
+        parts = str(value).strip().strip("()[]").split(",")
+    first, second, third = map(parser, parts * 3 if len(parts) == 1 else parts)
+    return first, second, third
+
+
+def colour(value: object) -> Colour:
+    if isinstance(value, str) and re.fullmatch(r"\s*#[0-9a-fA-F]{6}\s*", value):
+        value = list(bytes.fromhex(value.strip()[1:]))
+    try:
+        return _three(whole(0, 255), value)
+    except ValueError:
+        raise ValueError("#RRGGBB, or one grey level or R,G,B from 0 to 255") from None
+
+
+def per_channel(least: float, most: float) -> Parser[PerChannel]:
+    def parse(value: object) -> PerChannel:
+        try:
+            return _three(real(least, most), value)
+        except ValueError:
+            raise ValueError(f"one number or three with commas, from {least} to {most}") from None
+
+    return parse
+
+
+def model_name(value: object) -> str:
+    """It is also the name of a folder."""
+    if not isinstance(value, str) or not re.fullmatch(r"\s*\w[\w.+@-]*\s*", value):
+        raise ValueError("a model's name, of letters, digits and _ . + @ -")
+    return value.strip()
+
+
+def tensor_name(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
+        raise ValueError("a tensor's name")
+    return value.strip()

@@ -1,0 +1,1 @@
+"""Resizing on the CPU, to the same bytes as the kernels in render/."""

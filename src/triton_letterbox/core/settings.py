@@ -1,0 +1,191 @@
+"""The one definition of every setting, for Python, config.pbtxt and the command line."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+import numpy as np
+
+from triton_letterbox.core import parsers
+from triton_letterbox.core.parsers import Parser, choice, flag, optional, per_channel, real, whole
+from triton_letterbox.core.presets import PRESETS, Colour, PerChannel, Preset
+
+DECODERS = ("cuda_jpeg", "nvimgcodec", "cpu")
+DETECTOR_FORMATS = (  # each has a reader in postprocess/
+    "yolo",
+    "yolov5",
+    "yolox",
+    "detr",
+    "detr_sigmoid",
+    "rtdetr",
+    "ultralytics_rtdetr",
+)
+DTYPES: dict[str, np.dtype[Any]] = {
+    "fp32": np.dtype(np.float32),
+    "fp16": np.dtype(np.float16),
+    "uint8": np.dtype(np.uint8),
+}
+FILTERS = ("linear", "antialias", "triangle")
+MOST_DECODERS_PER_GPU = 64
+ON_ERROR = ("fail", "mark")
+MB = 1 << 20
+
+S = TypeVar("S", bound="Settings")
+
+
+def _device(value: object) -> str:
+    name = str(value).strip().lower()
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", name):
+        raise ValueError("one of auto, cpu, cuda, cuda:N")
+    return name
+
+
+def _decoders(value: object) -> tuple[str, ...]:
+    parts = value if isinstance(value, list | tuple) else str(value).split(",")
+    names = tuple(str(part).strip().lower() for part in parts)
+    if not names or len(set(names)) < len(names) or not set(names) <= set(DECODERS):
+        raise ValueError(f"a comma-separated list, without repeats, of {', '.join(DECODERS)}")
+    return names
+
+
+def setting(default: object, parse: Parser[object], meaning: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "meaning": meaning})
+
+
+def _one_of(*choices: str) -> Any:
+    return setting(None, choice(choices), f"{', '.join(choices[:-1])} or {choices[-1]}")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checked settings. Each value may be given as its own type or as text.
+
+    One that a `Preset` has takes the preset's value if it is None.
+    """
+
+    preset: str = setting("ultralytics", choice(PRESETS), f"the rules of {', '.join(PRESETS)}")
+    width: int = setting(640, whole(1, 16384), "width of the canvas")
+    height: int = setting(640, whole(1, 16384), "height of the canvas")
+    fit: str = _one_of("contain", "stretch", "crop")
+    crop_fraction: float = setting(
+        None, real(0.1, 1), "with fit=crop, the part of the short side that is kept"
+    )
+    anchor: str = _one_of("centre", "top_left")
+    rounding: str = _one_of("even", "up", "up_float32", "truncate", "truncate_aspect")
+    enlarge: bool = setting(None, flag, "whether to enlarge small pictures")
+    filter: str = _one_of(*FILTERS)
+    fill: Colour = setting(None, parsers.colour, "R,G,B of the padding")
+    channel_order: str = _one_of("rgb", "bgr")
+    mean: PerChannel = setting(
+        None, per_channel(-65535, 65535), "to subtract, in 0 to 255 units and channel_order"
+    )
+    std: PerChannel = setting(None, per_channel(0.01, 65535), "to divide by, in the same way")
+    exif: bool = setting(None, flag, "whether to turn pictures upright")
+    stride: int | None = setting(
+        None, optional(whole(1, 16384)), "pad only to a multiple of this, as far as the canvas"
+    )
+    background: Colour | None = setting(
+        None, optional(parsers.colour), "R,G,B to lay transparent pictures over; none drops alpha"
+    )
+    dtype: str = setting("fp32", choice(DTYPES), "fp32, fp16, or uint8 (not normalised)")
+    output_memory: str = setting(
+        "auto", choice(("auto", "gpu", "host")), "where Triton gets the tensors: auto, gpu or host"
+    )
+    device: str = setting("auto", _device, "auto, cpu, cuda or cuda:N")
+    decoders: tuple[str, ...] = setting(DECODERS, _decoders, "decoders, in order of preference")
+    max_decoders_per_gpu: int = setting(
+        4, whole(0, MOST_DECODERS_PER_GPU), "most nvImageCodec decoders alive on one GPU"
+    )
+    decoder_threads: int = setting(4, whole(1), "threads or worker processes of each decoder")
+    gpu_memory_mb: int = setting(2048, whole(16), "the model's memory on each GPU")
+    host_memory_mb: int = setting(4096, whole(16), "the model's memory for decoding on the CPU")
+    decode_timeout_s: float = setting(
+        30, real(0.001, 86400, "a number of seconds"), "time limit for one image in a worker"
+    )
+    max_pixels: int = setting(250_000_000, whole(1), "refuse images with more pixels")
+    max_bytes: int = setting(256 << 20, whole(1), "refuse files with more bytes")
+    on_error: str = setting(
+        "fail", choice(ON_ERROR), "fail a bad image's request, or mark its slot"
+    )
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            name, value = each.name, getattr(self, each.name)
+            if value is None and name in Preset._fields:
+                value = getattr(PRESETS[self.preset], name)
+                if name in ("mean", "std") and self.channel_order == "bgr":
+                    value = value[::-1]
+            try:
+                object.__setattr__(self, name, each.metadata["parse"](value))
+            except ValueError as expected:
+                raise ValueError(f"{name} must be {expected}, not {value!r}") from None
+        if self.stride and (self.width % self.stride or self.height % self.stride):
+            raise ValueError(
+                f"width and height must be multiples of stride={self.stride}, not {self.width} "
+                f"and {self.height}"
+            )
+
+    @classmethod
+    def parse(cls: type[S], values: Mapping[str, Any]) -> S:
+        """Settings by name. An unknown name or a bad value raises ValueError with the choices."""
+        names = [each.name for each in fields(cls)]
+        for name in values:
+            if name not in names and name in DetectSettings.__dataclass_fields__:
+                raise ValueError(f"{name} is a setting of the model that `init --detector` writes")
+            if name not in names:
+                raise ValueError(f"unknown setting {name!r}; the settings are {', '.join(names)}")
+        return cls(**values)
+
+    @property
+    def device_kind(self) -> str:
+        """auto, cpu or cuda."""
+        return self.device.partition(":")[0]
+
+    @property
+    def device_index(self) -> int | None:
+        """The N of cuda:N."""
+        index = self.device.partition(":")[2]
+        return int(index) if index else None
+
+    def text(self, name: str) -> str:
+        """One setting as it is written in config.pbtxt and on the command line."""
+        return _text(getattr(self, name))
+
+
+@dataclass(frozen=True)
+class DetectSettings(Settings):
+    """Those of the model `detect`."""
+
+    detector: str = setting(None, parsers.model_name, "the model that gets the tensor")
+    detector_format: str = setting(
+        "yolo",
+        choice([*DETECTOR_FORMATS, "raw"]),
+        f"its outputs: {', '.join(DETECTOR_FORMATS)} or raw",
+    )
+    detector_input: str | None = setting(
+        None, optional(parsers.tensor_name), "its input, if its config.pbtxt does not say"
+    )
+    detector_batch_size: int | None = setting(
+        None, optional(whole(1)), "the most images that it takes, if its config.pbtxt does not say"
+    )
+    confidence: float = setting(0.25, real(0, 1), "keep boxes whose score is above this")
+    iou: float = setting(0.7, real(0, 1), "for NMS: drop a box that overlaps a better one by more")
+    max_detections: int = setting(300, whole(1, 100_000), "the most boxes for an image")
+
+    @property
+    def is_raw(self) -> bool:
+        return self.detector_format == "raw"
+
+
+def kind_for(names: Collection[str]) -> type[Settings]:
+    """The class of the settings of a model that has parameters of these names."""
+    return DetectSettings if "detector" in names else Settings
+
+
+def _text(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(_text, value))
+    if isinstance(value, float):
+        return str(value).removesuffix(".0")
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -1,0 +1,1 @@
+"""Encoded images in, leases on decoded pictures out."""

@@ -1,0 +1,1 @@
+"""The `cpu` decoder: other people's codecs, in worker processes."""

@@ -1,0 +1,96 @@
+"""Copies of a JPEG that make libjpeg show whether its coded data is whole."""
+
+import re
+from collections.abc import Iterator
+
+from triton_letterbox.core.errors import ImageError
+from triton_letterbox.decode.cpu.codecs.buffers import joined
+from triton_letterbox.formats.jpeg import END_MARKER, FRAMES, segments
+
+_SOS, _EOI, _FIRST_METADATA, _FIRST_ARITHMETIC = 0xFFDA, 0xFFD9, 0xFFE0, 0xFFC9
+_RESTART = re.compile(rb"\xff(?<!\xff\xff)\xff*[\xd0-\xd7]")
+_NOISE = bytes((89 + 151 * n) % 255 for n in range(1020))  # it has no FF, and so no marker
+_SHORT_NOISE = _NOISE[:8]
+_NOISE_BYTES = 1 << 22  # half for the ends of scans, and half for restart intervals
+
+Pieces = Iterator[bytes | memoryview]
+
+
+def ended(data: memoryview) -> memoryview:
+    return data if data[-2:] == END_MARKER else joined((data, END_MARKER), len(data) + 2)
+
+
+def _parts(data: memoryview) -> Iterator[tuple[int, memoryview]]:
+    """Each whole segment with its marker, and each scan's coded data with 0. No stray bytes."""
+    scan = None
+    for marker, start, end in segments(data, 2, len(data), frozenset()):
+        start -= 2 if marker == _EOI else 4
+        if scan is not None:
+            yield 0, data[scan:start]
+        if marker != _EOI:
+            yield marker, data[start:end]
+        scan = end if marker == _SOS else None
+    if scan is not None:
+        yield 0, data[scan:]
+
+
+def is_arithmetic(data: memoryview) -> bool:
+    return next(marker for marker, _ in _parts(data) if marker in FRAMES) >= _FIRST_ARITHMETIC
+
+
+def tidied(data: memoryview) -> memoryview:
+    """The same coded data without stray bytes and metadata, and labelled as 8-bit.
+
+    Its pixels are of no use, but precision does not change how the codes are read.
+    """
+
+    def pieces() -> Pieces:
+        yield data[:2]
+        for marker, part in _parts(data):
+            if marker in FRAMES:
+                yield from (part[:4], b"\x08", part[5:])
+            elif marker < _FIRST_METADATA:
+                yield part
+        yield END_MARKER
+
+    return joined(pieces(), len(data) + 2)
+
+
+def with_noise(data: memoryview) -> memoryview:
+    """Noise before each marker, which changes the picture only where Huffman data had run out."""
+
+    def pieces() -> Pieces:
+        yield data[:2]
+        intervals = iter(range(_NOISE_BYTES // 2 // len(_SHORT_NOISE)))
+        is_huffman = not is_arithmetic(data)  # that decoder reads past the end of whole data too
+        for marker, part in _parts(data):
+            yield from _noisy_scan(part, intervals) if is_huffman and not marker else (part,)
+        yield END_MARKER
+
+    return joined(pieces(), len(data) + _NOISE_BYTES)
+
+
+def _noisy_scan(scan: memoryview, intervals: Iterator[int]) -> Pieces:
+    at = number = 0
+    for restart in _RESTART.finditer(scan):
+        if scan[restart.end() - 1] != 0xD0 + number:
+            raise ImageError("corrupt", "the JPEG has a restart marker out of sequence")
+        number = (number + 1) % 8
+        if next(intervals, None) is not None:
+            yield from (scan[at : restart.start()], _SHORT_NOISE)
+            at = restart.start()
+    # One more interval, in case the cut fell exactly between two.
+    yield from (_without_fill(scan[at:]), _NOISE, bytes((0xFF, 0xD0 + number)), _NOISE)
+
+
+def with_noise_beyond(data: memoryview) -> memoryview:
+    """Noise after the two zeros that may be left off the end of whole arithmetic-coded data."""
+    pieces = _without_fill(data), bytes(2), _NOISE, END_MARKER
+    return joined(pieces, sum(map(len, pieces)))
+
+
+def _without_fill(data: memoryview) -> memoryview:
+    end = len(data)
+    while end and data[end - 1] == 0xFF:
+        end -= 1
+    return data[:end]

@@ -1,0 +1,121 @@
+"""PNG: libdeflate and libspng for the usual kinds, and OpenCV's libpng for the rest."""
+
+import struct
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import cv2
+import imagecodecs
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_letterbox.core.errors import ImageError
+from triton_letterbox.decode.cpu.codecs.buffers import joined
+from triton_letterbox.decode.cpu.codecs.raster import Raster, bands, plain
+from triton_letterbox.formats import Header
+from triton_letterbox.formats.png import SIGNATURE, chunks
+
+_LONGEST_SIDE = 1_000_000  # libpng's limit
+_GREY, _RGB, _PALETTE, _GREY_ALPHA, _RGBA = 0, 2, 3, 4, 6
+_USUAL_CHANNELS = {_GREY: 1, _RGB: 3, _RGBA: 4}
+_SUB, _LAST_FILTER = 1, 4
+_IHDR = struct.Struct(">IIBB3s")
+_NOT_INTERLACED = bytes(3)
+
+
+def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
+    if max(header.width, header.height) > _LONGEST_SIDE:
+        raise ImageError("unsupported", f"PNG with a side of over {_LONGEST_SIDE:,} pixels")
+    _, _, bits, kind, methods = _IHDR.unpack(next(_checked(data, {b"IHDR"}))[8:-4])
+    transparency = next(_checked(data, {b"tRNS"}), None) if with_alpha else None
+    samples = None
+    if bits == 8 and kind in _USUAL_CHANNELS and methods == _NOT_INTERLACED:
+        samples = _usual(data, header, kind)
+    if samples is None:
+        is_transparent = transparency is not None or kind in (_GREY_ALPHA, _RGBA)
+        samples = _by_opencv(data, kind, with_alpha and is_transparent)
+    raster = plain(samples, int(np.iinfo(samples.dtype).max))
+    if transparency is not None and kind in (_GREY, _RGB):
+        full = (1 << bits) - 1
+        key = np.frombuffer(transparency[8:-4], ">u2").tolist()
+        if len(key) == _USUAL_CHANNELS[kind]:
+            raster.key = tuple((value & full) * (raster.maximum // full) for value in key)
+    return raster
+
+
+def _checked(data: memoryview, kinds: Collection[bytes]) -> Iterator[memoryview]:
+    """The whole chunks of these kinds."""
+    for kind, start, end in chunks(data):
+        if kind in kinds:
+            if _checksum(data[start + 4 : end - 4]) != data[end - 4 : end]:
+                raise ImageError("corrupt", f"the PNG chunk at byte {start} fails its checksum")
+            yield data[start:end]
+
+
+def _checksum(body: bytes | memoryview) -> bytes:
+    return struct.pack(">I", imagecodecs.deflate_crc32(body))
+
+
+def _chunk(kind: bytes, payload: bytes) -> bytes:
+    body = kind + payload
+    return b"".join((struct.pack(">I", len(payload)), body, _checksum(body)))
+
+
+def _usual(data: memoryview, header: Header, kind: int) -> NDArray[Any] | None:
+    """The samples, or None if anything is amiss, so that libpng has the last word."""
+    height, width, channels = header.height, header.width, _USUAL_CHANNELS[kind]
+    stream = joined((chunk[8:-4] for chunk in _checked(data, {b"IDAT"})), len(data))
+    buffer = np.empty(height * (1 + width * channels), np.uint8)
+    try:
+        if not stream or len(imagecodecs.deflate_decode(stream, out=buffer.data)) != len(buffer):
+            return None
+    except imagecodecs.DeflateError:
+        return None
+    filtered = buffer.reshape(height, -1)
+    if filtered[:, 0].max() > _LAST_FILTER:
+        return None
+    # Without their filter bytes the rows fit the same buffer, behind those still to be read.
+    samples = buffer[: height * width * channels].reshape(height, width, channels)
+    above = np.zeros(1 + width * channels, np.uint8)
+    for rows in bands(height, width // 2 + 1):
+        band = filtered[rows]
+        if (band[:, 0] == _SUB).all():  # as OpenCV writes them
+            samples[rows] = imagecodecs.delta_decode(
+                band[:, 1:].reshape(-1, width, channels), axis=1
+            )
+        else:
+            samples[rows] = _unfiltered(np.vstack((above, band)), width, kind)[1:]
+        above[1:] = samples[rows.stop - 1].ravel()
+    return samples
+
+
+def _unfiltered(band: NDArray[Any], width: int, kind: int) -> NDArray[Any]:
+    """libspng undoes the filters only of a PNG, so give it one that needs no inflating."""
+    file = (
+        SIGNATURE,
+        _chunk(b"IHDR", _IHDR.pack(width, len(band), 8, kind, _NOT_INTERLACED)),
+        _chunk(b"IDAT", imagecodecs.deflate_encode(band.ravel().data, 0)),
+        _chunk(b"IEND", b""),
+    )
+    return np.asarray(imagecodecs.spng_decode(b"".join(file))).reshape(len(band), width, -1)
+
+
+def _by_opencv(data: memoryview, kind: int, with_alpha: bool) -> NDArray[Any]:
+    """Only the pixel chunks are passed on, so that OpenCV neither turns nor animates."""
+    kinds = {b"IHDR", b"PLTE", b"IDAT"}
+    if with_alpha and kind == _PALETTE:
+        kinds.add(b"tRNS")
+
+    def pieces() -> Iterator[bytes | memoryview]:
+        yield SIGNATURE
+        yield from _checked(data, kinds)
+        yield _chunk(b"IEND", b"")
+
+    file = np.frombuffer(joined(pieces(), len(data) + 12), np.uint8)
+    samples = cv2.imdecode(file, cv2.IMREAD_UNCHANGED if with_alpha else cv2.IMREAD_COLOR)
+    if samples is None:
+        raise ImageError("corrupt", "the PNG's pixel data does not decode")
+    if samples.ndim == 2:
+        return samples
+    swap = cv2.COLOR_BGR2RGB if samples.shape[2] == 3 else cv2.COLOR_BGRA2RGBA
+    return cv2.cvtColor(samples, swap, dst=samples)

@@ -1,0 +1,135 @@
+"""Samples as a codec gives them, and the one set of rules that turns them into 8-bit pixels."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_letterbox.core.presets import Colour
+
+Model = Literal["grey", "rgb", "cmyk", "palette"]
+COLOUR_CHANNELS: dict[Model, int] = {"grey": 1, "rgb": 3, "cmyk": 4, "palette": 1}
+
+_BAND_PIXELS = 1 << 16
+
+
+@dataclass(slots=True)
+class Banded:
+    """Stands for an array [height, width, channels] of which only one band exists at a time."""
+
+    shape: tuple[int, int, int]
+    band: Callable[[slice], NDArray[Any]]
+
+    def __getitem__(self, rows: slice) -> NDArray[Any]:
+        return self.band(rows)
+
+
+@dataclass(slots=True)
+class Raster:
+    """A decoded picture.
+
+    Attributes:
+        samples: the model's channels, and then any others.
+        maximum: a sample's full scale.
+        inverted: grey counts from white, or CMYK from full ink.
+        palette: the 8-bit RGB of each index.
+        alpha: the channel that holds opacity.
+        premultiplied: colour has already been multiplied by that opacity.
+        key: the samples of the one colour that is transparent.
+        orientation: what is left to do, if the library has turned the picture itself.
+    """
+
+    samples: NDArray[Any] | Banded
+    model: Model
+    maximum: int = 255
+    inverted: bool = False
+    palette: NDArray[np.uint8] | None = None
+    alpha: int | None = None
+    premultiplied: bool = False
+    key: tuple[int, ...] | None = None
+    orientation: int | None = None
+
+
+def plain(samples: NDArray[Any] | Banded, maximum: int = 255) -> Raster:
+    """Grey or RGB by the number of channels, of which a second or a fourth is alpha."""
+    if isinstance(samples, np.ndarray):
+        samples = np.atleast_3d(samples)
+    channels = samples.shape[2]
+    alpha = channels - 1 if channels in (2, 4) else None
+    return Raster(samples, "grey" if channels < 3 else "rgb", maximum, alpha=alpha)
+
+
+def bands(height: int, width: int) -> Iterator[slice]:
+    """Runs of rows that are short enough to stay in the processor's cache."""
+    step = max(1, _BAND_PIXELS // width)
+    return (slice(top, min(top + step, height)) for top in range(0, height, step))
+
+
+def to_pixels(raster: Raster, background: Colour | None) -> NDArray[np.uint8]:
+    """C-contiguous bytes [height, width, 3], with alpha dropped or laid over `background`.
+
+    Plain grey keeps its one channel, which is cheaper to resize.
+    """
+    samples = raster.samples
+    if raster.alpha is None and raster.key is None:
+        background = None
+    height, width, channels = samples.shape
+    layout = raster.model, raster.maximum, raster.inverted, channels, background
+    is_ready = layout in (("rgb", 255, False, 3, None), ("grey", 255, False, 1, None))
+    if is_ready and isinstance(samples, np.ndarray) and samples.flags.c_contiguous:
+        return samples
+    pixels = np.empty((height, width, 3), np.uint8)
+    for rows in bands(height, width):
+        band = samples[rows]
+        colour = _colour(band, raster)
+        pixels[rows] = colour if background is None else _over(colour, band, raster, background)
+    return pixels
+
+
+@functools.lru_cache(maxsize=8)
+def _levels(maximum: int) -> NDArray[np.uint8]:
+    """Deep samples keep their top 8 bits, as in OpenCV. Shallow ones are stretched to 255."""
+    values = np.arange(maximum + 1)
+    if maximum > 255:
+        return (values * 256 // (maximum + 1)).astype(np.uint8)
+    return ((values * 255 + maximum // 2) // maximum).astype(np.uint8)
+
+
+def _bytes(samples: NDArray[Any], maximum: int) -> NDArray[Any]:
+    if maximum >= 255 and maximum & (maximum + 1) == 0:
+        shift = maximum.bit_length() - 8
+        return (samples >> shift if shift else samples).astype(np.uint8, copy=False)
+    return _levels(maximum).take(samples, mode="clip")
+
+
+def _colour(band: NDArray[Any], raster: Raster) -> NDArray[Any]:
+    if raster.palette is not None:
+        return raster.palette.take(band[..., 0], axis=0)
+    if raster.model == "rgb" and band.shape[2] == 4:  # many times faster than a slice
+        return cv2.cvtColor(_bytes(band, raster.maximum), cv2.COLOR_RGBA2RGB)
+    colour = _bytes(band[..., : COLOUR_CHANNELS[raster.model]], raster.maximum)
+    if raster.inverted != (raster.model == "cmyk"):
+        colour = 255 - colour
+    if raster.model == "grey":
+        return cv2.cvtColor(colour, cv2.COLOR_GRAY2RGB)
+    if raster.model == "cmyk":
+        colour = (colour[..., :3].astype(np.uint16) * colour[..., 3:] + 127) // 255
+    return colour
+
+
+def _over(
+    colour: NDArray[Any], band: NDArray[Any], raster: Raster, background: Colour
+) -> NDArray[Any]:
+    if raster.key is not None:
+        alpha = (band[..., : len(raster.key)] != raster.key).any(axis=2) * np.uint8(255)
+    else:
+        alpha = _bytes(band[..., raster.alpha], raster.maximum)
+    opacity = cv2.cvtColor(alpha, cv2.COLOR_GRAY2RGB).astype(np.uint32)
+    behind = np.tile(np.array(background, np.uint32), (band.shape[1], 1))
+    total = colour.astype(np.uint32) * (255 if raster.premultiplied else opacity)
+    total += behind * (255 - opacity) + 127
+    return np.minimum(total // 255, 255)

@@ -1,0 +1,86 @@
+"""The host memory that the CPU codecs need for one file, from its header. Imports no codec.
+
+`python -m tests.codecs.peak` compares these bounds with what is used.
+"""
+
+from triton_letterbox.core.geometry import Placement
+from triton_letterbox.core.presets import Colour
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.formats import Header
+
+# A larger picture is resized where it lies, without a transposed copy.
+LARGEST_TURNED_COPY = 8 << 20
+ANTIALIASED_BAND_PIXELS = 1 << 19
+
+_RGB = 3
+_BANDS = 8 << 20
+_BAND_BYTES_PER_COLUMN = 64  # a band is at least one row
+_LIBRARIES = 12 << 20  # for those that a worker loads on first use
+_TIFF_PIECE_BYTES = 400  # Python objects for each strip or tile
+
+
+def host_bytes(header: Header, background: Colour | None) -> int:
+    """An upper bound on the rise in a worker's resident memory during `codecs.picture`.
+
+    It counts the file's own bytes, and not the resized picture.
+    """
+    fixed = _BANDS + LARGEST_TURNED_COPY * (header.orientation > 4)
+    if header.format not in ("JPEG", "PNG"):
+        fixed += _LIBRARIES
+    file_copies, per_pixel, scratch = _needs(header, background is not None)
+    per_column = per_pixel * header.height + _BAND_BYTES_PER_COLUMN
+    return fixed + file_copies * header.length + per_column * header.width + scratch
+
+
+def margin_of(scale: float) -> int:
+    """The edge pixels that `filter=triangle` can reach beyond each end of the source."""
+    return int(1 / scale * 1.5) + 3
+
+
+def resizing_bytes(at: Placement, settings: Settings) -> int:
+    """The rest of that rise. The resized picture is in the worker and here for a moment."""
+    width, height = min(at.width, settings.width), min(at.height, settings.height)
+    result = 2 * _RGB * width * height
+    if settings.filter == "linear":
+        return result + _RGB * at.width * at.height * (settings.fit == "crop")
+    longest = max(at.source_width, at.source_height, at.width, at.height)
+    if settings.filter == "triangle":
+        longest += 2 * margin_of(min(at.scale_x, at.scale_y))
+    # Copies of a band on its way through Pillow, and Pillow's table of weights.
+    bands = 24 * max(ANTIALIASED_BAND_PIXELS, longest) + 48 * longest
+    return result + _RGB * at.source_height * width + bands + _LIBRARIES
+
+
+def _needs(header: Header, with_alpha: bool) -> tuple[int, int, int]:
+    """The copies of the file, the bytes for each pixel, and the other bytes."""
+    channels, scratch = header.channels, header.scratch
+    sample = 1 << (max(header.bits, 8) - 1).bit_length() - 3  # bytes: 1, 2, 4 or 8
+    stored = channels * sample
+    match header.format:
+        case "JPEG":
+            is_ready = header.bits == 8 and channels != 4
+            return 2 if header.ordinary else 3, stored if is_ready else stored + _RGB, scratch
+        case "PNG":  # the header does not say whether OpenCV will read it, which copies its result
+            return 2, 2 * 4 * sample if with_alpha else _RGB + max(_RGB, channels), 0
+        case "WebP":  # two canvases, a copy of one, and Pillow's image
+            return 3, 4 * 4, 0
+        case "BMP":
+            return 2, 4 + _RGB, 0
+        case "GIF":  # the frame, and what would replace it
+            return 3, 2 + _RGB, 0
+        case "PNM":
+            return 1, stored + _RGB, 0
+        case "TIFF":  # Pillow holds 4 bytes a pixel, and twice that while it turns them
+            bits = header.width * header.height * channels * header.bits
+            pieces = channels * (bits // max(8 * scratch, 1) + 1)
+            return 3, max(stored + _RGB, 8), 3 * scratch + pieces * _TIFF_PIECE_BYTES
+        case "JPEG 2000":  # OpenJPEG has planes of 4 bytes a sample, and one more set for a tile
+            planes = channels * (2 if scratch else 1)
+            if header.ordinary:
+                return 3, 4 * planes + 2 * channels, scratch
+            # A palette or YCC is converted into new planes.
+            return 3, 4 * (planes + 4) + max(stored, 4) + channels, scratch
+        case "AVIF":  # the decoder's planes, RGBA, a copy of that, and Pillow's image
+            return 3, 2 * stored + 3 * 4, 10 * scratch
+        case _:  # HEIC: the decoder's planes, libheif's copy, and two steps of conversion
+            return 3, 3 * max(stored, 3 * sample) + 4, 10 * scratch

@@ -1,0 +1,109 @@
+"""What a worker process of the `nvimgcodec` decoder does."""
+
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+import simplejpeg
+
+from triton_letterbox.core.errors import SetupError
+from triton_letterbox.decode.nvimgcodec import abi
+from triton_letterbox.decode.nvimgcodec.allocator import Allocator
+from triton_letterbox.decode.nvimgcodec.calls import NativeDecoder, Task
+from triton_letterbox.decode.nvimgcodec.device import Device
+from triton_letterbox.gpu.cuda import INSTALL_HINT, TABLE_BYTES
+
+# A file's length, width, height and chroma, and where its pixels go in the mapped buffer.
+Order = tuple[int, int, int, tuple[int, int] | None, int]
+
+_PROBE_SIDE = 256
+_TOO_LITTLE = MemoryError("nvImageCodec needs more GPU memory than gpu_memory_mb leaves it")
+
+
+class NvImageCodecService:
+    """Reads files from shared host memory, and decodes them into its supervisor's GPU memory."""
+
+    # A decoder uses only the first of these that works. They round differently, and given both,
+    # the library moves a bad file's whole batch from the JPEG engines to the other.
+    JPEG_BACKENDS = (abi.BACKEND_KIND_HW_GPU_ONLY, abi.BACKEND_KIND_HYBRID_CPU_GPU)
+
+    def __init__(self, gpu_uuid: str, threads: int, files_descriptor: int) -> None:
+        abi.load()
+        self._device, self._threads = Device(gpu_uuid), threads
+        self._files = memoryview(mmap.mmap(files_descriptor, 0, prot=mmap.PROT_READ))
+        self._allocator = Allocator(self._device)
+        self._native: NativeDecoder | None = None
+        self._backends: Sequence[int] = self.JPEG_BACKENDS
+        self._pixels = 0
+
+    def attach(self, handle: bytes, allowance: int) -> bool | Exception:
+        """Decode into this exported buffer. Says if JPEG engines are used, or why nothing is.
+
+        The library may allocate `allowance` bytes of its own.
+        """
+        self._allocator.limit, self._allocator.refused = allowance, False
+        try:
+            self._pixels = self._device.map(handle)
+            self._native = self._native or self._working_decoder(self._pixels + TABLE_BYTES)
+        except RuntimeError as error:
+            if self._allocator.refused:
+                return MemoryError("no GPU memory for nvImageCodec to start in")
+            return SetupError(str(error))
+        return self._backends[0] == abi.BACKEND_KIND_HW_GPU_ONLY
+
+    def _working_decoder(self, address: int) -> NativeDecoder:
+        black = np.zeros((_PROBE_SIDE, _PROBE_SIDE, 3), np.uint8)
+        file = memoryview(simplejpeg.encode_jpeg(black))
+        device, allocators = self._device, self._allocator.structs
+        for backend in self._backends:
+            backends = backend, abi.BACKEND_KIND_GPU_ONLY  # the second is for JPEG 2000 and TIFF
+            native = NativeDecoder(device.index, device.stream, self._threads, backends, allocators)
+            (works,) = native.submit([Task(file, _PROBE_SIDE, _PROBE_SIDE, (1, 1), address)])
+            device.wait()
+            if works:
+                self._backends = [backend]
+                return native
+            native.close()
+            if self._allocator.refused:
+                break
+        raise SetupError(f"nvImageCodec cannot decode a plain JPEG: {INSTALL_HINT}")
+
+    def detach(self, free_own: bool) -> None:
+        """Let go of the buffer, which its owner may not free before."""
+        if self._pixels:
+            self._device.unmap(self._pixels)
+        self._pixels = 0
+        if free_own and self._native:
+            self._native.close()
+            self._native = None
+
+    def decode(self, orders: Sequence[Order], allowance: int) -> list[bool] | MemoryError:
+        """Which of the files, packed end to end, came out."""
+        self._allocator.limit = allowance
+        if self._allocator.used > allowance:
+            return _TOO_LITTLE
+        tasks, start = [], 0
+        for length, width, height, chroma, offset in orders:
+            address = self._pixels + offset
+            tasks.append(Task(self._files[start : start + length], width, height, chroma, address))
+            start += length
+            # What a damaged file leaves unwritten must not show an earlier picture. This cannot
+            # help a JPEG, which is copied here whole from the library's own buffers.
+            if chroma is None:
+                self._device.clear(address, 3 * width * height)
+        self._device.wait()
+        good = self._decode_into(tasks)
+        return _TOO_LITTLE if self._allocator.refused else good
+
+    def _decode_into(self, tasks: list[Task]) -> list[bool]:
+        """One bad file can fail its whole call, so failures are bisected."""
+        assert self._native is not None
+        good = self._native.submit(tasks)
+        self._device.wait()  # the JPEG engines do not follow stream order
+        failed = [index for index, came_out in enumerate(good) if not came_out]
+        if len(failed) > 1 and not self._allocator.refused:
+            for part in (failed[: len(failed) // 2], failed[len(failed) // 2 :]):
+                retried = self._decode_into([tasks[index] for index in part])
+                for index, came_out in zip(part, retried, strict=True):
+                    good[index] = came_out
+        return good

@@ -1,0 +1,1 @@
+"""Launching, probing, diagnosing and load-testing a Triton server, from outside it."""

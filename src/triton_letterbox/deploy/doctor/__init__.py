@@ -1,0 +1,1 @@
+"""The checks that `triton-letterbox doctor` runs."""

@@ -1,0 +1,43 @@
+"""Checks of /dev/shm, through which Triton hands every batch to a Python model."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from triton_letterbox.core.settings import MB
+from triton_letterbox.deploy import processes
+from triton_letterbox.deploy.doctor.finding import Finding, fail, ok, warn
+
+FOLDER = Path("/dev/shm")
+_LEAST_BYTES = 512 * MB  # at the defaults, two instances' outputs and files of 3 MB
+_REGIONS = ("triton_python_backend_shm_region_*", "triton_letterbox_*")
+
+
+def _left_behind() -> list[Path]:
+    """A region's name is among its instance's arguments."""
+    regions = [path for pattern in _REGIONS for path in FOLDER.glob(pattern)]
+    in_use = set()
+    for server in processes.servers():
+        with contextlib.suppress(psutil.Error):
+            in_use |= {word.lstrip("/") for child in server.children() for word in child.cmdline()}
+    return sorted(path for path in regions if path.name not in in_use)
+
+
+def check() -> Iterator[Finding]:
+    fix = "give Docker --shm-size=2g, or a pod a memory-backed /dev/shm; `plan` gives the size"
+    try:
+        free = shutil.disk_usage(FOLDER).free
+    except OSError as error:
+        yield fail(f"{FOLDER} cannot be used ({error.strerror})", fix)
+        return
+    fact = f"{FOLDER} has {free // MB:,} MB free"
+    yield ok(fact) if free >= _LEAST_BYTES else fail(f"{fact}, too little for full batches", fix)
+    if stale := _left_behind():
+        yield warn(
+            f"{len(stale)} of Triton's files in {FOLDER} belong to no server that is seen from "
+            f"here, such as {stale[0].name}",
+            "if no other user or container has them, delete them: a crashed server left them",
+        )

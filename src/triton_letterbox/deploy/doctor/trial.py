@@ -1,0 +1,53 @@
+"""The check that stands for all the others: real files through a real server."""
+
+import io
+import json
+from collections.abc import Iterator
+from contextlib import closing
+
+import numpy as np
+from PIL import Image
+
+from letterbox_client import ServerError
+from letterbox_client.connection import Connection
+from triton_letterbox.cli.calling import own_server
+from triton_letterbox.core.errors import SetupError
+from triton_letterbox.deploy.doctor.finding import Finding, fail, from_error, ok, warn
+from triton_letterbox.gpu import cuda
+
+_SIDE = 64
+_ON_A_GPU = {"JPEG": "cuda_jpeg", "PNG": "cpu", "JPEG2000": "nvimgcodec", "TIFF": "nvimgcodec"}
+_AS_IT_IS = {"width": str(_SIDE), "height": str(_SIDE), "dtype": "uint8"}
+
+
+def _file(format: str) -> bytes:
+    file = io.BytesIO()
+    pixels = np.random.default_rng(0).integers(0, 256, (_SIDE, _SIDE, 3), np.uint8)
+    Image.fromarray(pixels).save(file, format)
+    return file.getvalue()
+
+
+def _verdicts(connection: Connection) -> Iterator[Finding]:
+    files, model = map(_file, _ON_A_GPU), connection.model("letterbox")
+    replies = connection.ask(model, files, ("images", "info"))
+    for (format, usual), (file, (arrays, error)) in zip(_ON_A_GPU.items(), replies, strict=True):
+        decoder = json.loads(arrays["info"][0])["decoder"]
+        expected = np.asarray(Image.open(io.BytesIO(file))).transpose(2, 0, 1)
+        if error or not np.array_equal(arrays["images"], expected):
+            fix = "install the project afresh in a new environment"
+            yield fail(f"{format}: {error or f'wrong pixels from {decoder}'}", fix)
+        elif cuda.gpu_count() and decoder != usual:
+            yield warn(f"{format} took the CPU, and not {usual}", cuda.INSTALL_HINT)
+        else:
+            yield ok(f"{format}: the right pixels, from {decoder}")
+
+
+def check() -> Iterator[Finding]:
+    try:
+        with (
+            own_server(None, "letterbox", _AS_IT_IS) as address,
+            closing(Connection(address.url("grpc"))) as connection,
+        ):
+            yield from _verdicts(connection)
+    except (SetupError, ServerError) as error:
+        yield from_error("FAIL", error)

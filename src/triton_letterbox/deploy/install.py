@@ -1,0 +1,65 @@
+"""Finding a Triton server to run: an installed one, or the one in the `server` extra."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+from triton_letterbox.core.errors import SetupError
+
+
+def prepend(environment: dict[str, str], name: str, *folders: Path) -> None:
+    environment[name] = os.pathsep.join(filter(None, [*map(str, folders), environment.get(name)]))
+
+
+def _libpython_folder(version: str) -> Path:
+    name = f"libpython{version}.so.1.0"
+    library_folder = Path(sysconfig.get_config_var("LIBDIR") or "")
+    architecture = sysconfig.get_config_var("MULTIARCH") or ""
+    for folder in (library_folder, library_folder / architecture, Path(sys.base_prefix, "lib")):
+        if (folder / name).exists():
+            return folder
+    raise SetupError(
+        f"Triton's Python backend needs {name}, which this Python lacks: install your system's "
+        f"package libpython{version}, or use a Python built with --enable-shared"
+    )
+
+
+def installed_server() -> str | None:
+    return shutil.which("tritonserver") or shutil.which("/opt/tritonserver/bin/tritonserver")
+
+
+def extra_folders() -> tuple[Path, Path] | None:
+    """The `server` extra's Triton and its libraries, if that is installed."""
+    package = importlib.util.find_spec("pytriton")
+    if package is None or package.origin is None:
+        return None
+    folder = Path(package.origin).parent
+    return folder / "tritonserver", folder.parent / "nvidia_pytriton.libs"
+
+
+def server_command(scratch: Path) -> tuple[list[str], dict[str, str]]:
+    """The command and environment that run Triton with this Python's packages."""
+    environment = dict(os.environ)
+    prepend(environment, "PATH", Path(sys.executable).parent)  # how the backend picks its Python
+    if installed := installed_server():
+        return [installed], environment
+
+    if not (folders := extra_folders()):
+        raise SetupError(
+            "there is no tritonserver here: install triton-letterbox with the extra 'server', "
+            "or run in NVIDIA's Triton container"
+        )
+    bundle, libraries = folders
+    version = sysconfig.get_python_version()
+    libpython = _libpython_folder(version)
+    # The wheel has a stub for each Python, and the backend wants the right one beside itself.
+    backend = scratch / "backends" / "python"
+    shutil.copytree(bundle / "backends" / "python", backend)
+    stub = bundle / "python_backend_stubs" / version / "triton_python_backend_stub"
+    Path(shutil.copy(stub, backend)).chmod(0o755)
+    prepend(environment, "LD_LIBRARY_PATH", libpython, libraries)
+    command = [str(bundle / "bin" / "tritonserver"), f"--backend-directory={backend.parent}"]
+    return command, environment

@@ -1,0 +1,153 @@
+"""Running Triton as a child process, with flags that keep its outputs right."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+import urllib3
+
+from triton_letterbox.core.errors import SetupError
+from triton_letterbox.deploy import install
+from triton_letterbox.deploy.address import Address
+from triton_letterbox.gpu import cuda
+from triton_letterbox.modelspec import repository
+from triton_letterbox.triton import allocator, workarounds
+
+# Runs its arguments after prctl(PR_SET_PDEATHSIG, SIGTERM). preexec_fn is unsafe beside threads.
+_DIE_WITH_PARENT = (
+    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
+)
+_STOP_WAIT_S = 40  # Triton gives the requests in flight 30
+_BATCHES_IN_POOL = 4
+_POOL_BYTES = (64 << 20, 2 << 30)  # least and most
+HTTP_LIMIT = "--http-max-input-size"
+NO_HTTP_LIMIT = f"{HTTP_LIMIT}={(2 << 30) - 1}"
+
+
+def _claim(address: Address) -> Address:
+    """Check that the ports are free, or we might mistake another server for ours."""
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    ports = []
+    with contextlib.ExitStack() as held:
+        for port in address[1:]:
+            try:
+                probe = held.enter_context(
+                    socket.create_server((address.host, port), family=family)
+                )
+            except (OSError, OverflowError) as error:
+                raise SetupError(f"cannot listen on {address.host} port {port}: {error}") from None
+            ports.append(probe.getsockname()[1])
+    return Address(address.host, *ports)
+
+
+def pool_bytes(batch_bytes: int) -> int:
+    """A CUDA pool for a few batches, past which Triton is slow but right."""
+    least, most = _POOL_BYTES
+    return min(max(_BATCHES_IN_POOL * batch_bytes, least), most)
+
+
+def pool_flag(gpu: int, size: int) -> str:
+    return f"--cuda-memory-pool-byte-size={gpu}:{size}"
+
+
+def safe_flags(models: Path) -> list[str]:
+    """No pinned pool, and a CUDA pool on each GPU."""
+    pools = (pool_bytes(repository.largest_batch_bytes(models, n)) for n in range(cuda.gpu_count()))
+    return [workarounds.SAFE_FLAG, *(pool_flag(gpu, size) for gpu, size in enumerate(pools))]
+
+
+def _known_flags(command: list[str], environment: dict[str, str], flags: list[str]) -> list[str]:
+    """Those that this Triton has."""
+    usage = subprocess.run([*command, "--help"], env=environment, capture_output=True, check=False)
+    text = usage.stdout + usage.stderr
+    return [flag for flag in flags if flag.partition("=")[0].encode() in text]
+
+
+def _plain_path(models: Path, scratch: Path) -> Path:
+    """A name for the repository that a shell reads as one word."""
+    path = models.resolve()
+    if workarounds.upsets_a_shell(path):
+        path = scratch / "models"
+        path.symlink_to(models.resolve())
+    if not install.installed_server():
+        names = (program.parts[-3] for program in models.glob("*/*/model.py"))
+        if odd := next(filter(workarounds.upsets_a_shell, (str(scratch), *names)), None):
+            raise SetupError(
+                f"this Triton cannot run a Python model under {odd!r}: use only letters, digits "
+                "and ._- in the names of models and in TMPDIR"
+            )
+    return path
+
+
+class Server:
+    """A Triton process that ends with this object's context, or with the thread that made it."""
+
+    def __init__(
+        self,
+        models: Path,
+        address: Address,
+        flags: Sequence[str],
+        log: IO[bytes] | None = None,
+        shares_memory: bool = False,
+    ) -> None:
+        self.address = _claim(address)
+        self._region_prefix = f"triton_letterbox_{uuid.uuid4().hex}_"
+        self._scratch = tempfile.TemporaryDirectory(prefix="triton-letterbox-")
+        command, environment = install.server_command(Path(self._scratch.name))
+        # Newer Tritons refuse HTTP requests over 64 MiB, and clients' shared memory.
+        newer = [NO_HTTP_LIMIT, *["--allow-client-shm=true"] * shares_memory]
+        command += _known_flags(command, environment, newer)
+        command.append(f"--model-repository={_plain_path(models, Path(self._scratch.name))}")
+        command.append(f"--backend-config=python,shm-region-prefix-name={self._region_prefix}")
+        for service, port in zip(("http", "grpc", "metrics"), self.address[1:], strict=True):
+            host = (
+                f"[{address.host}]" if service == "grpc" and ":" in address.host else address.host
+            )
+            command += [f"--{service}-address={host}", f"--{service}-port={port}"]
+        self.process = subprocess.Popen(
+            [sys.executable, "-I", "-c", _DIE_WITH_PARENT, *command, *flags],
+            env=allocator.ENVIRONMENT | environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # so that Ctrl-C reaches it once, through stop()
+        )
+
+    def wait_until_ready(self) -> bool:
+        """True once every model has loaded, and False if the server exits first."""
+        # The pool closes its connection: Triton waits 30 s for an open one before it stops.
+        with urllib3.connection_from_url(self.address.url("http"), retries=0, timeout=2) as http:
+            while self.process.poll() is None:
+                with contextlib.suppress(urllib3.exceptions.HTTPError):
+                    if http.request("GET", "/v2/health/ready").status == 200:
+                        return True
+                time.sleep(0.1)
+        return False
+
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_STOP_WAIT_S)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)  # model processes that outlived it
+            self.process.wait()
+            for region in Path("/dev/shm").glob(f"{self._region_prefix}*"):
+                region.unlink(missing_ok=True)
+            self._scratch.cleanup()
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()

@@ -1,0 +1,53 @@
+"""The boxes that JPEG 2000 and HEIF files are made of (ISO/IEC 14496-12)."""
+
+import struct
+from collections.abc import Iterator
+
+from triton_letterbox.core.errors import ImageError
+from triton_letterbox.formats.limits import Steps
+
+
+def boxes(data: memoryview, at: int, end: int, steps: Steps) -> Iterator[tuple[bytes, int, int]]:
+    """Type, start and end of each box's payload. The last box may claim to reach past `end`."""
+    while at + 8 <= end:
+        steps.take()
+        size, kind = struct.unpack_from(">I4s", data, at)
+        start = at + 8
+        if size == 1:
+            (size,), start = struct.unpack_from(">Q", data, start), start + 8
+        box_end = at + size if size else len(data)
+        if box_end < start:
+            raise ImageError("corrupt", f"bad {steps.name} box at byte {at}")
+        yield kind, start, box_end
+        at = box_end
+
+
+def children(payload: memoryview, steps: Steps) -> Iterator[tuple[bytes, memoryview]]:
+    """Type and payload of each box inside another."""
+    for kind, start, end in boxes(payload, 0, len(payload), steps):
+        if end > len(payload) or not kind[3]:
+            raise ImageError("corrupt", f"bad {steps.name} box {kind!r}")
+        yield kind, payload[start:end]
+
+
+class Fields:
+    """Reads big-endian numbers one after another. Raises struct.error past the end."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+        self.at = 0
+
+    def take(self, size: int) -> memoryview:
+        self.at += size
+        if self.at > len(self._data):
+            raise struct.error("a field lies outside its box")
+        return self._data[self.at - size : self.at]
+
+    def number(self, size: int) -> int:
+        return int.from_bytes(self.take(size), "big")
+
+    def version_and_flags(self) -> tuple[int, int]:
+        return self.number(1), self.number(3)
+
+    def rest(self) -> memoryview:
+        return self._data[self.at :]

@@ -1,0 +1,77 @@
+"""What every format's reader returns, and the checks that they share."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from triton_letterbox.core.errors import ImageError
+
+_STEP = 1 << 16
+
+# An 8-bit sequential Huffman JPEG that has all its components in one scan:
+# - where the frame header's list of components starts, and where the coded data does;
+# - an MCU's blocks across and down, of Y and then of Cb or Cr, which are 0 for grey;
+# - the MCUs between restart markers, or 0;
+# - whether the components are R, G and B instead.
+Scan = tuple[int, int, tuple[int, int, int, int], int, bool]
+
+
+@dataclass(slots=True)
+class Header:
+    """The facts of one file.
+
+    Attributes:
+        width, height: the stored size, before orientation.
+        orientation: EXIF orientation, 1 to 8.
+        length: how many of the file's bytes a decoder needs.
+        ordinary: the file is complete and of a plain 8-bit grey or colour kind, on whose pixels
+            decoders agree. The others need the rules of the CPU decoder.
+        channels: stored samples per pixel, with alpha. A palette index is one.
+        bits: of the deepest sample.
+        scratch: bytes that the file's structure makes a decoder hold besides the picture.
+        chroma: for an ordinary JPEG, the pixels per chroma sample, across and down. Grey is (0, 0).
+        scan: for a JPEG of the kind that `cuda_jpeg` reads.
+        crop: for an AVIF or HEIC that shows only a part of its frame, the (left, top) of that part
+            before orientation. `width` and `height` are the part's.
+    """
+
+    format: str
+    width: int
+    height: int
+    orientation: int
+    length: int
+    ordinary: bool
+    channels: int = 3
+    bits: int = 8
+    scratch: int = 0
+    chroma: tuple[int, int] | None = None
+    scan: Scan | None = None
+    crop: tuple[int, int] | None = None
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        return (self.height, self.width) if self.orientation > 4 else (self.width, self.height)
+
+
+def unpadded_length(data: memoryview) -> int:
+    """The length without trailing zeros. Valid files end in zeros too: never cut one here."""
+    end = len(data)
+    while end:
+        start = max(0, end - _STEP)
+        block = np.frombuffer(data[start:end], np.uint8)
+        if block.max():
+            return end - int((block[::-1] != 0).argmax())
+        end = start
+    return 0
+
+
+def kept_length(data: memoryview, end: int) -> int:
+    """For a format with no end marker, whose last known part ends at `end`.
+
+    Some zeros after that may be the file's own. The rest are padding, and must cost it nothing.
+    """
+    return min(len(data), end + (1 << 20))
+
+
+def cut_short(name: str, length: int, missing: str) -> ImageError:
+    return ImageError("truncated", f"{name} data ends at byte {length}, before {missing}")

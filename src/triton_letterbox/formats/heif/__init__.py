@@ -1,0 +1,110 @@
+"""AVIF and HEIC, which share the HEIF container (ISO/IEC 23008-12)."""
+
+import struct
+
+from triton_letterbox.core.errors import ImageError
+from triton_letterbox.formats.boxes import boxes, children
+from triton_letterbox.formats.header import Header, cut_short, kept_length
+from triton_letterbox.formats.heif import frames, tracks, transforms
+from triton_letterbox.formats.heif.items import Items
+from triton_letterbox.formats.heif.picture import Coded, Picture
+from triton_letterbox.formats.limits import MAX_PARTS, Steps, check_coded_pixels, check_size
+
+_MAX_STEPS = 5 * MAX_PARTS  # a tile takes about 25, and 200 megapixels are 800 tiles
+_CODECS = {
+    b"av01": ("AVIF", frames.av1),
+    b"hvc1": ("HEIC", frames.hevc),
+    b"hev1": ("HEIC", frames.hevc),
+}
+_NEEDED = (b"meta", b"moov", b"mdat")
+
+
+def read(name: str, data: memoryview, length: int, max_pixels: int) -> Header:
+    """`name` is what the brands announce. The result is named after the picture's codec."""
+    steps = Steps(name, "boxes, table entries and coded units", _MAX_STEPS)
+    top: dict[bytes, memoryview] = {}
+    claimed = 0  # how far the boxes reach
+    try:
+        for kind, start, end in boxes(data, 0, length, steps):
+            if kind in _NEEDED:
+                top.setdefault(kind, data[start:end])
+                claimed = end
+            elif b"mdat" in top and not kind.isalnum():  # bytes after the file
+                break
+        if b"mdat" not in top or top.keys() == {b"mdat"}:
+            raise cut_short(name, length, "its picture")
+        pictures = _pictures(data, top, steps, max_pixels)
+        if claimed > len(data):
+            raise cut_short(name, length, "the end of its last box")
+        if claimed > length and kind == b"meta" and _ends_in_associations(top[kind], steps):
+            raise cut_short(name, length, "the end of its meta box")
+        header = _describe(data, length, pictures, steps, max_pixels)
+        header.length = kept_length(data, max(length, claimed))
+        return header
+    except KeyError as error:
+        (missing,) = error.args
+        part = f"box {missing!r}" if isinstance(missing, bytes) else "item"
+        failure = ImageError("corrupt", f"the {name} lacks a needed {part}")
+    except struct.error:
+        failure = ImageError("corrupt", f"a box or coded unit of the {name} is too short")
+    except ImageError as error:
+        if error.code != "corrupt":
+            raise
+        failure = error
+    raise cut_short(name, length, "the end of its last box") if claimed > length else failure
+
+
+def _ends_in_associations(meta: memoryview, steps: Steps) -> bool:
+    """Zeros there would read as "no property", and so drop a turn or a crop unnoticed."""
+    return [kind for kind, _ in children(meta[4:], steps)][-1] == b"iprp"
+
+
+def _pictures(
+    data: memoryview, top: dict[bytes, memoryview], steps: Steps, max_pixels: int
+) -> list[Picture]:
+    """A file may hold items and tracks. libavif prefers tracks, and libheif items."""
+    prefers_tracks = steps.name == "AVIF" and data[8:12] != b"avif"
+    if b"moov" in top and (prefers_tracks or b"meta" not in top):
+        return tracks.pictures(top[b"moov"], steps)
+    return Items(data, top[b"meta"], steps, max_pixels).pictures()
+
+
+def _describe(
+    data: memoryview, length: int, pictures: list[Picture], steps: Steps, max_pixels: int
+) -> Header:
+    name, colour = steps.name, pictures[0]
+    check_size(name, colour.width, colour.height, max_pixels)
+    corner, (width, height), orientation = transforms.view(name, colour)
+    # Tiles may share their data, but not so often that a small file takes long to read.
+    joined = Steps(name, "bytes in scattered extents", len(data))
+    channels = bits = scratch = 0
+    for picture in pictures:
+        tiles = [_frame(data, length, tile, steps, joined) for tile in picture.tiles]
+        coded = max(sum(tile.pixels for tile in tiles), picture.width * picture.height)
+        check_coded_pixels(name, coded, width, height, max_pixels)
+        samples = max(tile.channels for tile in tiles)
+        channels += samples if picture is colour else 1
+        bits = max(bits, *(tile.bits for tile in tiles))
+        one_tile = max(tile.pixels for tile in tiles) if len(tiles) > 1 else 0
+        scratch += (max(coded - width * height, 0) + one_tile) * samples * -(-bits // 8)
+    name = _CODECS[colour.tiles[0].codec][0]
+    header = Header(name, width, height, orientation, len(data), False, channels, bits, scratch)
+    if (width, height) != (colour.width, colour.height):
+        header.crop = corner
+    return header
+
+
+def _frame(data: memoryview, length: int, tile: Coded, steps: Steps, joined: Steps) -> frames.Frame:
+    if tile.codec not in _CODECS:
+        raise ImageError("unsupported", f"HEIF whose picture is of type {tile.codec!r}")
+    if any(start >= length or end > len(data) for start, end in tile.extents):
+        raise cut_short(steps.name, length, "the end of its picture")
+    parts = [data[start:end] for start, end in tile.extents]
+    if len(parts) > 1:
+        joined.take(sum(map(len, parts)))
+    coded = parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+    frame = _CODECS[tile.codec][1](coded, tile.properties, steps)
+    # Both codecs close a frame with a set bit, so its last byte is never part of the padding.
+    if frame.end > sum(min(end, length) - start for start, end in tile.extents):
+        raise cut_short(steps.name, length, "the end of its picture")
+    return frame

@@ -1,0 +1,1 @@
+"""Owning a GPU: its context, streams, kernels, workspaces and uploads."""

@@ -1,0 +1,89 @@
+"""Copying many files into one stretch of GPU memory, at the speed of several cores."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_letterbox.gpu.cuda import Gpu, Lane
+from triton_letterbox.gpu.driver import Stream
+from triton_letterbox.runtime.threads import submit
+
+# Less is not worth waking a thread for, and with more the GPU would wait to start its transfer.
+_PIECE_BYTES = (4 << 20, 8 << 20)
+
+
+_WRITABLE = 0x200  # PyBUF_WRITE
+_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_BYTE = np.dtype(np.uint8)
+
+
+def _rows(parts: Sequence[memoryview]) -> list[NDArray[np.uint8]]:
+    return [np.ndarray((1, len(part)), _BYTE, part) for part in parts if part]
+
+
+def _pieces(parts: Sequence[memoryview], size: int) -> Iterator[list[memoryview]]:
+    """The same bytes in groups of `size`, of which the last may be smaller."""
+    piece: list[memoryview] = []
+    room = size
+    for part in parts:
+        while len(part) > room:
+            yield [*piece, part[:room]]
+            part, piece, room = part[room:], [], size
+        piece.append(part)
+        room -= len(part)
+    yield piece
+
+
+def join_into(target: memoryview, parts: Sequence[memoryview]) -> None:
+    """Fill `target`, which is as long as all the parts together."""
+    # OpenCV lets go of the GIL once for all the files. Doing so for each would cost more than the
+    # copies, whenever another thread is running Python.
+    cv2.hconcat(_rows(parts), *_rows([target]))
+
+
+def _copy(piece: Sequence[memoryview], staging: int, target: int, stream: Stream) -> None:
+    size = sum(map(len, piece))
+    join_into(_memory_view(staging, size, _WRITABLE), piece)
+    stream.copy(target, staging, size)
+
+
+class Uploader:
+    """Safe to call from several threads."""
+
+    def __init__(self, gpu: Gpu, threads: int) -> None:
+        self._gpu, self._threads = gpu, threads
+        self._helpers = ThreadPoolExecutor(threads, "letterbox-upload")
+
+    def send(self, parts: Sequence[memoryview], lane: Lane, to: int) -> None:
+        """Queue a copy of `parts`, end to end, through a lane's staging buffer into its other one.
+
+        If this is interrupted, helpers may still be writing, and the lane must not be reused.
+        """
+        least, most = _PIECE_BYTES
+        total = sum(map(len, parts))
+        count = max(min(total // least, self._threads), -(-total // most))
+        if count == 1:
+            _copy(parts, lane.staging.address, to, lane.stream)
+            return
+        size = -(-total // count)
+        pieces = iter([(n * size, piece) for n, piece in enumerate(_pieces(parts, size))])
+
+        def copy() -> None:  # holds the lane, and so keeps its memory
+            with self._gpu.selected():
+                for offset, piece in pieces:
+                    _copy(piece, lane.staging.address + offset, to + offset, lane.stream)
+
+        helping = [submit(self._helpers, copy) for _ in range(min(count, self._threads) - 1)]
+        copy()
+        for helper in helping:
+            if not helper.cancel():
+                helper.result()
+
+    def close(self) -> None:
+        self._helpers.shutdown()

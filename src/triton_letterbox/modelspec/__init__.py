@@ -1,0 +1,1 @@
+"""Reading and writing config.pbtxt files and model repositories."""

@@ -1,0 +1,132 @@
+"""The model's tensors, and reading the configuration that Triton hands to the model."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from triton_letterbox.core.settings import DetectSettings, Settings
+
+log = logging.getLogger(__name__)
+
+# Parameters that the Python backend itself reads.
+_BACKEND_PARAMETERS = {"EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS"}
+_INPUT_KINDS = (("TYPE_UINT8", [-1]), ("TYPE_STRING", [1]))
+
+
+Tensors = dict[str, tuple[str, list[int]]]  # type and dims, by name
+
+DALI_INPUT = "orig_image_bytes"
+DALI_OUTPUTS = ("letterboxed_image", "detector_input_letterboxed_image", "shift", "scale_ratio")
+USUAL_OUTPUTS = ("images", "shift", "scale", "source_size", "status", "info")
+# The kind of `Canvases` that each is.
+PICTURES = {
+    "images": "images",
+    "preview": "preview",
+    "letterboxed_image": "bgr",
+    "detector_input_letterboxed_image": "images",
+}
+FACTS: Tensors = {
+    "shift": ("TYPE_FP32", [2]),
+    "scale": ("TYPE_FP32", [2]),
+    "source_size": ("TYPE_INT32", [2]),
+    "status": ("TYPE_INT32", [1]),
+    "info": ("TYPE_STRING", [1]),
+}
+# Some clients read outputs by position. So DALI's four keep its order, and the rest go by name.
+_SORTS_AS = {
+    "letterboxed_image": "",
+    "detector_input_letterboxed_image": " ",
+    "scale_ratio": "shift ",
+}
+
+
+def tensor_of(settings: Settings) -> tuple[str, list[int]]:
+    """What a detector is given."""
+    size = [-1, -1] if settings.stride else [settings.height, settings.width]
+    return f"TYPE_{settings.dtype.upper()}", [3, *size]
+
+
+def outputs(settings: Settings) -> Tensors:
+    """Every output that a configuration may declare, besides a raw detector's own."""
+    if isinstance(settings, DetectSettings):
+        most = settings.max_detections
+        found = {
+            "boxes": ("TYPE_FP32", [most, 4]),
+            "scores": ("TYPE_FP32", [most]),
+            "classes": ("TYPE_INT32", [most]),
+            "count": ("TYPE_INT32", [1]),
+        }
+        return FACTS if settings.is_raw else found | FACTS
+    tensor = tensor_of(settings)
+    picture = "TYPE_UINT8", [*tensor[1][1:], 3]
+    pictures = {name: tensor if kind == "images" else picture for name, kind in PICTURES.items()}
+    ratio = {} if settings.fit == "stretch" else {"scale_ratio": ("TYPE_FP32", [1])}
+    return pictures | FACTS | ratio
+
+
+def kinds_of(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(PICTURES[name] for name in names if name in PICTURES)
+
+
+def settings_from(parameters: Mapping[str, str], kind: type[Settings] = Settings) -> Settings:
+    return kind.parse({k: v for k, v in parameters.items() if k not in _BACKEND_PARAMETERS})
+
+
+def fits(declared: Sequence[int], real: Sequence[int]) -> bool:
+    return len(declared) == len(real) and all(
+        wanted in (size, -1) for wanted, size in zip(declared, real, strict=True)
+    )
+
+
+def _check_outputs(declared: Tensors, settings: Settings) -> None:
+    known = outputs(settings)
+    for name, (data_type, dims) in declared.items():
+        if name in known:
+            real_type, real_dims = known[name]
+            if data_type != real_type or not fits(dims, real_dims):
+                raise ValueError(
+                    f"output {name!r} is declared as {data_type} {dims}, but with these settings "
+                    f"it is {real_type} {real_dims}"
+                )
+        elif name == "scale_ratio" and settings.fit == "stretch":
+            raise ValueError("fit=stretch has no one 'scale_ratio': declare 'scale' instead")
+        elif not (isinstance(settings, DetectSettings) and settings.is_raw):
+            raise ValueError(f"unknown output {name!r}; the outputs are {', '.join(known)}")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    settings: Settings
+    input_name: str
+    outputs: Tensors  # in the order of a response
+    max_batch_size: int
+    placements: tuple[int | None, ...]  # each instance's GPU, or None for the CPU
+
+    @classmethod
+    def parse(cls, config: Mapping[str, Any], kind: type[Settings]) -> "ModelConfig":
+        """Raises ValueError, with the fix, for a configuration that does not describe this model.
+
+        Triton does not check a response against the configuration, so nothing else would.
+        """
+        parameters = config.get("parameters", {})
+        texts = {name: value.get("string_value", "") for name, value in parameters.items()}
+        settings = settings_from(texts, kind)
+        if config["max_batch_size"] < 1:
+            raise ValueError("max_batch_size must be at least 1")
+        if config.get("model_transaction_policy", {}).get("decoupled"):
+            raise ValueError("the model cannot be decoupled: remove model_transaction_policy")
+        inputs = config["input"]
+        if len(inputs) != 1 or (inputs[0]["data_type"], inputs[0]["dims"]) not in _INPUT_KINDS:
+            raise ValueError("declare exactly one input: TYPE_UINT8 [-1], or TYPE_STRING [1]")
+        if inputs[0]["data_type"] == "TYPE_UINT8" and not inputs[0].get("allow_ragged_batch"):
+            log.warning("the input lacks allow_ragged_batch, so each request runs alone")
+        in_order = sorted(config["output"], key=lambda o: _SORTS_AS.get(o["name"], o["name"]))
+        declared = {output["name"]: (output["data_type"], output["dims"]) for output in in_order}
+        _check_outputs(declared, settings)
+        placements = tuple(
+            gpu
+            for group in config["instance_group"]
+            for gpu in (group["gpus"] if group["kind"] == "KIND_GPU" else [None]) * group["count"]
+        )
+        return cls(settings, inputs[0]["name"], declared, config["max_batch_size"], placements)

@@ -1,0 +1,217 @@
+"""Writing model repositories, and reading what the launcher needs to know of one."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+from triton_letterbox.core.errors import SetupError
+from triton_letterbox.core.settings import DetectSettings, Settings, kind_for
+from triton_letterbox.modelspec import config, detector, pbtxt, templates
+
+log = logging.getLogger(__name__)
+
+LETTERBOX, DETECT, ENSEMBLE = "letterbox", "detect", "ensemble"
+_MAPPING_BACK = ("shift", "scale", "source_size")
+_VERDICT = ("status", "info")
+_OWN = frozenset(each.name for each in fields(Settings))
+
+Files = dict[Path, str]
+
+
+def _own(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the settings that only `detect` has."""
+    return {name: value for name, value in chosen.items() if name in _OWN}
+
+
+def _model(folder: Path, settings: Settings, text: str) -> Files:
+    return {folder / "config.pbtxt": text, folder / "1" / "model.py": templates.model_py(settings)}
+
+
+def _store(files: Files) -> None:
+    """All of them or none. Never overwrites other content."""
+    for path, text in files.items():
+        if path.exists() and path.read_bytes() != text.encode():
+            raise SetupError(
+                f"{str(path)!r} exists with other content: edit it, or remove it first"
+            )
+    for path, text in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+
+
+def write(
+    repository: Path, chosen: Mapping[str, Any], name: str = LETTERBOX, for_our_client: bool = False
+) -> Path:
+    """Write the letterbox model, and return its folder.
+
+    Under `preset=dali` it has that pipeline's tensors alone, unless it is also `for_our_client`.
+    """
+    settings, outputs, input_name = Settings.parse(chosen), None, templates.USUAL_INPUT
+    if settings.preset == "dali":
+        names = config.DALI_OUTPUTS + (config.USUAL_OUTPUTS if for_our_client else ())
+        if settings.on_error == "mark":
+            names += ("status",)
+        outputs, input_name = templates.ours(settings, names), config.DALI_INPUT
+    text = templates.config_text(chosen, outputs=outputs, input_name=input_name)
+    _store(_model(repository / name, settings, text))
+    return repository / name
+
+
+def _before_a_detector(
+    repository: Path, chosen: Mapping[str, Any], *names: str
+) -> tuple[dict[str, Any], DetectSettings, detector.Declared]:
+    """The settings, with the canvas and dtype that the detector fixes."""
+    folder = repository / DetectSettings(detector=chosen["detector"]).detector
+    if folder.name in names:
+        raise ValueError(f"the detector is named {folder.name!r} too: give another --name")
+    found = detector.declared(folder)
+    chosen = {**detector.fitting_settings(found), **chosen}
+    return chosen, DetectSettings.parse(chosen), found
+
+
+def write_detect(repository: Path, chosen: Mapping[str, Any], name: str = DETECT) -> Path:
+    chosen, settings, found = _before_a_detector(repository, chosen, name)
+    if "detector_format" not in chosen:
+        detector.require_a_format(found, settings.detector)
+    called = detector.check(found, settings)
+    if settings.is_raw:
+        outputs = detector.own_outputs(found, called.name) | config.FACTS
+    else:
+        outputs = templates.ours(settings, ("boxes", "scores", "classes", "count", *_VERDICT))
+    _store(_model(repository / name, settings, templates.config_text(chosen, outputs=outputs)))
+    detector.warn_of_pixels(settings.detector_format, chosen)
+    if not (repository / called.name).is_dir():
+        log.warning("there is no model %r in %r yet", called.name, str(repository))
+    elif not found.inputs:
+        log.warning(
+            "the config.pbtxt of %r lists no input, so it gets batches of %d x %d as %r. If that "
+            "is wrong, set detector_batch_size, width, height or detector_input",
+            called.name,
+            settings.width,
+            settings.height,
+            called.input,
+        )
+    return repository / name
+
+
+def write_ensemble(repository: Path, chosen: Mapping[str, Any], name: str = ENSEMBLE) -> Path:
+    """The letterbox model, and an ensemble of it and the detector."""
+    if name == LETTERBOX:
+        raise ValueError(f"the ensemble's first step is named {name!r}: give another --name")
+    if idle := sorted(chosen.keys() - _OWN - {"detector", "detector_input"}):
+        raise ValueError(f"an ensemble returns the detector's own outputs: leave out {idle[0]}")
+    chosen, settings, found = _before_a_detector(repository, chosen, name, LETTERBOX)
+    called, its_outputs = (
+        detector.check(found, settings),
+        detector.own_outputs(found, settings.detector),
+    )
+    if called.other_inputs or not found.batches:
+        raise ValueError(
+            "an ensemble needs a detector with one input and a max_batch_size over 0: leave out "
+            "--ensemble"
+        )
+    verdict = _VERDICT if settings.on_error == "mark" else ()
+    facts = templates.ours(settings, (*_MAPPING_BACK, *verdict))
+    own = _own(chosen)
+    files = _model(repository / LETTERBOX, Settings.parse(own), templates.config_text(own))
+    text = templates.ensemble_text(LETTERBOX, facts, called, its_outputs)
+    # Triton wants a version's folder, and git would not keep an empty one.
+    _store(
+        files | {repository / name / "config.pbtxt": text, repository / name / "1" / ".keep": ""}
+    )
+    return repository / name
+
+
+def _with_settings(model: Any, chosen: Mapping[str, Any]) -> str:
+    stored = pbtxt.parameters(model)
+    settings = config.settings_from({**stored, **chosen}, kind_for(stored))
+    for name in chosen.keys() - {"device"}:
+        model.parameters[name].string_value = settings.text(name)
+    known = config.outputs(settings)
+    for output in model.output:
+        if output.name in known:
+            data_type, output.dims[:] = known[output.name]
+            output.data_type = model_config_pb2.DataType.Value(data_type)
+    if "device" in chosen:
+        count = max((group.count for group in model.instance_group), default=1)
+        del model.instance_group[:]
+        text_format.Merge(templates.placement(settings), model.instance_group.add(count=count))
+    return str(text_format.MessageToString(model))
+
+
+def our_models(repository: Path) -> list[str]:
+    programs = repository.glob("*/*/model.py")
+    ours = (p.parts[-3] for p in programs if b"from triton_letterbox.triton." in p.read_bytes())
+    return sorted(set(ours))
+
+
+def _to_overlay(repository: Path) -> list[str]:
+    """Our models under their usual names, or else under any."""
+    usual = [name for name in (LETTERBOX, DETECT) if (repository / name).is_dir()]
+    return usual or our_models(repository) or [LETTERBOX]
+
+
+def overlay(
+    repository: Path, chosen: Mapping[str, Any], target: Path, only: str | None = None
+) -> None:
+    """Make `target` a view of a repository, with other settings in `only` or in our models."""
+    names = [only] if only else _to_overlay(repository)
+    models = {name: pbtxt.read(repository / name) for name in names}
+    detects = any("detector" in model.parameters for model in models.values())
+    entries = list(repository.iterdir())
+    for name, model in models.items():
+        (target / name).mkdir(parents=True)
+        is_spared = detects and "detector" not in model.parameters
+        text = _with_settings(model, _own(chosen) if is_spared else chosen)
+        (target / name / "config.pbtxt").write_text(text)
+        entries += (repository / name).iterdir()
+    for entry in entries:
+        link = target / entry.relative_to(repository)
+        if not link.exists():
+            link.symlink_to(entry.resolve())
+
+
+def _image_bytes(model: Any) -> int:
+    """Of what it hands to Triton for one image, with 4 for each value of a tensor."""
+    stored = pbtxt.parameters(model)
+    try:
+        canvas = Settings(**{k: stored[k] for k in ("width", "height") if k in stored})  # type: ignore[arg-type]
+    except ValueError:
+        canvas = Settings()
+    values = 3 * canvas.width * canvas.height
+    sizes = {
+        kind: math.prod(dims) if min(dims, default=0) > 0 else values
+        for name, (_, dims) in pbtxt.tensors(model.output).items()
+        if (kind := config.PICTURES.get(name))
+    }
+    return 4 * sizes.get("images", values * ("detector" in stored)) + sizes.get("bgr", 0)
+
+
+def _configs(repository: Path) -> Iterator[Any]:
+    """Triton reports those that cannot be read."""
+    for path in repository.glob("*/config.pbtxt"):
+        with contextlib.suppress(SetupError):
+            yield pbtxt.read(path.parent)
+
+
+def chains_models(repository: Path) -> bool:
+    """Whether a request may go from one of its models to another."""
+    return any(m.platform == "ensemble" or "detector" in m.parameters for m in _configs(repository))
+
+
+def largest_batch_bytes(repository: Path, gpu: int) -> int:
+    """The size of the largest full batch of tensors that any model makes on one GPU."""
+    largest = 0
+    for model in _configs(repository):
+        groups = model.instance_group or [model.instance_group.add()]
+        here = any(g.kind != g.KIND_CPU and (gpu in g.gpus or not g.gpus) for g in groups)
+        if here and model.platform != "ensemble":
+            largest = max(largest, model.max_batch_size * _image_bytes(model))
+    return largest

@@ -1,0 +1,137 @@
+"""The text of the files that `init` writes."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from triton_letterbox.core import colours
+from triton_letterbox.core.settings import DetectSettings, Settings, kind_for
+from triton_letterbox.modelspec import config
+from triton_letterbox.modelspec.config import Tensors
+from triton_letterbox.modelspec.detector import Detector
+from triton_letterbox.modelspec.pbtxt import quoted, tensor_lines
+
+MAX_BATCH_SIZE = 32
+INSTANCES = 2  # one works while Triton feeds the other; each costs a CUDA context
+USUAL_INPUT = "image_bytes"
+
+_MODEL_PY = '''\
+"""The {name} model. Its settings are in ../config.pbtxt."""
+
+from triton_letterbox.triton.{module} import {model}
+
+
+class TritonPythonModel({model}):
+    pass
+'''
+_CONFIG = """\
+backend: "python"
+max_batch_size: {batch}
+dynamic_batching {{ }}
+
+# One encoded file per row. Without allow_ragged_batch, each request would run alone.
+input [
+  {{ name: "{input}" data_type: TYPE_UINT8 dims: [ -1 ] allow_ragged_batch: true }}
+]
+
+# {rule}
+output [
+{outputs}
+]
+
+# KIND_AUTO gives `count` instances on every GPU, or on the CPU where there is no GPU.
+instance_group [ {{ count: {instances} {placement} }} ]
+
+{parameters}
+"""
+_PARAMETER = 'parameters {{ key: "{}" value {{ string_value: {} }} }}'
+_ENSEMBLE = """\
+platform: "ensemble"
+max_batch_size: {batch}
+
+input [
+  {{ name: "{input}" data_type: TYPE_UINT8 dims: [ -1 ] }}
+]
+
+output [
+{outputs}
+]
+
+ensemble_scheduling {{
+{steps}}}
+"""
+_ALWAYS_WRITTEN = ("preset", "width", "height", "dtype")
+_WRITTEN_FOR_DETECT = ("detector", "detector_format", "confidence", "iou", "max_detections")
+
+
+def model_py(settings: Settings) -> str:
+    """Stored repositories hold these imports, so they must keep working."""
+    if isinstance(settings, DetectSettings):
+        return _MODEL_PY.format(name="detect", module="detect", model="DetectModel")
+    return _MODEL_PY.format(name="letterbox", module="model", model="LetterboxModel")
+
+
+def placement(settings: Settings) -> str:
+    kind = {"auto": "KIND_AUTO", "cpu": "KIND_CPU", "cuda": "KIND_GPU"}[settings.device_kind]
+    index = settings.device_index
+    return f"kind: {kind}" + ("" if index is None else f" gpus: [ {index} ]")
+
+
+def ours(settings: Settings, names: Collection[str]) -> Tensors:
+    """Those of these outputs that the settings allow."""
+    known = config.outputs(settings)
+    return {name: known[name] for name in names if name in known}
+
+
+def _rule(settings: Settings, outputs: Tensors) -> str:
+    if not isinstance(settings, DetectSettings):
+        name = next(name for name in outputs if config.PICTURES.get(name) == "images")
+        return f'The type and dims of "{name}" must agree with dtype, height and width below.'
+    if settings.is_raw:
+        return "The detector's own outputs, and what maps them back to the source."
+    return "The dims of boxes, scores and classes must agree with max_detections below."
+
+
+def config_text(
+    chosen: Mapping[str, Any],
+    instances: int = INSTANCES,
+    outputs: Tensors | None = None,
+    input_name: str = USUAL_INPUT,
+) -> str:
+    """config.pbtxt for these settings. The others are left out, and so follow their defaults."""
+    settings = kind_for(chosen).parse(chosen)
+    colours.warn_of_units(settings)
+    outputs = outputs or ours(settings, config.USUAL_OUTPUTS)
+    names = [*_ALWAYS_WRITTEN, *(_WRITTEN_FOR_DETECT if "detector" in chosen else ()), *chosen]
+    return _CONFIG.format(
+        input=input_name,
+        rule=_rule(settings, outputs),
+        outputs=tensor_lines(outputs),
+        instances=instances,
+        batch=MAX_BATCH_SIZE,
+        placement=placement(settings),
+        parameters="\n".join(
+            _PARAMETER.format(name, quoted(settings.text(name)))
+            for name in dict.fromkeys(names)
+            if name != "device"
+        ),
+    )
+
+
+def _step(model: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> str:
+    lines = [f"model_name: {quoted(model)}", "model_version: -1"]
+    for side, names in ("input", inputs), ("output", outputs):
+        lines += [f"{side}_map {{ key: {quoted(k)} value: {quoted(v)} }}" for k, v in names.items()]
+    return "  step {\n" + "".join(f"    {line}\n" for line in lines) + "  }\n"
+
+
+def ensemble_text(first: str, facts: Tensors, detector: Detector, its_outputs: Tensors) -> str:
+    """The model `first`, and then the detector."""
+    between = "letterboxed_tensor"
+    passed_on = {"images": between, **{name: name for name in facts}}
+    return _ENSEMBLE.format(
+        batch=min(detector.batch or 1, MAX_BATCH_SIZE),
+        input=USUAL_INPUT,
+        outputs=tensor_lines(its_outputs | facts),
+        steps=_step(first, {USUAL_INPUT: USUAL_INPUT}, passed_on)
+        + _step(detector.name, {detector.input: between}, {name: name for name in its_outputs}),
+    )

@@ -1,0 +1,1 @@
+"""The stages joined into `Letterbox` and detection. Nothing here knows of Triton."""

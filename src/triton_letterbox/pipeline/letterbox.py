@@ -1,0 +1,85 @@
+"""The engine as a Python callable."""
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Iterable
+
+from triton_letterbox.core.batch import Batch, Encoded, byte_views
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.pipeline.engine import Engine
+
+
+class Letterbox:
+    """Turns encoded images into a detector's input, in this process.
+
+    Takes the settings of docs/reference.md as keyword arguments. It raises ValueError for a bad
+    setting, and RuntimeError if the device or the decoders asked for cannot run.
+
+        with Letterbox(width=640, height=640) as letterbox:
+            batch = letterbox([jpeg_bytes, png_bytes])
+    """
+
+    def __init__(self, **settings: object) -> None:
+        self._engine = Engine(Settings.parse(settings), slot_owner_pid=os.getpid())
+        self._closed = False
+        self._reset_calls()
+        _OPEN.add(self)
+
+    def _reset_calls(self) -> None:
+        self._lock = threading.Lock()
+        self._idle = threading.Condition(self._lock)
+        self._calls = 0
+
+    def __call__(self, files: Iterable[Encoded]) -> Batch:
+        """Preprocess a batch. Safe from several threads, and the result is the caller's to keep.
+
+        A bad image raises nothing: `errors` says which and why.
+        """
+        views = byte_views(files)
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("this Letterbox is closed")
+            self._calls += 1
+        try:
+            return self._engine.with_fallback(functools.partial(self._process, views))
+        finally:
+            with self._lock:
+                self._calls -= 1
+                if self._closed:
+                    self._idle.notify_all()
+
+    def _process(self, files: list[memoryview], on_gpu: bool) -> Batch:
+        plan = self._engine.plan(files)
+        size = plan.frames[0].size if plan.frames else None
+        canvases = self._engine.allocate(len(files), on_gpu, size=size)
+        report = self._engine.process(plan, canvases)
+        return Batch(canvases.images, report.shift, report.scale, report.source_size, report.errors)
+
+    def close(self) -> None:
+        """Wait for the calls in progress, then free the decoders, their slots and their memory."""
+        with self._lock:
+            self._closed = True
+            self._idle.wait_for(lambda: self._calls == 0)
+            self._engine.close()
+        _OPEN.discard(self)
+
+    def __enter__(self) -> "Letterbox":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+_OPEN: weakref.WeakSet[Letterbox] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """As in a data loader."""
+    for letterbox in _OPEN:
+        letterbox._reset_calls()
+        letterbox._engine.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

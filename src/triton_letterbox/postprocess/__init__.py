@@ -1,0 +1,77 @@
+"""A detector's output tensors in, boxes on the canvas out."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from triton_letterbox.postprocess import anchors, listed, nms, queries, shapes
+from triton_letterbox.postprocess.candidates import Candidates, Found
+from triton_letterbox.postprocess.shapes import Outputs
+
+__all__ = ["FORMATS", "Found", "read"]
+
+
+class Format(NamedTuple):
+    candidates: Callable[[Outputs, tuple[int, int], float], Candidates]
+    expects: str
+
+
+FORMATS = {
+    "yolo": Format(anchors.yolo, "one tensor [N, 4 + classes, anchors] or [N, K, 6] in pixels"),
+    "yolov5": Format(anchors.yolov5, "one tensor [N, anchors, 5 + classes] in pixels"),
+    "yolox": Format(anchors.yolox, "one tensor [N, anchors, 5 + classes], not decoded"),
+    "detr": Format(queries.detr, "'logits' [N, Q, classes + 1] and 'pred_boxes' [N, Q, 4]"),
+    "detr_sigmoid": Format(
+        queries.detr_sigmoid,
+        "'logits' [N, Q, classes] and 'pred_boxes' [N, Q, 4], or the same as 'labels' and 'dets'",
+    ),
+    "rtdetr": Format(listed.rtdetr, "'labels' [N, K], 'boxes' [N, K, 4] and 'scores' [N, K]"),
+    "ultralytics_rtdetr": Format(listed.ultralytics_rtdetr, "one tensor [N, K, 6] in fractions"),
+}
+
+
+def read(
+    format: str,
+    outputs: Outputs,
+    canvas_wh: tuple[int, int],
+    *,
+    confidence: float,
+    iou: float,
+    max_detections: int,
+) -> Found:
+    """The detections that score above `confidence`, from NumPy or CuPy arrays by output name.
+
+    Equal scores keep the detector's order, and a box with a NaN or an infinity is left out.
+    `iou` matters only where the format needs NMS. Raises ValueError if the outputs do not fit.
+    """
+    if format not in FORMATS:
+        raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
+    for name, value in ("confidence", confidence), ("iou", iou):
+        if not 0 <= value <= 1:
+            raise ValueError(f"{name} must be from 0 to 1, not {value}")
+    if max_detections < 1:
+        raise ValueError(f"max_detections must be at least 1, not {max_detections}")
+    # NumPy 1 and 2 compare an array with one of their own scalars at different precisions.
+    confidence, iou = float(confidence), float(iou)
+    with np.errstate(all="ignore"):
+        try:
+            found = FORMATS[format].candidates(outputs, canvas_wh, confidence)
+        except shapes.Misfit as misfit:
+            raise ValueError(_explain(misfit, format, outputs, canvas_wh)) from None
+        if len(found.images):
+            found = found.ranked(confidence)
+            if found.need_nms:
+                found = nms.suppress(found, iou, max_detections)
+    return found.padded(max_detections)
+
+
+def _explain(
+    misfit: shapes.Misfit, format: str, outputs: Outputs, canvas_wh: tuple[int, int]
+) -> str:
+    likely = misfit.likely or shapes.likely_format(outputs, canvas_wh)
+    hint = f"; this looks like {likely}" if likely and format not in likely.split() else ""
+    return (
+        f"format {format} expects {FORMATS[format].expects}, "
+        f"but got {shapes.describe(outputs)}: {misfit}{hint}"
+    )

@@ -1,0 +1,115 @@
+"""The YOLOs that score every anchor. Their tensors are large, and are sifted where they lie."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_letterbox.postprocess import listed, shapes, values
+from triton_letterbox.postprocess.candidates import (
+    Candidates,
+    as_float32,
+    corners,
+    nothing,
+    to_host,
+)
+from triton_letterbox.postprocess.shapes import Misfit, Outputs
+
+_LARGEST_UNDECODED = 8  # YOLOX's offsets are in cells, and its sizes are logarithms
+
+
+def yolo(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
+    tensor = shapes.sole(outputs)
+    _, channels, anchors = tensor.shape
+    if anchors == 6:
+        return listed.end_to_end(tensor, canvas_wh, confidence)
+    if channels < 5 or not shapes.holds_anchors(anchors, channels, canvas_wh):
+        raise Misfit("the shape does not fit")
+    if not len(tensor):
+        return nothing(len(tensor))
+    if values.mostly_within(tensor[:, :4].transpose(0, 2, 1), values.LARGEST_FRACTION):
+        raise Misfit("the boxes are not in pixels")
+    image, anchor = (_highest(tensor[:, 4:]) > confidence).nonzero()
+    if not len(image):
+        return nothing(len(tensor))
+    rows = as_float32(tensor[image, :, anchor])
+    scores, classes = _best_score(rows[:, 4:]), to_host(rows[:, 4:].argmax(axis=1))
+    xyxy = corners(to_host(rows[:, :4]))
+    return Candidates(len(tensor), to_host(image), xyxy, scores, classes, need_nms=True)
+
+
+def yolov5(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
+    tensor = _with_objectness(outputs, canvas_wh)
+    if tensor.shape[2] == 6 and not shapes.anchors_per_cell(tensor.shape[1], canvas_wh):
+        _refuse_class_numbers(to_host(tensor[..., 5]))
+    if values.mostly_within(tensor[..., :4], _LARGEST_UNDECODED):
+        raise Misfit("the boxes are not in pixels", "yolox")
+    return _objects(tensor, confidence, None)
+
+
+def yolox(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
+    tensor = _with_objectness(outputs, canvas_wh)
+    if tensor.shape[1] != (anchors := shapes.cells(canvas_wh)):
+        raise Misfit(f"a canvas of {canvas_wh[0]} x {canvas_wh[1]} has {anchors} anchors")
+    if values.mostly_beyond(tensor[..., :4], _LARGEST_UNDECODED):
+        raise Misfit("the boxes are already in pixels", "yolov5")
+    return _objects(tensor, confidence, canvas_wh)
+
+
+def _highest(scores: Any) -> Any:
+    if scores.dtype == np.float16:
+        # NumPy is slow to compare halves, and positive ones are in the order of their bits.
+        return as_float32(scores.view(np.int16).max(axis=1).view(np.float16))
+    return as_float32(scores.max(axis=1))
+
+
+def _with_objectness(outputs: Outputs, canvas_wh: tuple[int, int]) -> Any:
+    tensor = shapes.sole(outputs)
+    _, anchors, channels = tensor.shape
+    if channels < 6 or not shapes.holds_anchors(anchors, channels, canvas_wh):
+        raise Misfit("the shape does not fit")
+    return tensor
+
+
+def _refuse_class_numbers(column: NDArray[Any]) -> None:
+    if (column == np.rint(column)).all() and np.isfinite(column).any():
+        raise Misfit("the last column holds class numbers")
+
+
+def _objects(tensor: Any, confidence: float, grid_wh: tuple[int, int] | None) -> Candidates:
+    """A score is objectness times class, so the one column rules out most anchors."""
+    image, anchor = (as_float32(tensor[..., 4]) > confidence).nonzero()
+    if not len(image):
+        return nothing(len(tensor))
+    rows = as_float32(tensor[image, anchor])
+    scores = _best_score(rows[:, 5:])
+    # The product can tie two classes that differ in the last bit, and YOLOv5 takes the first.
+    classes = to_host((rows[:, 5:] * rows[:, 4:5]).argmax(axis=1))
+    fetched = to_host(rows[:, :5])
+    cxcywh, objectness = fetched[:, :4], fetched[:, 4]
+    values.require_scores(objectness)
+    if grid_wh:
+        cxcywh = _decoded(cxcywh, to_host(anchor), grid_wh)
+    xyxy, scores = corners(cxcywh), scores * objectness
+    return Candidates(len(tensor), to_host(image), xyxy, scores, classes, need_nms=True)
+
+
+def _best_score(scores: Any) -> NDArray[np.float32]:
+    """Keypoints, angles and mask coefficients give themselves away by leaving 0 to 1."""
+    highest = to_host(scores.max(axis=1))
+    values.require_scores(highest, shapes.OTHER_TASK)
+    values.require_scores(to_host(scores.min(axis=1)), shapes.OTHER_TASK)
+    return highest
+
+
+def _decoded(
+    offsets: NDArray[np.float32], anchors: NDArray[np.intp], canvas_wh: tuple[int, int]
+) -> NDArray[np.float32]:
+    """Anchors run along the rows of each grid, the finest grid first."""
+    starts = np.cumsum([0] + [shapes.cells(canvas_wh, (stride,)) for stride in shapes.STRIDES])
+    levels = starts.searchsorted(anchors, side="right") - 1
+    strides = np.take(shapes.STRIDES, levels)
+    row, column = np.divmod(anchors - starts[levels], canvas_wh[0] // strides)
+    x, y, log_width, log_height = offsets.T.astype(np.float64)
+    in_cells = np.stack([x + column, y + row, np.exp(log_width), np.exp(log_height)])
+    return np.asarray(in_cells * strides, np.float32).T

@@ -1,0 +1,80 @@
+"""The DETRs that give logits for every query.
+
+The logits are sifted where they lie, and only those that may pass become scores on the host.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_letterbox.postprocess import shapes, values
+from triton_letterbox.postprocess.candidates import (
+    Candidates,
+    as_float32,
+    corners_on_canvas,
+    nothing,
+    to_host,
+)
+from triton_letterbox.postprocess.shapes import Misfit, Outputs
+
+_TRANSFORMERS, _RF_DETR = ("logits", "pred_boxes"), ("labels", "dets")
+
+
+def detr(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
+    logits, boxes = _checked(shapes.named(outputs, _TRANSFORMERS), least_logits=2)
+    if not logits.size:
+        return nothing(len(logits))
+    # A class scores no more than it would with no-object as its only rival.
+    lead = logits[..., :-1].max(axis=2) - logits[..., -1]
+    image, query = (lead > _lowest_logit(confidence)).nonzero()
+    if not len(image):
+        return nothing(len(logits))
+    rows = to_host(logits[image, query])
+    classes = rows[:, :-1].argmax(axis=1)
+    best = rows[np.arange(len(rows)), classes]
+    scores = 1 / np.exp(rows - best[:, None]).sum(axis=1)
+    return _candidates(boxes, image, query, scores, classes, canvas_wh)
+
+
+def detr_sigmoid(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
+    logits, boxes = _checked(shapes.named(outputs, _TRANSFORMERS, _RF_DETR), least_logits=1)
+    flat = logits.ravel()
+    (passed,) = (flat > _lowest_logit(confidence)).nonzero()
+    if not len(passed):
+        return nothing(len(logits))
+    chosen = to_host(flat[passed]).astype(np.float64)
+    scores = np.where(chosen < np.inf, 1 / (1 + np.exp(-chosen)), np.nan)
+    image, query, classes = np.unravel_index(to_host(passed), logits.shape)
+    return _candidates(boxes, image, query, scores, classes, canvas_wh)
+
+
+def _checked(tensors: list[Any], least_logits: int) -> tuple[Any, NDArray[Any]]:
+    logits, boxes = tensors
+    if logits.ndim != 3 or logits.shape[2] < least_logits or boxes.shape != (*logits.shape[:2], 4):
+        raise Misfit("the shapes do not fit")
+    shapes.require_floats(logits, boxes)
+    boxes = to_host(boxes)
+    if values.mostly_beyond(boxes, values.LARGEST_FRACTION):
+        raise Misfit("the boxes are not fractions of the canvas")
+    return as_float32(logits), boxes
+
+
+def _lowest_logit(confidence: float) -> float:
+    """A little low, so that rounding here never decides what the score should."""
+    lower = confidence * 0.999
+    return math.log(lower / (1 - lower)) if lower else -math.inf
+
+
+def _candidates(
+    boxes: NDArray[Any],
+    image: Any,
+    query: Any,
+    scores: NDArray[Any],
+    classes: NDArray[np.intp],
+    canvas_wh: tuple[int, int],
+) -> Candidates:
+    images = to_host(image)
+    xyxy = corners_on_canvas(as_float32(boxes[images, to_host(query)]), canvas_wh)
+    return Candidates(len(boxes), images, xyxy, as_float32(scores), classes)

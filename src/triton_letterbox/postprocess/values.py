@@ -1,0 +1,47 @@
+"""Telling formats of the same shape apart by their values.
+
+NaN and infinity are evidence of nothing, so that an image that has them fails no other.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_letterbox.postprocess.candidates import as_float32, to_host
+from triton_letterbox.postprocess.shapes import Misfit
+
+LARGEST_FRACTION = 2  # a box may reach over the edge of the canvas
+_SCORE_SLACK = 0.01  # for approximate and quantised sigmoids
+_SAMPLES = 16
+
+
+def mostly_within(boxes: Any, limit: float) -> bool:
+    """Whether some image's boxes [N, K, 4] are too small for pixels. Zero rows are padding."""
+    sizes = _sample(boxes)
+    return bool((((sizes > 0) & (sizes <= limit)).sum(axis=1) > 0.75 * sizes.shape[1]).any())
+
+
+def mostly_beyond(boxes: Any, limit: float) -> bool:
+    """Whether some image's boxes [N, K, 4] are in pixels."""
+    sizes = _sample(boxes)
+    beyond = ((sizes > limit) & (sizes < np.inf)).sum(axis=1)
+    return bool((2 * beyond > (sizes != 0).sum(axis=1)).any())
+
+
+def _sample(boxes: Any) -> NDArray[np.float32]:
+    """The largest coordinate of a few boxes, whatever their scores."""
+    spread = to_host(boxes[:, :: boxes.shape[1] // _SAMPLES or 1])
+    sizes: NDArray[np.float32] = abs(as_float32(spread)).max(axis=2)
+    return sizes
+
+
+def require_scores(values: NDArray[Any], likely: str | None = None) -> None:
+    wrong = values[abs(values - 0.5) > 0.5 + _SCORE_SLACK]
+    if len(wrong) and len(wrong := wrong[np.isfinite(wrong)]):
+        raise Misfit(f"a score is {wrong[0]:g}, outside 0 to 1", likely)
+
+
+def require_whole(classes: NDArray[Any], likely: str | None = None) -> None:
+    if classes.dtype.kind == "f" and len(wrong := classes[abs(classes - np.rint(classes)) > 0]):
+        raise Misfit(f"a class is {wrong[0]:g}, not a whole number", likely)

@@ -1,0 +1,1 @@
+"""Worker processes, memory budgets, decoder slots and counters."""

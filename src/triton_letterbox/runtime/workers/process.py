@@ -1,0 +1,115 @@
+"""One worker process, from its start to its end."""
+
+import contextlib
+import functools
+import mmap
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
+from triton_letterbox.runtime.workers.channel import Channel
+
+# The worker imports from where we do, and not from the current folder.
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "from triton_letterbox.runtime.workers.child import main; main(*map(int, sys.argv[1:3]))"
+)
+_KEPT_FREE = str(32 << 20)  # reusing freed memory spares the page faults of a usual picture
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "MALLOC_MMAP_THRESHOLD_": _KEPT_FREE,
+    "MALLOC_TRIM_THRESHOLD_": _KEPT_FREE,
+    "MALLOC_TOP_PAD_": str(1 << 20),
+}
+_REAP_WAIT_S = 10
+
+
+@functools.cache
+def _python() -> str:
+    """This version's interpreter. Under Triton, `sys.executable` is any python3 on the PATH."""
+    name = "python{}.{}".format(*sys.version_info)
+    if Path(sys.executable).resolve().name == name:
+        return sys.executable
+    folders = [f"{sys.prefix}/bin", f"{sys.base_prefix}/bin", *os.get_exec_path()]
+    return shutil.which(name, path=os.pathsep.join(folders)) or sys.executable
+
+
+def _parent_thread(
+    ours: socket.socket,
+    theirs: socket.socket,
+    descriptors: Sequence[int],
+    started: "Future[subprocess.Popen[bytes]]",
+) -> None:
+    """Lives as long as the worker, which the kernel kills when the thread that made it ends."""
+    try:
+        with theirs:
+            arguments = [str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]
+            popen = subprocess.Popen(
+                [_python(), "-c", _BOOTSTRAP, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                env=os.environ | _ENVIRONMENT,
+                pass_fds=[theirs.fileno(), *descriptors],
+                start_new_session=True,  # so that Ctrl-C does not count as a crash
+            )
+    except Exception as error:
+        started.set_exception(error)
+        return
+    started.set_result(popen)
+    popen.wait()
+    with contextlib.suppress(OSError):
+        ours.shutdown(socket.SHUT_RDWR)  # a fork of ours may hold the worker's end open
+
+
+def _kill(popen: "subprocess.Popen[bytes]", end: socket.socket, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # a fork must leave its parent's workers alone
+        popen.kill()
+    end.close()
+
+
+class Process:
+    """Ends with `stop`, with this object, or with our own process, however that ends."""
+
+    def __init__(self, descriptors: Sequence[int]) -> None:
+        """The worker inherits `descriptors`. Raises OSError if it cannot be started."""
+        ours, theirs = socket.socketpair()
+        self.channel = Channel(ours)
+        started: Future[subprocess.Popen[bytes]] = Future()
+        arguments = ours, theirs, descriptors, started
+        self._thread = threading.Thread(
+            target=_parent_thread, args=arguments, name="letterbox-worker", daemon=True
+        )
+        self._thread.start()
+        self._popen = started.result()
+        self._kill = weakref.finalize(self, _kill, self._popen, ours, os.getpid())
+        self.pid = self._popen.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._popen.returncode is None and self._kill.alive
+
+    def own_bytes(self) -> int:
+        """Its resident memory without mapped files, or 0 where the system does not tell."""
+        try:
+            _, resident, shared, *_ = Path(f"/proc/{self.pid}/statm").read_bytes().split()
+        except (OSError, ValueError):
+            return 0
+        return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+    def stop(self) -> str:
+        """Kill it if it still runs, wait until it is gone, and say how it ended."""
+        self._kill()
+        self._thread.join(_REAP_WAIT_S)
+        status = self._popen.returncode or 0
+        if -status in signal.Signals.__members__.values():
+            return signal.Signals(-status).name
+        return f"exit status {status}"

@@ -1,0 +1,87 @@
+"""The ways in which Triton itself delivers wrong tensors as a success, or hangs."""
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from triton_letterbox.core.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+_PINNED_POOL = "--pinned-memory-pool-byte-size"
+SAFE_FLAG = f"{_PINNED_POOL}=0"
+
+
+def check_numpy(tensor_type: Any) -> None:
+    """Refuse a Python backend that was built for numpy 1 and runs on numpy 2."""
+    values = np.arange(4, dtype=np.uint8)
+    # Only a trip through DLPack shows it: as_numpy() alone hands back the array that it was given.
+    seen = tensor_type.from_dlpack("probe", tensor_type("probe", values)).as_numpy()
+    if not np.array_equal(seen, values):
+        raise SetupError(
+            f"this Triton's Python backend silently corrupts tensors with numpy {np.__version__}: "
+            "install 'numpy<2', or use Triton 24.11 or later"
+        )
+
+
+def upsets_a_shell(path: Path | str) -> bool:
+    """Triton 2.51 puts a Python model's path into a shell command unquoted.
+
+    With a space in it, the load never ends.
+    """
+    return re.search(r"[^\w@%+=:,./\x80-\U0010ffff-]", str(path)) is not None
+
+
+def values_of(flag: str, arguments: Sequence[str]) -> list[str]:
+    """As in getopt_long, a name may be shortened, and its value may follow it.
+
+    The server has refused any short name that could mean another flag too.
+    """
+    values = []
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        name, equals, value = argument.partition("=")
+        if len(name) > len("--p") and flag.startswith(name):
+            values.append(value if equals else following)
+    return values
+
+
+def pinned_pool_is_off(arguments: Sequence[str]) -> bool:
+    """Whether a server with this command line has no pool of pinned memory."""
+    return values_of(_PINNED_POOL, arguments)[-1:] == ["0"]
+
+
+def _server_arguments() -> list[str]:
+    try:
+        return os.fsdecode(Path(f"/proc/{os.getppid()}/cmdline").read_bytes()).split("\0")
+    except OSError:
+        return []
+
+
+def outputs_on_gpu(output_memory: str) -> bool:
+    """Whether an instance on a GPU should hand Triton GPU tensors.
+
+    Once Triton's CUDA pool is full, an ensemble's tensor is placed in pinned memory. The backend
+    cannot copy a GPU tensor there, only logs that, and the next step reads stale bytes.
+    """
+    if output_memory == "host":
+        return False
+    if pinned_pool_is_off(_server_arguments()):
+        return True
+    if output_memory == "gpu":
+        log.warning(
+            "output_memory=gpu: unless the server runs with %s, an ensemble gets wrong pixels "
+            "whenever the CUDA memory pool is full",
+            SAFE_FLAG,
+        )
+        return True
+    log.warning(
+        "outputs go through host memory, which is slower. GPU outputs are safe only without "
+        "Triton's pinned memory pool: start the server with %s",
+        SAFE_FLAG,
+    )
+    return False
