@@ -47,10 +47,10 @@ test: $(VENV)/installed-dev
 	$(BIN)/pytest
 
 test-dali: .venv-dali/installed
-	$(<D)/bin/pytest tests/test_dali.py
+	$(<D)/bin/pytest tests/pipeline/test_dali.py
 
 test-deploy: .venv-deploy/installed
-	$(<D)/bin/pytest tests/deploy
+	$(<D)/bin/pytest tests/container
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
@@ -87,8 +87,8 @@ $(VENV)/installed-perf: $(VENV)/installed
 	touch $@
 
 # The copy of numpy 2 is for the test in which the model refuses it.
-$(VENV)/installed-dev: $(VENV)/installed-perf tests/datasets/requirements.txt
-	$(install) --editable '.[server,dev]' -r tests/datasets/requirements.txt
+$(VENV)/installed-dev: $(VENV)/installed-perf tests/client/datasets/requirements.txt
+	$(install) --editable '.[server,dev]' -r tests/client/datasets/requirements.txt
 	$(install) --upgrade --no-deps --target $(VENV)/numpy2 'numpy>=2'
 	touch $@
 
@@ -114,7 +114,7 @@ $(VENV)/installed-dali: $(VENV)/installed-perf
 	$(install) --editable '.[cu13]' 'numpy<2'
 	touch $@
 
-.venv-deploy/installed: pyproject.toml tests/deploy/requirements.txt
+.venv-deploy/installed: pyproject.toml tests/container/requirements.txt
 	$(new_venv)
-	$(install) --editable '.[server,dev]' -r tests/deploy/requirements.txt
+	$(install) --editable '.[server,dev]' -r tests/container/requirements.txt
 	touch $@

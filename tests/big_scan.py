@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from tests.datasets.writers import SETS, packed
+from tests.client.datasets.writers import SETS, packed
 from tests.support import encode, half, jpeg, scene
 
 _SHARDS, _BAD_SHARE, _WORKER_MB = 8, 0.003, 100

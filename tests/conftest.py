@@ -2,6 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.served.fixtures"]
 
 from tests.support import HAS_GPU, PATHS  # noqa: E402
 from triton_letterbox import Letterbox  # noqa: E402

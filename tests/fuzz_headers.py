@@ -12,9 +12,9 @@ import time
 import warnings
 from typing import NamedTuple
 
-from tests.header_files import FILES, PIXELS
+from tests.formats.header_files import FILES, PIXELS
+from tests.formats.test_text import MISTAKES, SPELLINGS
 from tests.support import CORPUS, encode
-from tests.test_text import MISTAKES, SPELLINGS
 from triton_letterbox import ImageError, formats
 from triton_letterbox.formats.signatures import FORMATS
 

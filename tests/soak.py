@@ -17,9 +17,19 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from tests import faulty
-from tests.served.harness import add_model, serving
-from tests.support import CORPUS, HAS_GPU, LOSSLESS, bad_files, encode, half, jpeg, lossless, scene
+from tests.support import (
+    CORPUS,
+    HAS_GPU,
+    LOSSLESS,
+    bad_files,
+    encode,
+    faulty,
+    half,
+    jpeg,
+    lossless,
+    scene,
+)
+from tests.support.served.harness import add_model, serving
 from triton_letterbox import Letterbox
 from triton_letterbox.gpu import cuda
 from triton_letterbox.pipeline.context_size import Nvml

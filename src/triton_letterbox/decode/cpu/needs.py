@@ -1,6 +1,6 @@
 """The host memory that the CPU codecs need for one file, from its header. Imports no codec.
 
-`python -m tests.codecs.peak` compares these bounds with what is used.
+`python -m tests.decode.cpu.peak` compares these bounds with what is used.
 """
 
 from triton_letterbox.core.geometry import Placement

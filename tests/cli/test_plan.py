@@ -1,0 +1,71 @@
+"""The command `plan`. benchmarks/memory.py compares its figure with NVML's."""
+
+import re
+
+import pytest
+
+from tests.support import HAS_GPU, half, jpeg
+from tests.support.served.harness import command
+from triton_letterbox.deploy.server import safe_flags
+from triton_letterbox.modelspec import repository
+
+
+def totals(done):
+    found = re.findall(r"^(\w+)[^\n]*: ([\d,]+) MB$", done.stdout, re.M)
+    return {title: int(figure.replace(",", "")) for title, figure in found}
+
+
+def line(done, name):
+    return int(re.search(rf"([\d,]+)  {name}\n", done.stdout)[1].replace(",", ""))
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("photos")
+    (folder / "small.jpg").write_bytes(jpeg())
+    (folder / "large.jpg").write_bytes(jpeg(2000, 1500))
+    return folder
+
+
+def test_without_images_it_plans_for_the_whole_budget():
+    done = command("plan", "--gpu-memory-mb", 1000, "--host-memory-mb", 777)
+    assert done.returncode == 0
+    assert 990 <= line(done, "Outputs") + line(done, "Decoding") <= 1000
+    assert line(done, "Pictures being decoded") == 777
+    assert "2 nvImageCodec workers" in done.stdout
+    assert ("as measured on this GPU" in done.stdout) == HAS_GPU
+
+
+def test_the_largest_image_decides(photos):
+    small, large, both = (
+        command("plan", photos / name) for name in ("small.jpg", "large.jpg", ".")
+    )
+    assert line(small, "Decoding") < line(large, "Decoding") == line(both, "Decoding")
+    assert line(large, "Decoding") > 2 * 32 * 2000 * 1500 * 1.5 / 2**20
+    assert line(large, "Outputs") == 2 * 150
+    assert "nvImageCodec" not in large.stdout
+
+
+def test_it_names_the_flags_that_serve_sets(tmp_path, monkeypatch):
+    repository.write(tmp_path, {"width": 800})
+    monkeypatch.setattr("triton_letterbox.gpu.cuda.gpu_count", lambda: 1)
+    assert " ".join(safe_flags(tmp_path)) in command("plan", "--width", 800).stdout
+
+
+def test_on_the_cpu(photos):
+    done = command("plan", photos, "--device", "cpu", "--instances", 1, "--max-batch-size", 4)
+    assert list(totals(done)) == ["Host", "Shared"]
+
+
+def test_bad_images_are_named_and_left_out(photos, tmp_path):
+    (tmp_path / "empty.jpg").write_bytes(half(jpeg())[:100])
+    done = command("plan", photos, tmp_path)
+    assert done.returncode == 1
+    assert "empty.jpg: truncated" in done.stderr
+    assert "these 2 images" in done.stdout
+    assert command("plan", tmp_path).returncode == 2
+
+
+def test_shared_memory_counts_the_bytes_after_a_picture(tmp_path):
+    (tmp_path / "motion.jpg").write_bytes(jpeg() + b"a video " * 2**20)
+    assert totals(command("plan", tmp_path))["Shared"] > 2 * 32 * 8

@@ -1,0 +1,105 @@
+"""The manual's examples run, and its table of settings is the code's."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tarfile
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from letterbox_client import Client
+from tests.cli.test_run import write
+from tests.cli.test_serve import serve
+from tests.support import ROOT, assert_row, jpeg
+from tests.support.served.harness import command, needs_perf_analyzer
+from triton_letterbox.core.presets import PRESETS, Preset
+from triton_letterbox.core.settings import DetectSettings, Settings
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = [c for page in PAGES for c in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
+
+
+README_LINES = "".join(re.findall(r"```sh\n(.*?)```", PAGES[0].read_text(), re.S)).splitlines()
+COMMANDS = [shlex.split(line, comments=True) for line in README_LINES]
+
+
+@pytest.fixture
+def users_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, {"photo.jpg": jpeg(), "photos/a.jpg": jpeg(), "shards/.keep": b""})
+    with tarfile.open("shards/train-0.tar", "w") as shard:
+        shard.add("photo.jpg")
+
+
+@pytest.mark.parametrize("words", [w[1:] for w in COMMANDS if w[0] == "triton-letterbox"], ids=str)
+def test_the_readmes_commands(words, users_folder):
+    if words[0] == "serve":
+        with serve(*words[1:]) as (_, _, url), Client(url) as client:
+            assert_row(client([jpeg()]), 0, jpeg())
+    else:
+        done = command(*words)
+        assert done.returncode == 0 and done.stdout, done.stdout + done.stderr
+
+
+@needs_perf_analyzer
+@pytest.mark.parametrize(("target", "picture"), [("demo", "contact-sheet"), ("perf", "perf/perf")])
+def test_the_readmes_make_targets(target, picture, users_folder, tmp_path):
+    """In this environment, and in the user's folder."""
+    (words,) = (w for w in COMMANDS if w[:2] == ["make", target] and len(w) == 3)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    Path(".venv").symlink_to(sys.prefix)
+    words += ["-f", ROOT / "Makefile", "GPU_EXTRA=", "PERF_FLAGS=--concurrency=2 --seconds=1"]
+    words += ["--assume-old=.venv/installed", "--assume-old=.venv/installed-perf"]
+    subprocess.run(words, env=os.environ | {"HOME": str(tmp_path)}, check=True)
+    assert Image.open(f"demo/{picture}.png").width > 500
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_make_targets_exist(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        headings = re.findall("^#+ (.*)", target.read_text(errors="replace"), re.M)
+        anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+        assert anchor in ["", *anchors], f"{file}#{anchor}"
+    for name in re.findall(r"(?:^|`)make ([a-z-]+)", page.read_text(), re.M):
+        assert f"\n{name}:" in (ROOT / "Makefile").read_text()
+
+
+@pytest.mark.parametrize("code", EXAMPLES, ids=range(len(EXAMPLES)))
+def test_python_examples(code, triton, users_folder):
+    names = {}
+    exec(code.replace("localhost:8001", f"127.0.0.1:{triton.address.grpc_port}"), names)
+    if "found" in names:
+        assert [len(boxes) for boxes in names["found"].boxes] == [1, 0]
+        return
+    shift = names["batch"].shift if "batch" in names else names["result"].as_numpy("shift")
+    assert shift[0].tolist() == [0, 120]
+
+
+@pytest.mark.parametrize("name", [setting.name for setting in fields(DetectSettings)])
+def test_each_setting_is_listed_with_its_default(name):
+    page = "reference" if hasattr(Settings(), name) else "detect"
+    (default,) = re.findall(
+        rf"^\| [^|]*`{name}`[^|]* \| ([^|]*) \|", (ROOT / f"docs/{page}.md").read_text(), re.M
+    )
+    real = DetectSettings(detector="required").text(name)
+    assert ("the preset's" if name in Preset._fields else real) in default
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_the_table_of_presets_is_the_codes(name):
+    lines = (ROOT / "docs/presets.md").read_text().splitlines()
+    row = next(line for line in lines if re.match(rf"\| \[?`{name}`", line))
+    columns = ("fit", "anchor", "rounding", "filter", "fill", "channel_order", "mean", "exif")
+    listed = {k: v.strip() for k, v in zip(columns, row.split("|")[2:-1], strict=True) if v.strip()}
+    listed["fit"], _, fraction = listed["fit"].partition(", of ")
+    real = Settings(preset=name)
+    imagenet = Settings(preset="imagenet", channel_order=real.channel_order)
+    pair = listed["mean"].split(";") if ";" in listed["mean"] else (imagenet.mean, imagenet.std)
+    listed["mean"], listed["std"] = pair
+    assert Settings(preset=name, crop_fraction=fraction or 1, **listed) == real
