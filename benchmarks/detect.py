@@ -12,7 +12,7 @@ from benchmarks.timing import steps_per_second
 from triton_letterbox.core.settings import DetectSettings
 from triton_letterbox.gpu import cuda
 from triton_letterbox.modelspec import templates
-from triton_letterbox.modelspec.detector import Detector
+from triton_letterbox.pipeline.detector_calls import DetectorSpec
 
 _YOLO = """
 backend: "python"
@@ -43,7 +43,7 @@ def _add_ensemble(models: Path, name: str, run: Run, count: int, with_boxes: boo
         return
     served.add_python_model(models, f"{name}_step", "Ours", config)
     facts = templates.ours(DetectSettings(detector="yolo"), _FACTS)
-    detector, outputs = Detector("yolo", "x", {}, 32), {"y": ("TYPE_FP32", [84, 8400])}
+    detector, outputs = DetectorSpec("yolo", "x", {}, 32), {"y": ("TYPE_FP32", [84, 8400])}
     text = templates.ensemble_text(f"{name}_step", facts, detector, outputs)
     served.add_model(models, name, text)
 

@@ -1,5 +1,6 @@
 """Our Triton model with other work inside it. Imports only inside a Triton server."""
 
+import contextlib
 import ctypes
 import json
 from collections.abc import Sequence
@@ -9,9 +10,9 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from triton_letterbox.core import geometry
-from triton_letterbox.core.metadata import Report
+from triton_letterbox.core.metadata import BatchMetadata
 from triton_letterbox.gpu import cuda
-from triton_letterbox.render.outputs import Canvases
+from triton_letterbox.render.outputs import OutputBuffers
 from triton_letterbox.triton import allocator
 from triton_letterbox.triton.detect import DetectModel
 from triton_letterbox.triton.model import LetterboxModel
@@ -49,35 +50,55 @@ class Yolo:
         return [pb_utils.InferenceResponse([self._tensor(count)]) for count in counts]
 
 
+class _Finished(contextlib.AbstractContextManager["_Finished"]):
+    """Stands in for the `Submission` of a batch that needs no more work."""
+
+    is_finished = True
+
+    def __init__(self, metadata: BatchMetadata) -> None:
+        self._metadata = metadata
+
+    def metadata(self) -> BatchMetadata:
+        return self._metadata
+
+    def collect(self, patience_s: float) -> list[int]:
+        return []
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+
 class NoWork(LetterboxModel):
     """Answers with whatever its buffers hold, and so shows what Triton itself costs."""
 
     def initialize(self, args: dict[str, str]) -> None:
         super().initialize(args)
-        self._blank = geometry.shift_scale_size([None] * _MOST_IMAGES)
+        self._blank = geometry.shift_scale_size([geometry.NOWHERE] * _MOST_IMAGES)
         # The files stand for their own plan, so that not even a header is read.
-        vars(self._engine).update(plan=lambda files, _: files, process=self._process)
+        vars(self._engine).update(plan=lambda files, _: files, submit=self._submit)
 
-    def _process(self, files: Sequence[memoryview], canvases: Canvases, *_: object) -> Report:
+    def _submit(self, files: Sequence[memoryview], outputs: OutputBuffers, *_: object) -> _Finished:
         count = len(files)
-        return Report(*self._blank, [None] * count, [None] * count, [None] * count)
+        return _Finished(
+            BatchMetadata(*self._blank, [None] * count, [None] * count, [None] * count)
+        )
 
 
 class NoWorkUntuned(NoWork):
-    """The same with glibc's defaults, and a new tensor for every response."""
+    """Does no work either, but has glibc's defaults, and makes a new tensor for every response."""
 
     def initialize(self, args: dict[str, str]) -> None:
         allocator.keep_freed_memory = lambda: None
         super().initialize(args)
 
-    def _process(self, files: Sequence[memoryview], canvases: Canvases, *_: object) -> Report:
+    def _submit(self, files: Sequence[memoryview], outputs: OutputBuffers, *_: object) -> _Finished:
         if self._engine.gpu:
             self._gpu_outputs._tensors.clear()
-        return super()._process(files, canvases)
+        return super()._submit(files, outputs)
 
 
 class Dali(NoWork):
-    """DALI's fastest pipeline. It is not asked for a shift or a scale."""
+    """Runs DALI's fastest pipeline, which is not asked for a shift or a scale."""
 
     THREADS = 4
 
@@ -88,13 +109,13 @@ class Dali(NoWork):
         gpu, batch = self._engine.gpu, json.loads(args["model_config"])["max_batch_size"]
         self._pipeline = dali.served_pipeline(batch, gpu.index if gpu else None, self.THREADS)
 
-    def _process(self, files: Sequence[memoryview], canvases: Canvases, *_: object) -> Report:
+    def _submit(self, files: Sequence[memoryview], outputs: OutputBuffers, *_: object) -> _Finished:
         (images,) = self._pipeline.run(files=[np.frombuffer(file, np.uint8) for file in files])
         if self._engine.gpu:
-            images.copy_to_external(ctypes.c_void_p(canvases.images.data.ptr))
+            images.copy_to_external(ctypes.c_void_p(outputs.images.data.ptr))
         else:
-            canvases.images[:] = images.as_array()
-        return super()._process(files, canvases)
+            outputs.images[:] = images.as_array()
+        return super()._submit(files, outputs)
 
 
 class DaliOnManyThreads(Dali):

@@ -10,16 +10,17 @@ from unittest import mock
 from benchmarks.report import Run, Table
 from triton_letterbox import Letterbox
 from triton_letterbox.core.settings import Settings
-from triton_letterbox.decode.cuda_jpeg import decoder as cuda_jpeg
+from triton_letterbox.decode.cuda_jpeg.decoder import CudaJpeg
 from triton_letterbox.decode.cuda_jpeg.layout import Layout
 from triton_letterbox.gpu import cuda
 from triton_letterbox.gpu.driver import Kernel, Stream
-from triton_letterbox.pipeline import plan as jobs
+from triton_letterbox.gpu.workspace import DeviceBuffer, PinnedBuffer
+from triton_letterbox.pipeline.plan import plan_letterbox
 
 _REPEATS = 15
 _PROBE_BYTES = 256 << 20
 STAGES = {
-    "unstuff": ("survey", "unstuff"),
+    "unstuff": ("count_bytes", "unstuff"),
     "synchronise": ("settle_spans", "join_spans", "try_entries", "follow_trials"),
     "index": ("index_blocks", "carry_dc"),
     "blocks": ("decode_blocks",),
@@ -43,7 +44,7 @@ def _seconds(cupy: Any, events: tuple[Any, Any]) -> float:
 def copy_seconds(size: int, from_host: bool) -> float:
     """Of one copy into GPU memory, from pinned memory or from the GPU itself."""
     gpu = cuda.Gpu(None)
-    buffers = cuda.DeviceBuffer(gpu), (cuda.PinnedBuffer if from_host else cuda.DeviceBuffer)(gpu)
+    buffers = DeviceBuffer(gpu), (PinnedBuffer if from_host else DeviceBuffer)(gpu)
     with gpu.selected():
         queue = Stream(gpu.cupy)
         to, source = (buffer.reserve(size) for buffer in buffers)
@@ -59,7 +60,7 @@ def bandwidths() -> tuple[float, float]:
 
 
 def kernel_seconds(files: list[bytes], **settings: Any) -> dict[str, float]:
-    """Of each kernel for one batch, with its passes run one after another."""
+    """Of each kernel for one batch, with its sub-batches run one after another."""
     launches: list[tuple[str, tuple[Any, Any]]] = []
     launch, cupy = Stream.launch, cuda.load_cupy()
 
@@ -69,7 +70,7 @@ def kernel_seconds(files: list[bytes], **settings: Any) -> dict[str, float]:
     runs = []
     with (
         mock.patch.object(Stream, "launch", timed_launch),
-        mock.patch.object(cuda_jpeg, "PASSES_AT_ONCE", 1),
+        mock.patch.object(CudaJpeg, "max_in_flight", 1),
         Letterbox(device="cuda", decoders="cuda_jpeg", **settings) as letterbox,
     ):
         for _ in range(_REPEATS):
@@ -83,7 +84,7 @@ def kernel_seconds(files: list[bytes], **settings: Any) -> dict[str, float]:
 
 def least_bytes(files: list[bytes]) -> dict[str, int]:
     """What each stage must read and write, if it touched its input and its output once each."""
-    plan = Layout(jobs.plan([memoryview(file) for file in files], Settings()).jobs)
+    plan = Layout(plan_letterbox([memoryview(file) for file in files], Settings()).images)
     stream, blocks = sum(map(len, files)), sum(plan.block_counts)
     return {
         "unstuff": 2 * stream,

@@ -1,13 +1,11 @@
 """`gpu_memory_mb` and `host_memory_mb` hold, and a GPU that is full or lost costs no image."""
 
-import os
-import random
 import threading
 import time
-import uuid
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import cv2
 import numpy as np
@@ -31,11 +29,11 @@ from triton_letterbox import Letterbox
 from triton_letterbox.core.settings import MB, Settings
 from triton_letterbox.decode.nvimgcodec import needs, remote
 from triton_letterbox.gpu import cuda
+from triton_letterbox.gpu.driver import CudaError
+from triton_letterbox.gpu.workspace import DeviceBuffer
 from triton_letterbox.pipeline import forecast
-from triton_letterbox.pipeline import plan as jobs
-from triton_letterbox.runtime.gpu_budget import GRAIN, GpuBudget, rounded, rounded_down
-from triton_letterbox.runtime.host_budget import HostBudget
-from triton_letterbox.runtime.share import Share
+from triton_letterbox.pipeline.plan import plan_letterbox
+from triton_letterbox.render.gpu import GpuRenderer
 
 SMALL = {"device": "cuda", "width": 96, "height": 64}
 
@@ -44,11 +42,11 @@ SMALL = {"device": "cuda", "width": 96, "height": 64}
 def gpu(request, monkeypatch):
     """What our buffers hold of the GPU now and at their peak, and the `room` that they have."""
     seen = SimpleNamespace(peak=0, room=1 << 50, kind=request.param)
-    buffers, reserve, lock = weakref.WeakSet(), cuda.DeviceBuffer.reserve, threading.Lock()
+    buffers, reserve, lock = weakref.WeakSet(), DeviceBuffer.reserve, threading.Lock()
     seen.now = lambda: sum(buffer.size for buffer in buffers)
 
     def watched(buffer, size):
-        if type(buffer) is not cuda.DeviceBuffer or size <= buffer.size:
+        if type(buffer) is not DeviceBuffer or size <= buffer.size:
             return reserve(buffer, size)
         with lock:
             buffer.release()
@@ -57,7 +55,7 @@ def gpu(request, monkeypatch):
             seen.peak = max(seen.peak, seen.now())
         return address
 
-    monkeypatch.setattr(cuda.DeviceBuffer, "reserve", watched)
+    monkeypatch.setattr(DeviceBuffer, "reserve", watched)
     monkeypatch.setattr(remote, "SERVICE", faulty.NVIMGCODEC[request.param])
     monkeypatch.syspath_prepend(ROOT)
     with emulation.gpu(request.param, shared=True):
@@ -66,11 +64,11 @@ def gpu(request, monkeypatch):
 
 def decoders(letterbox, files):
     engine = letterbox._engine
-    report = engine.process(
+    metadata = engine.process(
         engine.plan([*map(memoryview, files)]), engine.allocate(len(files), True)
     )
-    assert not any(report.errors)
-    return report.decoders
+    assert not any(metadata.errors)
+    return metadata.decoders
 
 
 def flat(width, height, seed=0):
@@ -119,7 +117,7 @@ def test_a_budget_without_room_for_the_canvas_is_refused_with_the_least_that_wor
     Letterbox(**settings, gpu_memory_mb=56).close()
 
 
-def test_a_full_gpu_shrinks_passes_then_takes_the_cpu_and_recovers(gpu):
+def test_a_full_gpu_shrinks_sub_batches_then_takes_the_cpu_and_recovers(gpu):
     files = [encode(flat(1200, 900, seed)) for seed in range(8)]
     with Letterbox(**SMALL) as letterbox:
         kept = gpu.now()
@@ -129,7 +127,7 @@ def test_a_full_gpu_shrinks_passes_then_takes_the_cpu_and_recovers(gpu):
             batch = letterbox(files)
             for row, file in enumerate(files):
                 assert_row(batch, row, file)
-        assert gpu.now() - kept > 8 * 1200 * 900 * 1.5  # one pass again
+        assert gpu.now() - kept > 8 * 1200 * 900 * 1.5  # one sub-batch again
 
 
 @pytest.mark.gpu
@@ -163,61 +161,38 @@ def test_after_the_gpu_is_lost_the_cpu_answers(caplog):
         assert_failed_row(without_cpu([jpeg()]), 0, "decoder_crashed")
 
 
+def test_a_bug_of_ours_is_raised_and_not_taken_for_a_fault_of_the_gpu(gpu, monkeypatch, caplog):
+    with Letterbox(**SMALL) as letterbox:
+        for error in (RuntimeError, NotImplementedError, MemoryError):
+            with monkeypatch.context() as patch, pytest.raises(error, match="a bug"):
+                patch.setattr(GpuRenderer, "render", Mock(side_effect=error("a bug")))
+                letterbox([jpeg()])
+        assert decoders(letterbox, [jpeg()]) == ["cuda_jpeg"]
+    assert "moves to the CPU" not in caplog.text
+
+
+def test_an_error_of_cuda_moves_one_batch_to_the_cpu(gpu, monkeypatch, caplog):
+    with Letterbox(**SMALL) as letterbox:
+        with monkeypatch.context() as patch:
+            patch.setattr(GpuRenderer, "render", Mock(side_effect=CudaError(701)))
+            batch = letterbox([jpeg()])
+        assert type(letterbox([jpeg()]).images) is not np.ndarray
+    assert type(batch.images) is np.ndarray
+    assert_row(batch, 0, jpeg())
+    assert "a batch moves to the CPU" in caplog.text
+
+
 @pytest.mark.parametrize(("side", "batch"), [(300, 8), (900, 2), (900, 5), (900, 16), (2200, 3)])
 def test_the_forecast_is_the_peak(gpu, side, batch):
     files = [encode(flat(side, side))] * batch
     with Letterbox(**SMALL, gpu_memory_mb=26) as letterbox:
         engine, kept = letterbox._engine, gpu.now()
-        planned = jobs.plan([memoryview(files[0])], engine.settings).jobs
-        expected = forecast.for_passes(engine.settings, planned, batch, engine.gpu_budget.limit)
+        planned = plan_letterbox([memoryview(files[0])], engine.settings).images
+        expected = forecast.for_the_gpu(engine.settings, planned, batch, engine.gpu_budget.limit)
         for count in (1, batch // 2, batch, batch, batch):
             letterbox(files[:count])
-    # With fewer passes at once, which is up to the threads, it may stay lower.
+    # With fewer sub-batches at once, which is up to the threads, it may stay lower.
     assert expected.gpu_bytes / 3 <= gpu.peak - kept <= expected.gpu_bytes
-
-
-def test_rounding():
-    for size in (1, GRAIN, GRAIN + 1, 33 * MB, 300 * MB, 2**31 - 1):
-        assert size <= rounded(size) <= max(size * 9 / 8, size + GRAIN)
-        assert rounded(rounded_down(size)) == rounded_down(size) <= max(size, GRAIN)
-
-
-def test_claims_stay_within_the_limit_among_threads():
-    budget, holders = GpuBudget(40 * MB), []
-
-    def new():
-        holders.append(SimpleNamespace(claim=0, release=lambda: None, kind=len(holders) % 2))
-        return holders[-1]
-
-    def work(seed):
-        need = random.Random(seed).randrange(1, 40 * MB)
-
-        def check(holder):
-            time.sleep(0.001)
-            return holder.claim >= need and budget.claimed <= budget.limit
-
-        return budget.use(need, lambda holder: holder.kind == seed % 2, new, check)
-
-    with ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(work, range(300)))
-    assert budget.claimed == sum(holder.claim for holder in holders)
-
-
-def test_instances_share_one_host_budget_and_each_may_use_all_of_it():
-    share = Share(uuid.uuid4().hex, in_all=3)
-    budgets, in_use = [HostBudget(900, os.getpid(), share) for _ in range(3)], {}
-
-    def work(seed):
-        need = random.Random(seed).choice([10, 200, 301, 900])
-        with budgets[seed % 3].reserve(need):
-            in_use[seed] = need
-            time.sleep(0.002)
-            total = sum(in_use.copy().values())
-            del in_use[seed]
-        return total
-
-    with ThreadPoolExecutor(9) as pool:
-        assert max(pool.map(work, range(120))) == 900
 
 
 def _largest_rise_of_the_workers(call):
@@ -269,12 +244,13 @@ def test_a_place_of_the_jpeg_engines_is_as_large_as_on_an_h200(size, megabytes):
 
 def test_a_place_keeps_its_largest_width_and_height_in_the_librarys_order():
     files = [encode(flat(1920, 1080)), encode(flat(480, 1200), subsampling=0), jpeg(1280, 720)]
-    first, full_chroma, second = jobs.plan([*map(memoryview, files)], Settings()).jobs
-    earlier = needs.of_pass([second, full_chroma, first], 4, has_engines=True)
+    first, full_chroma, second = plan_letterbox([*map(memoryview, files)], Settings()).images
+    earlier = needs.of_call([second, full_chroma, first], 4, has_engines=True)
     assert earlier.places == ((480, 1200), (1920, 1080), (1280, 720))
-    later = needs.of_pass([second, first], 4, has_engines=True).after(earlier)
+    later = needs.of_call([second, first], 4, has_engines=True).after(earlier)
     assert later.places == ((1920, 1200), (1920, 1080), (1280, 720))
-    assert sorted(map(len, needs.in_groups([first, full_chroma, second]))) == [1, 2]
+    assert needs.first_group([first, full_chroma, second]) == [first, second]
+    assert needs.first_group([full_chroma, first, second]) == [full_chroma]
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF"])

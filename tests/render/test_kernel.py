@@ -1,7 +1,7 @@
 """The kernel equals OpenCV on the same decoded pixels: on a GPU, and compiled for the CPU."""
 
 import struct
-from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 
 from tests.support import SIZES, emulation, noise, normalised, opencv_decode, ultralytics, upright
 from triton_letterbox.core import geometry
-from triton_letterbox.core.pictures import PACKED_RGB, DevicePicture
 from triton_letterbox.core.settings import Settings
+from triton_letterbox.core.views import View
 from triton_letterbox.gpu import cuda
+from triton_letterbox.gpu.pictures import packed_picture, planar_picture
+from triton_letterbox.gpu.workspace import TABLE_BYTES, Workspace
 from triton_letterbox.render.gpu import GpuRenderer
 
 CANVASES = st.sampled_from([(640, 640), (640, 384), (97, 211), (1, 1)])
@@ -36,7 +38,7 @@ def jpeg_and_planes(width, height, across, down):
 
 
 def source(size, orientation, chroma, canvas):
-    """A decoder's output, its picture at address 0, and OpenCV's canvas for the same image."""
+    """A decoder's output, its placement, and OpenCV's canvas for the same image."""
     width, height = size
     if chroma == (0, 0):
         memory = noise(width, height)[..., 0].copy()
@@ -48,9 +50,26 @@ def source(size, orientation, chroma, canvas):
         pixels = memory = noise(width, height)
     pixels = upright(pixels, orientation)
     at = geometry.Geometry(Settings(width=canvas[0], height=canvas[1])).place(*pixels.shape[1::-1])
-    planes = (*chroma, width, height, width, height, False) if chroma else PACKED_RGB
-    picture = DevicePicture(0, at, 0, width, height, orientation, planes)
-    return memory, picture, ultralytics(pixels, *canvas)[0]
+    return memory, at, ultralytics(pixels, *canvas)[0]
+
+
+def picture_at(address, size, orientation, chroma):
+    width, height = size
+    if not chroma:
+        return packed_picture(address, width, height, orientation)
+    return planar_picture(
+        pixels=address,
+        width=width,
+        height=height,
+        orientation=orientation,
+        chroma_x=chroma[0],
+        chroma_y=chroma[1],
+        luma_pitch=width,
+        luma_rows=height,
+        chroma_pitch=width,
+        chroma_rows=height,
+        is_rgb=False,
+    )
 
 
 @pytest.mark.parametrize("kind", emulation.EMULATED_AND_REAL)
@@ -75,16 +94,19 @@ def source(size, orientation, chroma, canvas):
 def test_a_ragged_batch(kind, sources, canvas, dtype):
     with emulation.gpu(kind), (gpu := cuda.Gpu(None)).selected():
         renderer = GpuRenderer(Settings(width=canvas[0], height=canvas[1], dtype=dtype), gpu)
-        memories, pictures, expected = zip(*(source(*s, canvas) for s in sources), strict=True)
+        memories, placements, expected = zip(*(source(*s, canvas) for s in sources), strict=True)
         uploaded = [gpu.cupy.asarray(memory) for memory in memories]
-        pictures = [replace(p, row=n, address=uploaded[n].data.ptr) for n, p in enumerate(pictures)]
-        canvases = renderer.allocate(len(pictures), ("images", "preview"), canvas)
-        lane = cuda.Lane(gpu)
-        lane.buffer.reserve(cuda.TABLE_BYTES)
-        renderer.draw(pictures[::-1], canvases, lane)
-        lane.stream.wait()
+        pictures = {n: picture_at(uploaded[n].data.ptr, *each) for n, each in enumerate(sources)}
+        views = [View(n, placement, n) for n, placement in enumerate(placements)]
+        outputs = renderer.allocate(len(pictures), ("images", "preview"), canvas)
+        workspace = Workspace(gpu)
+        workspace.buffer.reserve(TABLE_BYTES)
+        renderer.render(
+            SimpleNamespace(pictures=pictures, workspace=workspace), views[::-1], outputs
+        )
+        workspace.stream.wait()
         expected = np.array(expected)
         np.testing.assert_array_equal(
-            canvases.images.get(), normalised(expected, canvases.images.dtype)
+            outputs.images.get(), normalised(expected, outputs.images.dtype)
         )
-        np.testing.assert_array_equal(canvases.preview.get(), expected.transpose(0, 2, 3, 1))
+        np.testing.assert_array_equal(outputs.preview.get(), expected.transpose(0, 2, 3, 1))

@@ -24,11 +24,10 @@ from tests.support import (
 )
 from tests.support.served.harness import wait_for
 from triton_letterbox import Letterbox
-from triton_letterbox.decode import scheduler as routing
 from triton_letterbox.decode.cpu import decoder as cpu
 from triton_letterbox.decode.nvimgcodec import remote
-from triton_letterbox.runtime.workers import process
-from triton_letterbox.runtime.workers import quarantine as culprits
+from triton_letterbox.decode.scheduler import Scheduler
+from triton_letterbox.runtime.workers import process, quarantine
 
 SMALL = {"width": 96, "height": 64}
 # Fault: its code, and a part of its message.
@@ -136,12 +135,12 @@ def test_one_timeout_is_not_held_against_a_file():
 
 
 def test_a_culprit_is_forgotten_in_time(monkeypatch):
-    known, file = culprits.Culprits(), memoryview(b"abc")
+    known, file = quarantine.Quarantine(), memoryview(b"abc")
     known.add(file, "timeout", "slow", is_sure=True)
     assert known.find(file) == ("timeout", "slow")
     assert known.find(memoryview(b"abd")) is None
-    now = culprits.time.monotonic()
-    monkeypatch.setattr(culprits.time, "monotonic", lambda: now + 601)
+    now = quarantine.time.monotonic()
+    monkeypatch.setattr(quarantine.time, "monotonic", lambda: now + 601)
     assert known.find(file) is None
 
 
@@ -179,7 +178,7 @@ def test_close_does_not_wait_for_a_hung_decode_that_ctrl_c_left(monkeypatch):
 
     with Letterbox(device="cpu", decode_timeout_s=1000, **SMALL) as letterbox:
         letterbox([jpeg()])
-        monkeypatch.setattr(routing.Routing, "_collect", interrupt)
+        monkeypatch.setattr(Scheduler, "_receive", interrupt)
         with pytest.raises(KeyboardInterrupt):
             letterbox([tiff(0, "cpu", "hang")])
     assert not faulty.workers()

@@ -6,6 +6,7 @@ It shows their logic and their use of memory. Timing and true races need a GPU.
 import contextlib
 import ctypes
 import functools
+import hashlib
 import mmap
 import os
 import re
@@ -24,11 +25,20 @@ import pytest
 from triton_letterbox.gpu import cuda, driver
 from triton_letterbox.runtime.workers.shared_memory import unnamed_file
 
+HOST_HEADER = Path(__file__).with_name("cuda_on_host.h")
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 EMULATED_AND_REAL = [
     pytest.param("emulated", marks=needs_compiler),
     pytest.param("real", marks=pytest.mark.gpu),
 ]
+
+
+@functools.cache
+def _cache_folder():
+    """Many processes of a test run need the same kernels, so what is compiled is kept on disk."""
+    folder = Path(__file__).resolve().parents[2] / "build" / "emulated-kernels"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 @functools.cache
@@ -39,13 +49,16 @@ def _build(code, flags):
         f"{{ launch({name}, {in_steps}, shape, arguments); }}\n"
         for name in re.findall(r"__global__ void (?:__launch_bounds__\S* )?(\w+)", code)
     )
-    header = Path(__file__).with_name("cuda_on_host.h")
+    source = f"{HOST_HEADER.read_text()}\n{code}\n{launchers}"
     command = ["c++", "-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing"]
-    with tempfile.TemporaryDirectory() as folder:
-        library = f"{folder}/kernels.so"
-        command += [*flags, "-include", header, "-x", "c++", "-", "-o", library]
-        subprocess.run(command, input=f"{code}\n{launchers}", text=True, check=True)
-        return ctypes.CDLL(library)
+    command += [*flags, "-x", "c++", "-"]
+    library = _cache_folder() / f"{hashlib.sha256(repr((command, source)).encode()).hexdigest()}.so"
+    if not library.exists():
+        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+            built = Path(folder, "kernels.so")
+            subprocess.run([*command, "-o", built], input=source, text=True, check=True)
+            built.rename(library)
+    return ctypes.CDLL(str(library))
 
 
 _STATE = SimpleNamespace(is_on=False, error=0)
@@ -62,17 +75,20 @@ def _copy(to, source, size, *_):
     ctypes.memmove(to, source, getattr(size, "value", size))
 
 
+class _CudaRuntimeError(RuntimeError):
+    pass
+
+
 def _synchronize():
     if _STATE.error:
-        raise RuntimeError("cudaErrorIllegalAddress")
+        raise _CudaRuntimeError("cudaErrorIllegalAddress")
 
 
-_IDLE = (
-    "GetErrorName StreamQuery DeviceGet DevicePrimaryCtxRetain CtxPushCurrent_v2 CtxPopCurrent_v2"
-)
+_IDLE = "GetErrorName DeviceGet DevicePrimaryCtxRetain CtxPushCurrent_v2 CtxPopCurrent_v2"
 _DRIVER = SimpleNamespace(
     cuLaunchKernel=_launch,
     cuMemcpyAsync=_copy,
+    cuStreamQuery=lambda _: _STATE.error,
     **{f"cu{name}": lambda *_: 0 for name in _IDLE.split()},
 )
 
@@ -90,7 +106,7 @@ class _SharedMemory:
 
     def __init__(self, size):
         if size > 1 << 40:
-            raise MemoryError
+            raise _CudaRuntimeError("cudaErrorMemoryAllocation")
         descriptor = unnamed_file(size)
         weakref.finalize(self, os.close, descriptor)
         self._array = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
@@ -124,7 +140,7 @@ def _cupy(flags, shared):
         ipcGetMemHandle=_SharedMemory.handles.get,
         memcpyAsync=_copy,
         memcpyHostToDevice=1,
-        CUDARuntimeError=MemoryError,
+        CUDARuntimeError=_CudaRuntimeError,
     )
     return SimpleNamespace(
         RawModule=module,
@@ -132,6 +148,8 @@ def _cupy(flags, shared):
         asarray=lambda array: np.array(array).view(_Array),
         cuda=SimpleNamespace(
             runtime=runtime,
+            driver=SimpleNamespace(CUDADriverError=_CudaRuntimeError),
+            memory=SimpleNamespace(OutOfMemoryError=_CudaRuntimeError),
             Memory=_SharedMemory if shared else _Memory,
             PinnedMemory=_Memory,
             Stream=lambda non_blocking: queue,

@@ -1,5 +1,6 @@
 """From a file to boxes, through the model `detect` and a detector of our own."""
 
+import functools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,7 +21,14 @@ from tests.support.served.detectors import (
     with_rectangle,
 )
 from tests.support.served.harness import command, rows, serving
-from tests.triton.test_faults import make_faulty, placed
+from tests.triton.test_faults import (
+    KINDS,
+    end_the_hang,
+    make_faulty,
+    placed,
+    send_in_order,
+    slow_file,
+)
 from triton_letterbox import Letterbox
 from triton_letterbox.core.presets import PRESETS
 
@@ -127,7 +135,7 @@ def test_the_client_returns_each_images_own_boxes(served, scheme):
 def test_one_call_for_each_canvas_and_no_bad_image_in_it(models, kind, settings, shapes):
     add_detector(models)
     add_detect(models, edits=[WAITS_FOR_NINE], height=512, **placed(kind), **settings)
-    make_faulty(models, kind, "detect", detects=True)
+    make_faulty(models, kind, "detect", detects=True, patience_s=60)  # however slow the host is
     sizes = [(900, 300), (300, 700), (900, 310), (640, 400), (300, 690), (900, 320), (640, 410)]
     boxes = [[40 + 20 * n, 50, 250, 150 + 20 * n] for n in range(7)]
     good = [with_rectangle(size, box)[0] for size, box in zip(sizes, boxes, strict=True)]
@@ -146,6 +154,31 @@ def test_one_call_for_each_canvas_and_no_bad_image_in_it(models, kind, settings,
     calls = take_calls(models)
     assert sorted(call["shape"] for call in calls) == sorted(shapes)
     assert {call["on_gpu"] for call in calls} == {kind == "real" and len(settings) < 2}
+
+
+@KINDS
+@pytest.mark.parametrize("gpu_memory_mb", [2048, 32], ids=["whole", "in slices"])
+def test_a_slow_image_does_not_hold_up_the_boxes_of_other_requests(models, kind, gpu_memory_mb):
+    add_detector(models)
+    waits = WAITS_FOR_NINE[0], WAITS_FOR_NINE[1].replace("size: 9", "size: 6")
+    add_detect(models, edits=[waits], gpu_memory_mb=gpu_memory_mb, **placed(kind))
+    make_faulty(models, kind, "detect", detects=True)
+    boxes = [[40 + 20 * n, 50, 250, 150 + 20 * n] for n in range(4)]
+    good = [with_rectangle((640, 480), box)[0] for box in boxes]
+    # The third request's good image is rendered early, and must outlast the others' calls.
+    requests = [[CUT, good[0]], [good[1]], [good[2], slow_file(kind)], [good[3]]]
+    with serving(models) as triton, ThreadPoolExecutor(4) as pool:
+        send = functools.partial(infer, triton, "detect", on_error="mark")
+        calls = send_in_order(
+            triton, pool, "detect", (functools.partial(send, r) for r in requests)
+        )
+        for index in (0, 1, 3):
+            assert_box(calls[index].result()["boxes"][-1, 0], boxes[index], 1)
+        end_the_hang(triton, calls[2])
+        answer = calls[2].result()
+    assert (answer["count"].tolist(), answer["status"].tolist()) == ([[1], [0]], [[0], [8]])
+    assert_box(answer["boxes"][0, 0], boxes[2], 1)
+    assert sum(call["shape"][0] for call in take_calls(models)) == len(good)
 
 
 def test_a_batch_larger_than_the_cuda_pool_needs_no_server_flag(models):

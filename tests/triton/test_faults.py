@@ -1,5 +1,6 @@
 """Real signals and real CUDA errors under a real Triton, and what the metrics show of them."""
 
+import functools
 import json
 import os
 import shutil
@@ -44,10 +45,10 @@ def placed(kind):
     return {"device": "cpu", "output_memory": "host"}
 
 
-def make_faulty(models, kind, name="letterbox", detects=False):
+def make_faulty(models, kind, name="letterbox", detects=False, patience_s=None):
     folder = models / name / "1"
     shutil.copy(ROOT / "tests/support/served/faulty_model.py", folder / "model.py")
-    options = {"root": str(ROOT), "gpu": kind, "detects": detects}
+    options = {"root": str(ROOT), "gpu": kind, "detects": detects, "patience_s": patience_s}
     (folder / "options.json").write_text(json.dumps(options))
 
 
@@ -95,25 +96,80 @@ def test_workers_that_get_signals_from_outside_cost_nothing(models, kind):
         assert triton.metric("worker_restarts_total") == 3 * len(workers)
 
 
+def slow_file(kind):
+    """A file that goes to a CPU worker, and hangs it."""
+    hang = faulty.order("cpu", "hang")
+    return lossless("tiff-lzw", scene(90, 70), description=hang) if kind else jpeg(comment=hang)
+
+
+def send_in_order(triton, pool, model, calls):
+    """Start the calls so that they make one batch in this order. The last one fills the batch."""
+    started = []
+    for call in calls:
+        pending = functools.partial(
+            triton.metric, "nv_inference_pending_request_count", model=model
+        )
+        wait_for(lambda pending=pending: pending() == len(started))
+        started.append(pool.submit(call))
+    return started
+
+
+def end_the_hang(triton, call):
+    """Kill the workers until the slow image has failed."""
+    assert not call.done()
+    while not call.done():
+        for worker in faulty.workers(triton.pid):
+            psutil.wait_procs([worker], 1.5)
+            faulty.kill(worker)
+
+
 @KINDS
 def test_a_slow_image_does_not_hold_up_the_other_requests_of_its_batch(models, kind):
     add_ensemble(models, instances=1, edits=[WAITS_FOR_THREE], **placed(kind))
     make_faulty(models, kind)
-    slow = lossless("tiff-lzw", scene(90, 70), description=faulty.order("cpu", "hang"))
-    slow = slow if kind else jpeg(comment=faulty.order("cpu", "hang"))
-    files = [jpeg(seed=1), slow, jpeg(seed=2)]
+    files = [jpeg(seed=1), slow_file(kind), jpeg(seed=2)]
     with serving(models) as triton, ThreadPoolExecutor(3) as pool:
         calls = [pool.submit(triton.infer, [file], model="ensemble") for file in files]
         for index in (0, 2):
             assert_row(calls[index].result(), 0, files[index])
-        assert not calls[1].done()
-        while not calls[1].done():
-            for worker in faulty.workers(triton.pid):
-                psutil.wait_procs([worker], 1.5)
-                faulty.kill(worker)
+        end_the_hang(triton, calls[1])
         assert "decoder_crashed" in str(calls[1].exception())
         batch = triton.infer([jpeg(seed=3)] * 3, model="ensemble")
         assert_row(batch, 2, jpeg(seed=3))
+
+
+@GPU_KINDS
+def test_a_slow_image_does_not_hold_up_the_later_slices_of_its_batch(models, kind):
+    waits = WAITS_FOR_THREE[0], WAITS_FOR_THREE[1].replace("size: 3", "size: 10")
+    add_faulty(models, kind, [waits], width=640, height=640, gpu_memory_mb=32)
+    requests = [[slow_file(kind)], [jpeg(seed=n) for n in range(7)], [jpeg(), tiff(0)]]
+    with serving(models) as triton, ThreadPoolExecutor(3) as pool:
+        sends = (functools.partial(triton.infer, files) for files in requests)
+        slow, *others = send_in_order(triton, pool, "letterbox", sends)
+        for call, files in zip(others, requests[1:], strict=True):
+            for row, file in enumerate(files):
+                assert_row(call.result(), row, file)
+        end_the_hang(triton, slow)
+        assert "decoder_crashed" in str(slow.exception())
+        assert "has room for the outputs of 3 images" in triton.log
+
+
+@KINDS
+def test_a_bug_anywhere_in_execute_costs_its_batch_at_most(models, kind):
+    add_faulty(models, kind)
+    fatal = ["triton.model.RequestBatch", "pipeline.submission.Submission._render"]
+    fatal.append("triton.model.build_response")
+    harmless = ["triton.metrics.Metrics.count", "pipeline.engine.Engine.workers_alive"]
+    with serving(models) as triton:
+        for target in fatal:
+            with pytest.raises(InferenceServerException) as caught:
+                triton.infer([jpeg()], raise_in=f"triton_letterbox.{target}")
+            assert caught.value.message() == "internal error: see the server's log"
+        for target in harmless:
+            assert_row(triton.infer([jpeg()], raise_in=f"triton_letterbox.{target}"), 0, jpeg())
+        assert triton.log.count("RuntimeError: a bug") == len(fatal + harmless)
+        assert triton.infer([jpeg()]).info[0]["decoder"] == ("cuda_jpeg" if kind else "cpu")
+        assert triton.metric("fallbacks_total") == 0
 
 
 @KINDS

@@ -13,8 +13,10 @@ from letterbox_client import Record
 from triton_letterbox.core.pictures import HostPicture
 from triton_letterbox.core.settings import MB, Settings
 from triton_letterbox.decode.cpu.decoder import CpuDecoder
-from triton_letterbox.pipeline import plan as jobs
-from triton_letterbox.runtime.counters import Tally
+from triton_letterbox.decode.interface import Resources
+from triton_letterbox.pipeline.plan import plan_letterbox
+from triton_letterbox.runtime.counters import Counters
+from triton_letterbox.runtime.gpu_budget import GpuBudget
 from triton_letterbox.runtime.host_budget import HostBudget
 from triton_letterbox.runtime.share import ALONE
 
@@ -26,7 +28,7 @@ _GOLDEN_RATIO = 0.618034  # steps of it keep hues apart
 
 @functools.cache
 def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    """Pillow's own font has little beyond ASCII."""
+    """Return DejaVu Sans if it is installed, since Pillow's own font has little beyond ASCII."""
     try:
         return ImageFont.truetype("DejaVuSans.ttf", size)
     except OSError:
@@ -34,7 +36,7 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 
 
 class Painter:
-    """Decodes by the model's own rules, so that the boxes are in the picture's frame."""
+    """Draws detections. It decodes by the model's rules, so the boxes are in the right frame."""
 
     def __init__(self, model: Settings) -> None:
         whole = Settings(width=_LONGEST_SIDE, height=_LONGEST_SIDE, enlarge=False)
@@ -46,11 +48,14 @@ class Painter:
             max_bytes=model.max_bytes,
         )
         budget = HostBudget(whole.host_memory_mb * MB, os.getpid(), ALONE)
-        self._decoder = CpuDecoder(self._settings, 1, budget, Tally())
+        resources = Resources(
+            self._settings, None, 1, GpuBudget(0), budget, Counters(), os.getpid()
+        )
+        self._decoder = CpuDecoder(resources, is_first=True)
         self._hues: dict[int, float] = {}
 
     def _colour(self, number: int) -> tuple[int, ...]:
-        """Pale enough for black text. Classes get their hues in the order in which they are met."""
+        """Return a class's colour, pale enough for black text. Hues go in order of first use."""
         hue = self._hues.setdefault(number, len(self._hues) * _GOLDEN_RATIO % 1)
         return tuple(round(255 * value) for value in colorsys.hsv_to_rgb(hue, 0.6, 1))
 
@@ -62,13 +67,13 @@ class Painter:
         classes: list[int],
         labels: list[str],
     ) -> Image.Image | None:
-        """None, with a warning, for a file that the server decoded and this machine cannot."""
-        plan = jobs.plan([memoryview(source.data)], self._settings)
-        decoded = self._decoder.submit(plan.jobs[0]).result() if plan.jobs else plan.errors[0]
+        """Return the picture with its boxes, or warn and return None if it does not decode."""
+        plan = plan_letterbox([memoryview(source.data)], self._settings)
+        decoded = self._decoder.decode_one(plan.images[0]) if plan.images else plan.errors[0]
         if not isinstance(decoded, HostPicture):
             log.warning("%s is not drawn: %s", source, decoded and decoded.message)
             return None
-        picture, at = Image.fromarray(decoded.pixels), plan.jobs[0].placement
+        picture, at = Image.fromarray(decoded.pixels), plan.views[0][0].placement
         pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 400), 2)
         font = _font(6 * line)
         corners = np.sort(np.reshape(boxes, (-1, 2, 2)) * (at.scale_x, at.scale_y), axis=1).tolist()

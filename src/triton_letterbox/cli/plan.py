@@ -14,13 +14,13 @@ from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import MB, Settings
 from triton_letterbox.decode.cpu import decoder as cpu
 from triton_letterbox.decode.factory import thread_count
-from triton_letterbox.decode.interface import Job
-from triton_letterbox.decode.nvimgcodec.remote import MOST_FILE_BYTES
+from triton_letterbox.decode.images import EncodedImage
+from triton_letterbox.decode.nvimgcodec.remote import MAX_FILE_BYTES
 from triton_letterbox.deploy import server
 from triton_letterbox.gpu import cuda
 from triton_letterbox.modelspec import templates
 from triton_letterbox.pipeline import context_size, forecast, memory_split
-from triton_letterbox.pipeline import plan as jobs
+from triton_letterbox.pipeline.plan import plan_letterbox
 from triton_letterbox.render.gpu import kept_bytes
 from triton_letterbox.runtime.share import Share
 from triton_letterbox.triton import workarounds
@@ -59,23 +59,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 class Images(NamedTuple):
-    """Without jobs, they stand for any images."""
+    """The images to plan for. If none is `good`, the plan is for any images."""
 
-    jobs: list[Job]
+    good: list[EncodedImage]
     longest_file: int
     all_good: bool = True
 
 
 def _read(options: argparse.Namespace, settings: Settings) -> Images:
-    good: list[Job] = []
+    good: list[EncodedImage] = []
     longest, all_good = 0, True
     for record in read_records(*options.images, key=options.key, max_bytes=settings.max_bytes):
         if not (error := record.error):
             longest = max(longest, len(record.data))
-            read, (error,), *_ = jobs.plan([memoryview(record.data)], settings)
-            for job in read:  # only its length counts, and a data set would not fit in memory
-                job.data = np.broadcast_to(np.uint8(0), len(job.data)).data
-                good.append(job)
+            plan = plan_letterbox([memoryview(record.data)], settings)
+            (error,) = plan.errors
+            for (
+                image
+            ) in plan.images:  # only its length counts, and a data set would not fit in memory
+                image.data = np.broadcast_to(np.uint8(0), len(image.data)).data
+                good.append(image)
         if error:
             print(inputs.complaint(record, error), file=sys.stderr)
             all_good = False
@@ -94,7 +97,7 @@ def _context_bytes(settings: Settings) -> tuple[int, str]:
 
 
 def _kinds(settings: Settings) -> frozenset[str]:
-    """Of the outputs that `init` declares."""
+    """Return the kinds of `OutputBuffers` behind the outputs that `init` declares."""
     return frozenset({"images", "bgr"} if settings.preset == "dali" else {"images"})
 
 
@@ -107,26 +110,23 @@ def _for_the_gpu(settings: Settings, images: Images, instances: int, batch: int)
     rows = memory_split.output_rows(settings, instances, batch, _kinds(settings))
     outputs = memory_split.output_bytes(settings, rows, _kinds(settings))
     limit = memory_split.working_bytes(settings, Share(on_this_gpu=instances, output_bytes=outputs))
-    if images.jobs:
-        passes = forecast.for_passes(settings, images.jobs, rows, limit)
-    else:
-        passes = forecast.for_any_images(settings, limit)
+    decoding = forecast.for_the_gpu(settings, images.good or None, batch, limit)
     if rows < batch:
         log.warning("batches of over %d would go through host memory: raise gpu_memory_mb", rows)
     one, source = _context_bytes(settings)
     one += context_size.GROWTH
-    workers = min(instances, settings.max_decoders_per_gpu) * passes.uses_nvimgcodec
-    files = min(batch * images.longest_file, MOST_FILE_BYTES)
+    workers = min(instances, settings.max_decoders_per_gpu) * decoding.has_gpu_worker
+    files = min(batch * images.longest_file, MAX_FILE_BYTES)
     return {
         _GPU: {
             "Outputs": instances * outputs,
-            "Decoding": instances * (kept_bytes(settings) + passes.gpu_bytes),
+            "Decoding": instances * (kept_bytes(settings) + decoding.gpu_bytes),
             f"{instances + 1} CUDA contexts, {source}": (instances + 1) * one,
             f"{workers} nvImageCodec workers' contexts": workers * (one + _NVIMGCODEC_CODE_BYTES),
             "Triton's CUDA pool": _pool_bytes(settings, batch),
         },
         _PINNED: {
-            "Files on their way to the GPU": instances * passes.pinned_bytes + workers * files,
+            "Files on their way to the GPU": instances * decoding.pinned_bytes + workers * files,
             "Outputs": instances * outputs * (settings.output_memory == "host"),
         },
         _HOST: {f"{workers} nvImageCodec workers": workers * (_NVIMGCODEC_WORKER_BYTES + files)},
@@ -137,9 +137,9 @@ def _for_the_host(settings: Settings, images: Images, instances: int, batch: int
     each = thread_count(settings.decoder_threads)
     workers = instances * each * ("cpu" in settings.decoders)
     decoding = settings.host_memory_mb * MB
-    if images.jobs:
-        decoding = min(decoding, forecast.for_the_cpu(settings, images.jobs, workers))
-    waiting = min(batch, cpu.most_at_once(settings, each)) * 3 * settings.width * settings.height
+    if images.good:
+        decoding = min(decoding, forecast.for_the_cpu(settings, images.good, workers))
+    waiting = min(batch, cpu.max_in_flight(settings, each)) * 3 * settings.width * settings.height
     outputs = instances * memory_split.output_bytes(settings, batch, _kinds(settings))
     longest = images.longest_file
     return {
@@ -164,7 +164,7 @@ def main(options: argparse.Namespace) -> int:
     sections = _for_the_gpu(*case) if on_gpu else {}
     for title, parts in _for_the_host(*case).items():
         sections[title] = parts | sections.get(title, {})
-    kind = f"these {len(images.jobs):,} images" if images.jobs else "any images"
+    kind = f"these {len(images.good):,} images" if images.good else "any images"
     print(
         f"At most, for {options.instances} instances on {'one GPU' if on_gpu else 'the CPU'} and "
         f"batches of {options.max_batch_size} from {kind}:"

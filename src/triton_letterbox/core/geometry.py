@@ -18,10 +18,11 @@ Size = tuple[int, int]  # width and height
 
 @dataclass(slots=True)
 class Placement:
-    """An upright source, and the rectangle that it is resized into. A crop overhangs the canvas.
+    """The size of an upright source, and the rectangle of the canvas that it is resized into.
 
-    The scales are the rectangle's size over the source's, except under `filter=triangle`. That
-    keeps the ratio from before the rounding, with the centres of the two on each other.
+    All sizes are in pixels. Under `fit=crop` the rectangle overhangs the canvas. The scales are the
+    rectangle's size over the source's, except under `filter=triangle`. That filter keeps the ratio
+    from before the rounding, with the centres of the source and the rectangle on each other.
     """
 
     source_width: int
@@ -34,18 +35,23 @@ class Placement:
     scale_y: float
 
     def shown(self, canvas_width: int, canvas_height: int) -> tuple[slice, slice]:
-        """The rows and the columns of the resized picture that are on the canvas."""
+        """Return the rows and the columns of the resized picture that are on the canvas."""
         return (
             slice(max(-self.top, 0), min(self.height, canvas_height - self.top)),
             slice(max(-self.left, 0), min(self.width, canvas_width - self.left)),
         )
 
 
+# The placement of an image that has no picture. It covers nothing, so its canvas is all padding.
+NOWHERE = Placement(0, 0, 0, 0, 0, 0, 1.0, 1.0)
+
+
 def unscaled(width: int, height: int, left: int = 0, top: int = 0) -> Placement:
+    """Return the placement that copies a picture onto the canvas as it is."""
     return Placement(width, height, left, top, width, height, 1.0, 1.0)
 
 
-def _single(value: float) -> float:
+def _as_float32(value: float) -> float:
     return _FLOAT32.unpack(_FLOAT32.pack(value))[0]  # type: ignore[no-any-return]
 
 
@@ -56,19 +62,25 @@ def _half_up(value: float) -> int:
 _ROUNDINGS: dict[str, Callable[[float], int]] = {
     "even": float.__round__,
     "up": _half_up,
-    "up_float32": lambda value: _half_up(_single(value)),
+    "up_float32": lambda value: _half_up(_as_float32(value)),
     "truncate": int,
     "truncate_aspect": int,
 }
 
 
 def _centred(spare: int) -> int:
-    """Padding has its odd pixel at the end. A crop splits it with ties to even."""
+    """Return the offset that centres a picture on a canvas with `spare` more pixels.
+
+    Padding has its odd pixel at the end. A crop, whose `spare` is negative, rounds ties to even.
+    """
     return spare // 2 if spare >= 0 else round(spare / 2)
 
 
 class Geometry:
-    """The order of each float operation is that of the library which a setting stands for."""
+    """Places pictures on the canvas by the rules of some settings.
+
+    The order of each float operation is that of the library which a setting stands for.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._canvas = settings, (settings.width, settings.height)
@@ -94,7 +106,7 @@ class Geometry:
                     return int(height / aspect) or 1, height, ratio
                 return width, int(width * aspect) or 1, ratio
             if self._settings.rounding == "up_float32":
-                ratio = _single(ratio)
+                ratio = _as_float32(ratio)
         return to_whole(w * ratio) or 1, to_whole(h * ratio) or 1, ratio
 
     def _stretch(self, w: int, h: int) -> tuple[int, int, float]:
@@ -113,11 +125,14 @@ class Geometry:
         return self._round(height * w / h), height, ratio
 
     def ratio(self, source_width: int, source_height: int) -> float:
-        """The one factor from which both sides are rounded. `fit=stretch` has none."""
+        """Return the scale from which both sides are rounded, or NaN under `fit=stretch`."""
         return self._fit(source_width, source_height)[2]
 
     def place(self, source_width: int, source_height: int) -> Placement:
-        """On the whole canvas. By default, 1920 x 1080 becomes 640 x 360 at (0, 140)."""
+        """Place an upright source on the whole canvas.
+
+        By default, 1920 x 1080 becomes 640 x 360 at (0, 140).
+        """
         fit, (canvas_width, canvas_height) = self._fit, self._canvas
         width, height, ratio = fit(source_width, source_height)
         across, down = width / source_width, height / source_height
@@ -141,15 +156,12 @@ class Geometry:
 
 
 def shift_scale_size(
-    placements: list[Placement | None],
+    placements: Sequence[Placement],
 ) -> tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.int32]]:
-    """The outputs `shift`, `scale` and `source_size`, each [N, 2]. None is a failed slot."""
+    """Return the outputs `shift`, `scale` and `source_size` of N placements, each [N, 2]."""
     values: list[float] = []
     for at in placements:
-        if at is None:
-            values += 0, 0, 1, 1, 0, 0
-        else:
-            values += at.left, at.top, at.scale_x, at.scale_y, at.source_width, at.source_height
+        values += at.left, at.top, at.scale_x, at.scale_y, at.source_width, at.source_height
     table = np.frombuffer(struct.pack("ffffii" * len(placements), *values), np.float32)
     shift, scale, size = table.reshape(-1, 3, 2).transpose(1, 0, 2).copy()
     return shift, scale, size.view(np.int32)
@@ -167,7 +179,7 @@ def _coordinates(values: ArrayLike, name: str, count: int) -> NDArray[np.float64
 def points_to_source(
     xy: ArrayLike, shift_xy: ArrayLike, scale_xy: ArrayLike, size_wh: ArrayLike
 ) -> NDArray[np.float32]:
-    """Canvas points [..., 2] in source pixels, clipped to the source. All four broadcast."""
+    """Map canvas points [..., 2] to source pixels, clipped to the source. Arguments broadcast."""
     source = (_coordinates(xy, "xy", 2) - np.asarray(shift_xy)) / np.asarray(scale_xy)
     return np.asarray(np.minimum(np.maximum(source, 0), size_wh), np.float32)
 
@@ -175,7 +187,7 @@ def points_to_source(
 def boxes_to_source(
     xyxy: ArrayLike, shift_xy: ArrayLike, scale_xy: ArrayLike, size_wh: ArrayLike
 ) -> NDArray[np.float32]:
-    """The same for boxes [..., 4], taken as corners [..., 2, 2]."""
+    """Map canvas boxes [..., 4] to source pixels, as `points_to_source` maps their corners."""
     boxes = _coordinates(xyxy, "xyxy", 4)
     corners = boxes.reshape(*boxes.shape[:-1], 2, 2)
     return points_to_source(corners, shift_xy, scale_xy, size_wh).reshape(boxes.shape)

@@ -1,38 +1,23 @@
 """Decoded pixels on their way from a decoder to a renderer."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, NewType
 
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_letterbox.core.geometry import Placement
-
 
 class HostPicture(NamedTuple):
-    """Upright and resized RGB pixels [height, width, 3], and their corner on the canvas."""
+    """Upright RGB pixels [height, width, 3] in host memory.
 
-    left: int
-    top: int
+    If `is_resized`, the decoder has already resized them for the picture's only view, and they are
+    the part of it that is on the canvas. Otherwise they are the whole picture.
+    """
+
     pixels: NDArray[np.uint8]
+    is_resized: bool = False
 
 
-# A JPEG's planes, one after another, with the picture at the top left of each:
-# - the pixels per chroma sample across and down, which are 0 for grey, with only the first plane;
-# - the pitch and the rows of Y, and then of Cb or Cr;
-# - whether they are R, G and B instead.
-Planes = tuple[int, int, int, int, int, int, bool]
-PACKED_RGB: Planes = (0, 0, 0, 0, 0, 0, False)
+# The packed description of pixels in GPU memory. The functions in gpu/pictures.py make one.
+DevicePicture = NewType("DevicePicture", bytes)
 
-
-@dataclass(slots=True)
-class DevicePicture:
-    """Pixels in GPU memory, at the stored size and orientation."""
-
-    row: int  # of the batch
-    placement: Placement
-    address: int
-    width: int
-    height: int
-    orientation: int
-    planes: Planes = PACKED_RGB
+Picture = HostPicture | DevicePicture

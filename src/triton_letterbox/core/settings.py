@@ -11,7 +11,12 @@ from triton_letterbox.core import parsers
 from triton_letterbox.core.parsers import Parser, choice, flag, optional, per_channel, real, whole
 from triton_letterbox.core.presets import PRESETS, Colour, PerChannel, Preset
 
-DECODERS = ("cuda_jpeg", "nvimgcodec", "cpu")
+# Every decoder's name and class, in the default order of preference.
+DECODERS = {
+    "cuda_jpeg": "triton_letterbox.decode.cuda_jpeg.decoder:CudaJpeg",
+    "nvimgcodec": "triton_letterbox.decode.nvimgcodec.decoder:NvImageCodec",
+    "cpu": "triton_letterbox.decode.cpu.decoder:CpuDecoder",
+}
 DETECTOR_FORMATS = (  # each has a reader in postprocess/
     "yolo",
     "yolov5",
@@ -93,7 +98,9 @@ class Settings:
         "auto", choice(("auto", "gpu", "host")), "where Triton gets the tensors: auto, gpu or host"
     )
     device: str = setting("auto", _device, "auto, cpu, cuda or cuda:N")
-    decoders: tuple[str, ...] = setting(DECODERS, _decoders, "decoders, in order of preference")
+    decoders: tuple[str, ...] = setting(
+        tuple(DECODERS), _decoders, "decoders, in order of preference"
+    )
     max_decoders_per_gpu: int = setting(
         4, whole(0, MOST_DECODERS_PER_GPU), "most nvImageCodec decoders alive on one GPU"
     )

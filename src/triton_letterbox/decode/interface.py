@@ -1,47 +1,152 @@
-"""What a decoder is given and what it answers."""
+"""The interface between the scheduler and every decoder."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
-from triton_letterbox.core.errors import Code, ImageError
-from triton_letterbox.core.geometry import Placement
-from triton_letterbox.core.pictures import DevicePicture
-from triton_letterbox.formats import Header
-from triton_letterbox.gpu.cuda import Lane
+from triton_letterbox.core.errors import SetupError
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.decode.images import EncodedImage
+from triton_letterbox.decode.lease import DecodedBatch
+from triton_letterbox.gpu.cuda import Gpu
+from triton_letterbox.gpu.workspace import TABLE_BYTES, Workspace, aligned
+from triton_letterbox.runtime.counters import Counters
+from triton_letterbox.runtime.gpu_budget import GpuBudget, rounded_down
+from triton_letterbox.runtime.host_budget import HostBudget
+
+MAX_IMAGES = 64  # in a sub-batch on a GPU, which one launch can then render
+SUB_BATCHES_AT_ONCE = 3  # of a GPU decoder, so that one uploads while the others run
+
+
+def workspace_limit(budget_bytes: int) -> int:
+    """Return the bytes of a workspace such that a decoder leaves a quarter of the budget free."""
+    return rounded_down(budget_bytes // (SUB_BATCHES_AT_ONCE + 1))
+
+
+class Resources(NamedTuple):
+    """What an engine gives each of its decoders.
+
+    Attributes:
+        gpu: None if the engine runs on the CPU.
+        threads: `decoder_threads`, cut to what this machine can use.
+        slot_owner_pid: engines that name the same process share `max_decoders_per_gpu`.
+    """
+
+    settings: Settings
+    gpu: Gpu | None
+    threads: int
+    gpu_budget: GpuBudget
+    host_budget: HostBudget
+    counters: Counters
+    slot_owner_pid: int
+
+
+class Unavailable(SetupError):
+    """A decoder cannot run here, and the engine should start without it."""
 
 
 @dataclass(slots=True)
-class Job:
-    data: memoryview
-    header: Header
-    placement: Placement
-    row: int  # of the batch
+class SubBatch:
+    """Images that a decoder will decode together.
+
+    Attributes:
+        gpu_bytes: the size of the workspace that they need, or 0 if they need none.
+        layout: whatever the decoder worked out in `plan` and wants back in `decode`.
+    """
+
+    images: Sequence[EncodedImage]
+    gpu_bytes: int = 0
+    layout: Any = None
 
 
-class Declined(NamedTuple):
-    """The next decoder may try. If there is none, this is the image's error."""
+class Forecast(NamedTuple):
+    """The most memory that decoding can take in one instance, for the command `plan`.
 
-    code: Code
-    message: str
+    Attributes:
+        gpu_bytes: of the GPU budget.
+        pinned_bytes: of pinned host memory.
+        has_gpu_worker: whether a worker process with a CUDA context of its own may start.
+    """
+
+    gpu_bytes: int = 0
+    pinned_bytes: int = 0
+    has_gpu_worker: bool = False
 
 
-# An ImageError is a rejection. It is final, because the next decoder might accept half a file.
-Failure = Declined | ImageError
-# Queues the rendering of pictures into their rows, after the work in a lane.
-Draw = Callable[[list[DevicePicture], Lane], None]
+class Decoder(ABC):
+    """Turns encoded images into pictures, and does nothing else.
 
+    A decoder must define `name`, `supports` and `decode`, and if it runs on a GPU also `gpu_bytes`.
+    The other defaults suit one that queues kernels. Its methods are called from several threads,
+    each with the GPU selected if the decoder uses it.
 
-class GpuDecoder(Protocol):
-    name: str
+    Attributes:
+        name: its name in the setting `decoders` and in the metrics.
+        uses_gpu: whether its pictures are in GPU memory.
+        is_blocking: whether `decode` waits for the pixels, and so must never run in the caller's
+            thread.
+        may_decline_damaged: whether a file that it declines may be damaged in a way that only a
+            strict decoder would notice.
+        max_images: the most images in a sub-batch.
+        max_gpu_bytes: the largest workspace for a sub-batch of more than one image.
+        max_in_flight: the most sub-batches of one batch that are started and not yet finished.
+        threads: the size of the pool in which the scheduler runs `decode`.
+    """
 
-    def takes(self, job: Job) -> bool:
-        """Whether it reads this kind of file."""
+    name: ClassVar[str]
+    uses_gpu: ClassVar[bool] = True
+    is_blocking: ClassVar[bool] = False
+    may_decline_damaged: ClassVar[bool] = False
+    max_images = MAX_IMAGES
+    max_in_flight = threads = SUB_BATCHES_AT_ONCE
 
-    def decode(self, jobs: Sequence[Job], draw: Draw) -> list[Failure | None]:
-        """For each job, None if its row is drawn and finished. Any other row may hold rubbish.
+    def __init__(self, resources: Resources, is_first: bool) -> None:
+        """`is_first` says that no running decoder comes before it. Raises Unavailable."""
+        self.max_gpu_bytes = workspace_limit(resources.gpu_budget.limit)
 
-        Safe to call from several threads, each with the GPU selected.
+    @abstractmethod
+    def supports(self, image: EncodedImage) -> bool:
+        """Return whether it reads this kind of file, judging by the header."""
+
+    def gpu_bytes(self, image: EncodedImage) -> int:
+        """Return the bytes that an image needs in a workspace, or 0 to do without one."""
+        return 0
+
+    def plan(self, images: Sequence[EncodedImage]) -> SubBatch:
+        """Take as many of the first `images` as fit in a workspace, and at least one."""
+        total = count = 0
+        for image in images:
+            need = aligned(self.gpu_bytes(image))
+            if count and TABLE_BYTES + total + need > self.max_gpu_bytes:
+                break
+            total, count = total + need, count + 1
+        return SubBatch(images[:count], total and TABLE_BYTES + total)
+
+    @abstractmethod
+    def decode(self, sub_batch: SubBatch, workspace: Workspace | None) -> DecodedBatch:
+        """Queue the decoding of a sub-batch on the workspace's stream, and return the lease.
+
+        There is a workspace if the sub-batch asked for one. Images that the lease leaves out come
+        again in a later sub-batch. After a MemoryError they all do, in smaller ones.
         """
 
-    def close(self) -> None: ...
+    @classmethod
+    def forecast(
+        cls, settings: Settings, images: Sequence[EncodedImage] | None, batch: int, limit: int
+    ) -> tuple[Forecast, Sequence[EncodedImage] | None]:
+        """Return its memory for any `batch` of these images, and the images that may get past it.
+
+        None stands for any images. `limit` is the GPU budget in bytes.
+        """
+        return Forecast(limit if cls.uses_gpu else 0), images
+
+    def workers_alive(self) -> int | None:
+        """Count its running worker processes. None means that it never has any."""
+        return None
+
+    def after_fork(self) -> None:  # noqa: B027
+        """Forget the threads and workers of the parent process."""
+
+    def close(self) -> None:  # noqa: B027
+        """Stop its workers, even busy ones, and free what it holds. It may be called twice."""

@@ -1,157 +1,267 @@
-"""Passing each image of a batch along the decoders, until its row is drawn."""
+"""Taking a batch through the decoders: routing, sub-batches, fallback and timing."""
 
 import contextlib
 import queue
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 
 from triton_letterbox.core.errors import ImageError
-from triton_letterbox.core.pictures import HostPicture
-from triton_letterbox.decode.cpu.decoder import CpuDecoder
-from triton_letterbox.decode.factory import Decoder
-from triton_letterbox.decode.interface import Declined, Draw, Failure, GpuDecoder, Job
-from triton_letterbox.formats.header import cut_short
-from triton_letterbox.formats.jpeg import END_MARKER
-from triton_letterbox.runtime.counters import Tally
-
-_PATIENCE_S = 0.05  # after which finished rows are reported without the others
-
-CpuAnswer = Future[HostPicture | Failure]
+from triton_letterbox.decode.images import Declined, DecodeStatus, EncodedImage
+from triton_letterbox.decode.interface import SubBatch
+from triton_letterbox.decode.lease import DecodedBatch
+from triton_letterbox.decode.runner import Runner
+from triton_letterbox.runtime.counters import Counters
+from triton_letterbox.runtime.gpu_budget import OverBudget
 
 
-def unusual(job: Job) -> Declined:
-    """Why a file that no decoder takes has no result."""
-    if job.header.format == "JPEG" and job.data[-2:] != END_MARKER:
-        return Declined(*cut_short("JPEG", len(job.data), "the end marker").args)
-    return Declined("unsupported", f"this {job.header.format} needs cpu among the decoders")
-
-
-class Routing:
-    """One batch on its way. The CPU's share runs beside the GPU's.
+@dataclass(slots=True)
+class _Backlog:
+    """The images of one batch that wait for one decoder.
 
     Attributes:
-        errors, names: per row, its error and the last decoder to see it.
-        finished: the rows that are drawn for good.
+        position: the decoder's place in the order of preference.
+        max_images: the most that the next sub-batch may have.
+        in_flight: the sub-batches that have started, and whose leases are not yet closed.
+        is_split: the images have needed more than one sub-batch.
+        is_short: memory has run out, so sub-batches now go one at a time.
+        is_retrying: a sub-batch has started since then.
+    """
+
+    runner: Runner
+    position: int
+    images: list[EncodedImage]
+    max_images: int
+    in_flight: int = 0
+    is_split: bool = False
+    is_short: bool = False
+    is_retrying: bool = False
+
+
+class Scheduler:
+    """Decodes one batch, and hands its pictures out as leases. It is for one thread.
+
+    Each image goes to the first decoder that supports it, and on to the next if that one declines.
+    All the decoders work at the same time. The caller repeats two steps until `is_done`: it `take`s
+    the leases that have come and renders them, and it passes each to `finish`.
+
+    The caller's thread waits for GPU memory only while it has no lease on any, and none is on its
+    way. Otherwise a pool's thread, which holds nothing, does the waiting. So there is no deadlock.
+
+    Attributes:
+        errors: for each file of the batch, None or why it has no picture.
+        decoders: for each file, the name of the last decoder that was given it.
+        succeeded, failed: the indices of the files that are finished, in the order in which that
+            happened. The caller may empty these lists.
+        revision: grows whenever `errors` or `decoders` changes.
     """
 
     def __init__(
         self,
-        decoders: Sequence[Decoder],
-        errors: list[ImageError | None],
-        tally: Tally,
-        untaken: Callable[[Job], Declined] = unusual,
+        runners: Sequence[Runner],
+        images: Sequence[EncodedImage],
+        errors: Sequence[ImageError | None],
+        counters: Counters,
+        unsupported: Callable[[EncodedImage], Declined],
     ) -> None:
-        """`errors` has those that the headers gave."""
-        self._decoders, self._tally, self._untaken = decoders, tally, untaken
-        self.errors = errors
-        self.names: list[str | None] = [None] * len(errors)
-        self.finished: list[int] = []
-        self._queues: list[deque[Job]] = [deque() for _ in decoders]
-        self._to_render: dict[int, HostPicture | None] = {
-            row: None for row, error in enumerate(errors) if error
-        }
-        self._on_the_cpu: dict[CpuAnswer, tuple[int, Job]] = {}
-        self._answers: queue.SimpleQueue[CpuAnswer] = queue.SimpleQueue()
+        """`errors` has those that the headers gave, and `images` has all the other files.
 
-    def add(self, job: Job, position: int = 0, reason: Declined | None = None) -> None:
-        """Queue a job for the first decoder from `position` on that takes it."""
-        for later in range(position, len(self._decoders)):
-            if self._decoders[later].takes(job):
-                self._queues[later].append(job)
-                return
-        self._fail(job, ImageError(*(reason or self._untaken(job))))
+        `unsupported` says why an image that none of the decoders supports has no picture.
+        """
+        self._runners, self._counters, self._unsupported = runners, counters, unsupported
+        self.errors = [*errors]
+        self.decoders: list[str | None] = [None] * len(errors)
+        self.succeeded: list[int] = []
+        self.failed = [n for n, error in enumerate(errors) if error] if any(errors) else []
+        self.revision = 0
+        self._backlogs: list[_Backlog | None] = [None] * len(runners)
+        self._unfinished = len(images)
+        self._waiting = 0  # images in the backlogs
+        self._gpu_in_flight = 0  # sub-batches that have, or will have, GPU memory
+        self._running: dict[Future[DecodedBatch], tuple[_Backlog, SubBatch]] = {}
+        self._arrivals: queue.SimpleQueue[Future[DecodedBatch]] = queue.SimpleQueue()
+        self._leases: dict[DecodedBatch, _Backlog] = {}  # all that are open
+        self._untaken: list[DecodedBatch] = []
+        self._route(images, 0, None)
 
-    def settle(self, position: int, job: Job, outcome: HostPicture | Failure | None) -> None:
-        """Act on the answer of the decoder at `position`."""
-        name = self.names[job.row] = self._decoders[position].name
-        if outcome is None:
-            self.finished.append(job.row)
-        elif isinstance(outcome, HostPicture):
-            self._to_render[job.row] = outcome
-        elif isinstance(outcome, ImageError):
-            self._fail(job, outcome)
+    @property
+    def is_done(self) -> bool:
+        """Whether every image has either been through `finish` with a picture, or has failed."""
+        return not self._unfinished and not self._leases
+
+    def take(self, timeout_s: float | None) -> list[DecodedBatch]:
+        """Start the sub-batches that can start, and return the leases that are ready to render.
+
+        If nothing has happened, it waits up to `timeout_s` for a lease. None waits without a limit.
+        """
+        revision = self.revision
+        if self._waiting:
+            # The later decoders are the slower ones, so they get a head start.
+            for backlog in reversed(self._backlogs):
+                while backlog and backlog.images and self._start(backlog):
+                    pass
+        if self._running:
+            self._receive(0 if self._untaken or self.revision != revision else timeout_s)
+        taken, self._untaken = self._untaken, []
+        return taken
+
+    def finish(self, decoded: DecodedBatch) -> None:
+        """Wait for a lease and its rendering, close it, and act on its images' statuses.
+
+        If the decoder makes a second attempt, the lease stays open and `take` returns it again.
+        """
+        backlog, start = self._leases[decoded], time.perf_counter()
+        statuses = decoded.wait()
+        if statuses is None:
+            self._untaken.append(decoded)
         else:
-            self._tally.add(("fallbacks", name, outcome.code))
-            if name == "cuda_jpeg":  # its stream may be damaged, so only a strict decoder may try
-                job.header.ordinary = False
-            self.add(job, position + 1, outcome)
+            decoded.close()
+            del self._leases[decoded]
+            self._count_in_flight(backlog, -1)
+            self._apply(backlog, decoded.images, statuses)
+        self._counters.add_time(backlog.runner.decoder.name, start)
 
-    def _fail(self, job: Job, error: ImageError) -> None:
-        self.errors[job.row], self._to_render[job.row] = error, None
+    def close(self) -> None:
+        """Give up whatever is unfinished. No rendering is under way once this has returned."""
+        running, self._running = self._running, {}
+        for future, (backlog, _) in running.items():
+            backlog.runner.abandon(future)
+        with contextlib.ExitStack() as closing:  # which goes on after one that raises
+            while self._leases:
+                closing.callback(self._leases.popitem()[0].close)
 
-    def run(
-        self,
-        draw: Draw,
-        render: Callable[[dict[int, HostPicture | None]], None],
-        on_delay: Callable[[], None],
-    ) -> None:
-        """Finish every row. `on_delay` is called when finished rows would wait for slow ones."""
-        told, due = 0, time.monotonic() + _PATIENCE_S
-        try:
-            while True:
-                self._feed_the_cpu()
-                if self._to_render:
-                    with self._tally.timing("render"):
-                        render(self._to_render)
-                    self.finished += self._to_render
-                    self._to_render = {}
-                position = self._next_on_the_gpu()
-                if position is None and not self._on_the_cpu:
-                    return
-                # A worker on the GPU cannot be waited for in steps.
-                is_slow = time.monotonic() >= due or bool(position)
-                if is_slow and len(self.finished) > told:
-                    on_delay()
-                    told, due = len(self.finished), time.monotonic() + _PATIENCE_S
-                if position is None:
-                    has_news = len(self.finished) > told
-                    self._collect(max(due - time.monotonic(), 0) if has_news else None)
-                else:
-                    self._run_on_the_gpu(position, draw)
-        finally:
-            for answer in self._on_the_cpu:
-                answer.cancel()
+    def _route(self, images: Sequence[EncodedImage], first: int, reason: Declined | None) -> None:
+        """Queue each image for the first decoder, from position `first` on, that supports it."""
+        self.revision += 1
+        for position in range(first, len(self._runners)):
+            runner = self._runners[position]
+            supports, name, names = runner.decoder.supports, runner.decoder.name, self.decoders
+            if not (supported := [*filter(supports, images)]):
+                continue
+            if backlog := self._backlogs[position]:
+                backlog.images += supported
+            else:
+                limit = runner.decoder.max_images
+                self._backlogs[position] = _Backlog(runner, position, supported, limit)
+            self._waiting += len(supported)
+            for image in supported:
+                names[image.index] = name
+            if len(supported) == len(images):
+                return
+            images = [image for image in images if not supports(image)]
+        for image in images:
+            self._fail(image, ImageError(*(reason or self._unsupported(image))))
 
-    def _next_on_the_gpu(self) -> int | None:
-        for position, decoder in enumerate(self._decoders):
-            if self._queues[position] and not isinstance(decoder, CpuDecoder):
-                return position
-        return None
+    def _start(self, backlog: _Backlog) -> bool:
+        """Start a backlog's next sub-batch. Returns False if it has to wait for an earlier one."""
+        runner, images = backlog.runner, backlog.images
+        decoder, start = runner.decoder, time.perf_counter()
+        if backlog.in_flight >= (1 if backlog.is_short else decoder.max_in_flight):
+            return False
+        sub_batch = decoder.plan(images[: backlog.max_images])
+        count = len(sub_batch.images)
+        backlog.is_split |= count < len(images)
+        if backlog.is_split and sub_batch.gpu_bytes and not backlog.is_short:
+            # Workspaces of one size suit any sub-batch, so none of them has to grow later.
+            sub_batch.gpu_bytes = max(sub_batch.gpu_bytes, decoder.max_gpu_bytes)
 
-    def _run_on_the_gpu(self, position: int, draw: Draw) -> None:
-        decoder, jobs = self._decoders[position], list(self._queues[position])
-        assert not isinstance(decoder, CpuDecoder)
-        self._queues[position].clear()
-        for job, outcome in zip(jobs, timed_decode(decoder, jobs, draw, self._tally), strict=True):
-            self.settle(position, job, outcome)
+        # Waking a thread takes longer than queueing a small sub-batch does, so this thread queues
+        # one itself when that keeps no other from starting.
+        may_wait = not (decoder.uses_gpu and self._gpu_in_flight)
+        wants_thread = decoder.is_blocking or backlog.is_split or not may_wait
+        future = runner.submit(sub_batch) if wants_thread else None
+        if not future and not may_wait:
+            return False
+        del images[:count]
+        self._waiting -= count
+        self._count_in_flight(backlog, 1)
+        backlog.is_retrying = backlog.is_short
+        if future:
+            self._running[future] = backlog, sub_batch
+            future.add_done_callback(self._arrivals.put)
+        else:
+            self._accept(backlog, sub_batch, None)
+        self._counters.add_time(decoder.name, start)
+        return True
 
-    def _feed_the_cpu(self) -> None:
-        for position, decoder in enumerate(self._decoders):
-            jobs = self._queues[position]
-            while isinstance(decoder, CpuDecoder) and jobs:
-                if len(self._on_the_cpu) >= decoder.most_at_once:
-                    return
-                job = jobs.popleft()
-                answer = decoder.submit(job)
-                self._on_the_cpu[answer] = position, job
-                answer.add_done_callback(self._answers.put)
-
-    def _collect(self, seconds: float | None) -> None:
-        """Wait for one of the CPU's answers, and take all that there are."""
+    def _receive(self, timeout_s: float | None) -> None:
+        """Wait for a sub-batch from the pools, and accept all that have come."""
+        start, (backlog, _) = time.perf_counter(), next(iter(self._running.values()))
         with contextlib.suppress(queue.Empty):
-            with self._tally.timing("cpu"):
-                answer = self._answers.get(timeout=seconds)
+            future = self._arrivals.get(timeout=timeout_s)
             while True:
-                self.settle(*self._on_the_cpu.pop(answer), answer.result())
-                answer = self._answers.get_nowait()
+                backlog, sub_batch = self._running.pop(future)
+                self._accept(backlog, sub_batch, future)
+                future = self._arrivals.get_nowait()
+        self._counters.add_time(backlog.runner.decoder.name, start)
 
+    def _accept(
+        self, backlog: _Backlog, sub_batch: SubBatch, future: "Future[DecodedBatch] | None"
+    ) -> None:
+        """Keep a sub-batch's lease, and queue again the images that it leaves out.
 
-def timed_decode(
-    decoder: GpuDecoder, jobs: Sequence[Job], draw: Draw, tally: Tally
-) -> list[Failure | None]:
-    start = time.perf_counter()
-    outcomes = decoder.decode(jobs, draw)
-    tally.add(("stage_seconds", decoder.name), time.perf_counter() - start)
-    return outcomes
+        Without a `future`, the sub-batch is decoded here first.
+        """
+        try:
+            decoded = future.result() if future else backlog.runner.run(sub_batch)
+        except MemoryError as error:
+            self._count_in_flight(backlog, -1)
+            self._shrink(backlog, sub_batch.images, error)
+            return
+        self._leases[decoded] = backlog
+        self._untaken.append(decoded)
+        if len(decoded.images) < len(sub_batch.images):
+            included = {image.index for image in decoded.images}
+            self._put_back(
+                backlog, [each for each in sub_batch.images if each.index not in included]
+            )
+
+    def _shrink(
+        self, backlog: _Backlog, images: Sequence[EncodedImage], error: MemoryError
+    ) -> None:
+        """Try a sub-batch that found no memory again by itself, and then in halves.
+
+        A single image that still finds none is declined, and so is a first image that is larger
+        than the budget. The next batch starts in full again.
+        """
+        if isinstance(error, OverBudget) or (backlog.is_retrying and len(images) == 1):
+            self._apply(backlog, images[:1], [Declined("out_of_memory", str(error))])
+            images = images[1:]
+        elif backlog.is_retrying:
+            backlog.max_images = len(images) // 2
+        else:
+            backlog.is_short = True
+        self._put_back(backlog, images)
+
+    def _put_back(self, backlog: _Backlog, images: Sequence[EncodedImage]) -> None:
+        backlog.images[:0] = images
+        self._waiting += len(images)
+
+    def _count_in_flight(self, backlog: _Backlog, change: int) -> None:
+        backlog.in_flight += change
+        if backlog.runner.decoder.uses_gpu:
+            self._gpu_in_flight += change
+
+    def _apply(
+        self, backlog: _Backlog, images: Sequence[EncodedImage], statuses: Sequence[DecodeStatus]
+    ) -> None:
+        """Finish each image, or pass it on, as its status from the backlog's decoder says."""
+        decoder, before = backlog.runner.decoder, len(self.succeeded)
+        for image, status in zip(images, statuses, strict=True):
+            if status is None:
+                self.succeeded.append(image.index)
+            elif isinstance(status, ImageError):
+                self._fail(image, status)
+            else:
+                self._counters.add(("fallbacks", decoder.name, status.code))
+                if decoder.may_decline_damaged:
+                    image.header.ordinary = False  # which keeps it from the lenient decoders
+                self._route([image], backlog.position + 1, status)
+        self._unfinished -= len(self.succeeded) - before
+
+    def _fail(self, image: EncodedImage, error: ImageError) -> None:
+        self.errors[image.index] = error
+        self.failed.append(image.index)
+        self._unfinished -= 1
+        self.revision += 1

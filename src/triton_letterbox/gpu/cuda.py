@@ -1,10 +1,10 @@
-"""Finding a GPU, loading the CUDA libraries, and owning device memory."""
+"""Finding a GPU, loading the CUDA libraries, and compiling kernels."""
 
 import ctypes
 import functools
 import importlib.util
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
@@ -12,29 +12,24 @@ from typing import Any
 
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import Settings
-from triton_letterbox.gpu.driver import DRIVER, Context, Kernel, Stream
+from triton_letterbox.gpu.driver import DRIVER, Context, CudaError, Kernel
+from triton_letterbox.runtime.gpu_budget import GpuMemoryError
 
 log = logging.getLogger(__name__)
 
 INSTALL_HINT = "install triton-letterbox with the extra cu12 or cu13, to match the driver"
 NVRTC_OPTIONS = ("--std=c++17",)
-TABLE_BYTES = 16384
-ALIGNMENT = 256
-_OUT_OF_MEMORY, _NO_DEVICE = 2, 100  # of CUresult
-
-
-def aligned(size: int) -> int:
-    return (size + ALIGNMENT - 1) & -ALIGNMENT
+_OUT_OF_MEMORY, _NO_DEVICE = 2, 100  # values of CUresult
 
 
 def read_sources(*paths: str) -> str:
-    """CUDA files of this package, as one text whose errors name the right file and line."""
+    """Join CUDA files of this package into one source, whose errors name each file and line."""
     package = resources.files("triton_letterbox")
     return "".join(f'#line 1 "{path}"\n{package.joinpath(path).read_text()}' for path in paths)
 
 
 def gpu_count() -> int:
-    """GPUs that the driver offers this process. Needs no CUDA package and makes no context."""
+    """Count the GPUs that this process may use. It needs no CUDA package and makes no context."""
     try:
         driver = ctypes.CDLL(DRIVER)
     except OSError:
@@ -49,6 +44,7 @@ def gpu_count() -> int:
 
 
 def wants_gpu(settings: Settings) -> bool:
+    """Return whether `device` asks for a GPU, or is `auto` on a machine that has one."""
     return settings.device_kind == "cuda" or (settings.device == "auto" and gpu_count() > 0)
 
 
@@ -64,6 +60,7 @@ def or_else_the_cpu(settings: Settings) -> Iterator[None]:
 
 
 def uuid_of(index: int) -> str:
+    """Return the GPU's UUID in hexadecimal, which is the same in every process."""
     driver = ctypes.CDLL(DRIVER)
     device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
     if driver.cuDeviceGet(ctypes.byref(device), index) or driver.cuDeviceGetUuid_v2(uuid, device):
@@ -73,7 +70,7 @@ def uuid_of(index: int) -> str:
 
 @functools.cache
 def load_cupy() -> Any:
-    """CuPy, able to compile kernels with the NVRTC from pip, which CuPy 13 does not look for."""
+    """Import CuPy, and load the NVRTC from pip for it, which CuPy 13 does not look for."""
     try:
         import cupy
     except ImportError as error:
@@ -88,7 +85,11 @@ def load_cupy() -> Any:
 
 
 class Gpu:
-    """One CUDA device. Every thread works on it inside `with gpu.selected():`."""
+    """One CUDA device. Every thread works on it inside `with gpu.selected():`.
+
+    Attributes:
+        errors: the exceptions by which CUDA reports a failure, whether we or CuPy called it.
+    """
 
     def __init__(self, index: int | None) -> None:
         """Open GPU `index`, or the calling thread's current one."""
@@ -103,79 +104,33 @@ class Gpu:
         self.index = current if index is None else index
         self.uuid = uuid_of(self.index)
         self._context = Context(self.index)
+        self.errors: tuple[type[Exception], ...] = (
+            CudaError,
+            GpuMemoryError,
+            self.cupy.cuda.driver.CUDADriverError,
+            self.cupy.cuda.runtime.CUDARuntimeError,
+            self.cupy.cuda.memory.OutOfMemoryError,
+        )
 
     def selected(self) -> Context:
         return self._context
 
     def is_lost(self) -> bool:
-        """Whether an error has ended this process's use of the GPU for good."""
+        """Return whether an error has ended this process's use of the GPU for good."""
         try:
             with self.selected():
                 self.cupy.cuda.runtime.deviceSynchronize()
-        except RuntimeError as error:
+        except self.errors as error:
             return getattr(error, "status", None) != _OUT_OF_MEMORY
         return False
 
     def compile(self, source: str, threads: Mapping[str, tuple[int, ...]]) -> list[Kernel]:
-        """The kernels of these names and block shapes. CuPy keeps the compiled code on disk."""
+        """Compile a source, and return the kernels that `threads` names with their block shapes.
+
+        CuPy keeps the compiled code on disk. Raises SetupError.
+        """
         try:
             module = self.cupy.RawModule(code=source, options=NVRTC_OPTIONS)
             return [Kernel(module.get_function(name), *shape) for name, shape in threads.items()]
         except Exception as error:
             raise SetupError(f"CuPy cannot build a kernel ({error}): {INSTALL_HINT}") from error
-
-
-class DeviceBuffer:
-    """Working memory that is kept between batches, outside CuPy's pool so that it really frees."""
-
-    _KIND, _PLACE = "Memory", "on the GPU"
-
-    def __init__(self, gpu: Gpu) -> None:
-        self._cuda = gpu.cupy.cuda
-        self._memory: Any = None
-        self.size = self.address = 0
-
-    def reserve(self, size: int) -> int:
-        """The address of at least `size` bytes, of any content. Raises MemoryError."""
-        if size > self.size:
-            self.release()
-            try:
-                self._memory = getattr(self._cuda, self._KIND)(size)
-            except self._cuda.runtime.CUDARuntimeError as error:
-                message = f"cannot allocate {size:,} bytes {self._PLACE}: {error}"
-                raise MemoryError(message) from error
-            self.address, self.size = self._memory.ptr, self._memory.size
-        return self.address
-
-    def release(self) -> None:
-        self.size = self.address = 0
-        self._memory = None
-
-
-class PinnedBuffer(DeviceBuffer):
-    """The same in host memory that the GPU can copy from by itself."""
-
-    _KIND, _PLACE = "PinnedMemory", "of pinned memory"
-
-
-class Lane:
-    """The stream and the memory of one pass. Its buffer opens with the renderer's table."""
-
-    def __init__(self, gpu: Gpu) -> None:
-        self.stream = Stream(gpu.cupy)
-        self.buffer, self.staging = DeviceBuffer(gpu), PinnedBuffer(gpu)
-        self.claim = 0
-
-    def carve(self, sizes: Iterable[int]) -> list[int]:
-        """The addresses of arrays of these sizes behind the table. Raises MemoryError."""
-        address = self.buffer.reserve(self.claim) + TABLE_BYTES
-        addresses = []
-        for size in sizes:
-            addresses.append(address)
-            address += aligned(size)
-        assert address <= self.buffer.address + self.claim
-        return addresses
-
-    def release(self) -> None:
-        self.buffer.release()
-        self.staging.release()

@@ -1,7 +1,7 @@
-"""Queueing work on a GPU without letting go of the GIL.
+"""Queueing work on a GPU without releasing the GIL.
 
-CuPy lets go of it for every launch and copy. Those take a few microseconds, and beside another
-busy thread each hand-over then costs many times as much. So they go straight to the driver.
+CuPy releases the GIL for every launch and copy. Those take a few microseconds, and beside another
+busy thread it costs many times as much to get the GIL back. So they go straight to the driver.
 """
 
 import ctypes
@@ -12,51 +12,56 @@ from typing import Any
 from triton_letterbox.core.errors import SetupError
 
 DRIVER = "libcuda.so.1"
-_NOT_READY = 600
+_NOT_READY = 600  # CUDA_ERROR_NOT_READY
+
+
+class CudaError(RuntimeError):
+    """A call into the CUDA driver has failed."""
+
+    def __init__(self, status: int) -> None:
+        name = ctypes.c_char_p()
+        load_driver().cuGetErrorName(status, ctypes.byref(name))
+        super().__init__(f"CUDA error {status}: {(name.value or b'unknown').decode()}")
 
 
 @functools.cache
 def load_driver() -> Any:
+    """Return the driver's library, whose functions keep the GIL."""
     return ctypes.PyDLL(DRIVER)
 
 
-def failure(status: int) -> RuntimeError:
-    name = ctypes.c_char_p()
-    load_driver().cuGetErrorName(status, ctypes.byref(name))
-    return RuntimeError(f"CUDA error {status}: {(name.value or b'unknown').decode()}")
-
-
-def is_idle(stream: Any) -> bool:
-    """Whether a stream of CuPy's has finished all its work."""
-    status = load_driver().cuStreamQuery(c_void_p(stream.ptr))
+def is_idle(cupy_stream: Any) -> bool:
+    """Return whether a stream of CuPy's has finished all its work, without waiting."""
+    status = load_driver().cuStreamQuery(c_void_p(cupy_stream.ptr))
     if status not in (0, _NOT_READY):
-        raise failure(status)
+        raise CudaError(status)
     return not status
 
 
 class Context:
-    """A GPU's primary context, which is current in a thread inside `with`.
+    """A GPU's primary context, which is current in a thread inside a `with` block.
 
-    CuPy's `Device` would leave a new thread without one, and make one on GPU 0 to go back to.
+    CuPy's `Device` would leave a new thread without a context, and make one on GPU 0 to go back to.
     """
 
     def __init__(self, index: int) -> None:
         self._driver, self._handle, device = load_driver(), c_void_p(), ctypes.c_int()
+        self._popped = ctypes.byref(c_void_p())  # the driver writes here, and nobody reads it
         if status := self._driver.cuDeviceGet(
             ctypes.byref(device), index
         ) or self._driver.cuDevicePrimaryCtxRetain(ctypes.byref(self._handle), device):
-            raise SetupError(f"cannot use GPU {index}: {failure(status)}")
+            raise SetupError(f"cannot use GPU {index}: {CudaError(status)}")
 
     def __enter__(self) -> None:
         if status := self._driver.cuCtxPushCurrent_v2(self._handle):
-            raise failure(status)
+            raise CudaError(status)
 
     def __exit__(self, *exception: object) -> None:
-        self._driver.cuCtxPopCurrent_v2(ctypes.byref(c_void_p()))
+        self._driver.cuCtxPopCurrent_v2(self._popped)
 
 
 class Kernel:
-    """A kernel whose one parameter is a struct, and the shape of its blocks of threads."""
+    """A compiled kernel whose one parameter is a struct, and the shape of its thread blocks."""
 
     def __init__(self, compiled: Any, threads_x: int, threads_y: int = 1) -> None:
         self._compiled = compiled  # keeps the module loaded
@@ -66,7 +71,7 @@ class Kernel:
 
 
 class Stream:
-    """A queue of its own. Use it with its GPU selected."""
+    """A CUDA stream that does not wait for the default one. Use it with its GPU selected."""
 
     def __init__(self, cupy: Any) -> None:
         self.cupy_stream = cupy.cuda.Stream(non_blocking=True)
@@ -74,20 +79,28 @@ class Stream:
         self._driver = load_driver()
 
     def launch(self, kernel: Kernel, grid: tuple[int, int, int], parameter: bytes) -> None:
+        """Queue a kernel on a grid of thread blocks, with the bytes of its struct."""
         parameters = ctypes.byref(ctypes.c_char_p(parameter))
         if status := self._driver.cuLaunchKernel(
             kernel.handle, *grid, *kernel.threads, 0, self._handle, parameters, None
         ):
-            raise failure(status)
+            raise CudaError(status)
 
     def copy(self, target: int, source: int | bytes, size: int) -> None:
-        """Between GPU and pinned memory, or from a few `bytes`, which are read at once."""
+        """Queue a copy between addresses in GPU or pinned memory.
+
+        The source may also be a few `bytes`, which are read before this returns.
+        """
         start = source if isinstance(source, bytes) else c_void_p(source)
         if status := self._driver.cuMemcpyAsync(
             c_void_p(target), start, c_size_t(size), self._handle
         ):
-            raise failure(status)
+            raise CudaError(status)
+
+    def is_idle(self) -> bool:
+        """Return whether all its work has finished without an error."""
+        return not self._driver.cuStreamQuery(self._handle)
 
     def wait(self) -> None:
-        """Until all is done. Other threads run meanwhile."""
+        """Wait until all its work has finished. Other threads run meanwhile."""
         self.cupy_stream.synchronize()

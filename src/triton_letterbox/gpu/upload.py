@@ -8,11 +8,13 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_letterbox.gpu.cuda import Gpu, Lane
+from triton_letterbox.gpu.cuda import Gpu
 from triton_letterbox.gpu.driver import Stream
-from triton_letterbox.runtime.threads import submit
+from triton_letterbox.gpu.workspace import Workspace
+from triton_letterbox.runtime.threads import try_submit
 
-# Less is not worth waking a thread for, and with more the GPU would wait to start its transfer.
+# The least and the most that one thread copies at a time. Less is not worth waking a thread for,
+# and with more the GPU would wait to start its transfer.
 _PIECE_BYTES = (4 << 20, 8 << 20)
 
 
@@ -28,7 +30,7 @@ def _rows(parts: Sequence[memoryview]) -> list[NDArray[np.uint8]]:
 
 
 def _pieces(parts: Sequence[memoryview], size: int) -> Iterator[list[memoryview]]:
-    """The same bytes in groups of `size`, of which the last may be smaller."""
+    """Regroup the bytes of `parts` into pieces of `size` bytes. The last may be smaller."""
     piece: list[memoryview] = []
     room = size
     for part in parts:
@@ -41,8 +43,8 @@ def _pieces(parts: Sequence[memoryview], size: int) -> Iterator[list[memoryview]
 
 
 def join_into(target: memoryview, parts: Sequence[memoryview]) -> None:
-    """Fill `target`, which is as long as all the parts together."""
-    # OpenCV lets go of the GIL once for all the files. Doing so for each would cost more than the
+    """Copy `parts` end to end into `target`, which is as long as all of them together."""
+    # OpenCV releases the GIL once for all the files. Doing so for each would cost more than the
     # copies, whenever another thread is running Python.
     cv2.hconcat(_rows(parts), *_rows([target]))
 
@@ -54,34 +56,35 @@ def _copy(piece: Sequence[memoryview], staging: int, target: int, stream: Stream
 
 
 class Uploader:
-    """Safe to call from several threads."""
+    """Copies files to a GPU with a pool of helper threads. Safe to call from several threads."""
 
     def __init__(self, gpu: Gpu, threads: int) -> None:
         self._gpu, self._threads = gpu, threads
         self._helpers = ThreadPoolExecutor(threads, "letterbox-upload")
 
-    def send(self, parts: Sequence[memoryview], lane: Lane, to: int) -> None:
-        """Queue a copy of `parts`, end to end, through a lane's staging buffer into its other one.
+    def send(self, parts: Sequence[memoryview], workspace: Workspace, to: int) -> None:
+        """Queue a copy of `parts`, end to end, to the GPU address `to` in a workspace.
 
-        If this is interrupted, helpers may still be writing, and the lane must not be reused.
+        They go through its staging buffer, which must have room for them. If this is interrupted,
+        helpers may still be writing, and the workspace must not be reused.
         """
         least, most = _PIECE_BYTES
         total = sum(map(len, parts))
         count = max(min(total // least, self._threads), -(-total // most))
         if count == 1:
-            _copy(parts, lane.staging.address, to, lane.stream)
+            _copy(parts, workspace.staging.address, to, workspace.stream)
             return
         size = -(-total // count)
         pieces = iter([(n * size, piece) for n, piece in enumerate(_pieces(parts, size))])
 
-        def copy() -> None:  # holds the lane, and so keeps its memory
+        def copy() -> None:  # holds the workspace, and so keeps its memory
             with self._gpu.selected():
                 for offset, piece in pieces:
-                    _copy(piece, lane.staging.address + offset, to + offset, lane.stream)
+                    _copy(piece, workspace.staging.address + offset, to + offset, workspace.stream)
 
-        helping = [submit(self._helpers, copy) for _ in range(min(count, self._threads) - 1)]
+        helping = [try_submit(self._helpers, copy) for _ in range(min(count, self._threads) - 1)]
         copy()
-        for helper in helping:
+        for helper in filter(None, helping):
             if not helper.cancel():
                 helper.result()
 

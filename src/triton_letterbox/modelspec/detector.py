@@ -10,12 +10,11 @@ import numpy as np
 from triton_letterbox.core.settings import DTYPES, DetectSettings
 from triton_letterbox.modelspec import config, pbtxt
 from triton_letterbox.modelspec.config import Tensors
+from triton_letterbox.pipeline.detector_calls import MASK, SIZES, DetectorSpec
 from triton_letterbox.postprocess import shapes
 
 log = logging.getLogger(__name__)
 
-# Inputs of the DETR family's exports that follow from the canvas.
-SIZES, MASK = "orig_target_sizes", "pixel_mask"
 _USUAL_INPUT = "images"
 # What the detectors of a format usually take, where that is not the default preset.
 _USUAL_PIXELS = {
@@ -28,7 +27,10 @@ _USUAL_PIXELS = {
 
 
 class Declared(NamedTuple):
-    """Without the batch dimension. Empty where Triton is left to complete the configuration."""
+    """A detector's tensors as its config.pbtxt declares them, without the batch dimension.
+
+    They are empty where Triton is left to complete the configuration.
+    """
 
     inputs: Tensors
     outputs: Tensors
@@ -40,15 +42,8 @@ class Declared(NamedTuple):
         return next((name for name in self.inputs if name not in (SIZES, MASK)), None)
 
 
-class Detector(NamedTuple):
-    name: str
-    input: str
-    other_inputs: Tensors
-    batch: int | None
-    unbatched: Collection[str] = ()
-
-
 def declared(folder: Path) -> Declared:
+    """Read the model in `folder`. Raises ValueError if it cannot take a batch of our tensors."""
     if not (folder / "config.pbtxt").exists():
         return Declared({}, {}, None, False)
     model = pbtxt.read(folder)
@@ -74,7 +69,7 @@ def declared(folder: Path) -> Declared:
 
 
 def fitting_settings(found: Declared) -> Mapping[str, Any]:
-    """The dtype and canvas that its input fixes."""
+    """Return those of `dtype`, `width` and `height` that the detector's input fixes."""
     name = found.image_input()
     if name is None:
         return {}
@@ -85,8 +80,8 @@ def fitting_settings(found: Declared) -> Mapping[str, Any]:
     return sides | ({"dtype": dtype} if dtype in DTYPES else {})
 
 
-def check(found: Declared, settings: DetectSettings) -> Detector:
-    """Raises ValueError if the detector cannot take what these settings make."""
+def check(found: Declared, settings: DetectSettings) -> DetectorSpec:
+    """Return how to call the detector. Raises ValueError if it cannot take what `settings` make."""
     who, others = f"the detector {settings.detector!r}", dict(found.inputs)
     name = settings.detector_input or found.image_input() or _USUAL_INPUT
     if found.inputs:
@@ -111,7 +106,7 @@ def check(found: Declared, settings: DetectSettings) -> Detector:
         raise ValueError(f"{who} takes {MASK} as {others[MASK][1]}, and not as [height, width]")
     batch = settings.detector_batch_size or found.batch
     unbatched = found.unbatched if settings.is_raw else ()
-    return Detector(settings.detector, name, others, batch, unbatched)
+    return DetectorSpec(settings.detector, name, others, batch, unbatched)
 
 
 def require_a_format(found: Declared, name: str) -> None:
@@ -122,7 +117,7 @@ def require_a_format(found: Declared, name: str) -> None:
 
 
 def warn_of_pixels(format: str, chosen: Collection[str]) -> None:
-    """The wrong preset gives no error later, only worse boxes."""
+    """Warn if a format that usually needs a preset has none. That would only give worse boxes."""
     if format in _USUAL_PIXELS and not {"preset", "fit", "mean", "std"} & set(chosen):
         log.warning(
             "no preset was given, so the detector gets Ultralytics' letterbox. One of the format "
@@ -133,7 +128,7 @@ def warn_of_pixels(format: str, chosen: Collection[str]) -> None:
 
 
 def own_outputs(found: Declared, name: str) -> Tensors:
-    """To be declared beside ours."""
+    """Return the detector's outputs as they must be declared beside ours. Raises ValueError."""
     if not found.outputs:
         raise ValueError(f"the outputs of the detector {name!r} must be in its config.pbtxt")
     if taken := [output for output in found.outputs if output in config.FACTS]:

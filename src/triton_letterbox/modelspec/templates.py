@@ -7,8 +7,8 @@ from triton_letterbox.core import colours
 from triton_letterbox.core.settings import DetectSettings, Settings, kind_for
 from triton_letterbox.modelspec import config
 from triton_letterbox.modelspec.config import Tensors
-from triton_letterbox.modelspec.detector import Detector
 from triton_letterbox.modelspec.pbtxt import quoted, tensor_lines
+from triton_letterbox.pipeline.detector_calls import DetectorSpec
 
 MAX_BATCH_SIZE = 32
 INSTANCES = 2  # one works while Triton feeds the other; each costs a CUDA context
@@ -124,7 +124,7 @@ def _step(model: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> 
     return "  step {\n" + "".join(f"    {line}\n" for line in lines) + "  }\n"
 
 
-def ensemble_text(first: str, facts: Tensors, detector: Detector, its_outputs: Tensors) -> str:
+def ensemble_text(first: str, facts: Tensors, detector: DetectorSpec, its_outputs: Tensors) -> str:
     """The model `first`, and then the detector."""
     between = "letterboxed_tensor"
     passed_on = {"images": between, **{name: name for name in facts}}

@@ -13,7 +13,7 @@ from triton_letterbox.pipeline.engine import Engine
 from triton_letterbox.render.gpu import kept_bytes
 
 ON_AN_H200 = 524 * MB
-GROWTH = 24 * MB  # of a context in use, for streams, page tables and kernels that load late
+GROWTH = 24 * MB  # what a context gains in use, for streams, page tables and kernels that load late
 
 
 class Nvml:
@@ -41,13 +41,16 @@ class Nvml:
         return int(self._nvml.nvmlDeviceGetMemoryInfo(self._handle).used)
 
     def used_by(self, pid: int) -> int | None:
-        """None in most containers, whose process numbers the driver does not know."""
+        """Return a process's bytes, or None in most containers, whose pids NVML does not know."""
         processes = self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
         return next((each.usedGpuMemory for each in processes if each.pid == pid), None)
 
 
 def measure(index: int) -> int:
-    """In a process that has no context yet. Raises SetupError if it cannot be done."""
+    """Measure a CUDA context on GPU `index` in bytes. This process must not have one yet.
+
+    Raises SetupError if it cannot be done.
+    """
     nvml = Nvml(uuid_of(index))
     before = nvml.used()
     settings = Settings(device=f"cuda:{index}", decoders=("cuda_jpeg",), width=8, height=8)

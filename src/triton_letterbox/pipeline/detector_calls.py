@@ -1,34 +1,58 @@
-"""Sending a rendered batch to a detector. Imports only inside a Triton server."""
+"""Sending the rendered rows of a batch to a detector."""
 
-import re
-from collections.abc import Collection, Iterator
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
 from triton_letterbox.core.geometry import Size
-from triton_letterbox.core.metadata import Report
-from triton_letterbox.gpu.cuda import Gpu
-from triton_letterbox.modelspec.detector import MASK, SIZES, Detector
-from triton_letterbox.triton.outputs import Outputs
+from triton_letterbox.core.metadata import BatchMetadata
+from triton_letterbox.gpu import cuda
+from triton_letterbox.render.outputs import OutputBuffers
 
-_OF_SHAPES = re.compile("unexpected shape|batch-size must be")
+# Inputs of the DETR family's exports that follow from the canvas.
+SIZES, MASK = "orig_target_sizes", "pixel_mask"
+
+# A network takes NumPy or CuPy arrays by their names, converts them to the types that it declares,
+# and returns its outputs in the same way. It raises DetectorError if it fails.
+Network = Callable[[Mapping[str, Any]], dict[str, Any]]
+
+
+class DetectorSpec(NamedTuple):
+    """What a detector takes and gives.
+
+    Attributes:
+        input: the name of its image input.
+        other_inputs: the type and dims of SIZES and MASK, if it takes them.
+        batch: the most images for one call, or None for any number.
+        unbatched: the outputs that have no batch dimension.
+    """
+
+    name: str
+    input: str
+    other_inputs: Mapping[str, tuple[str, list[int]]]
+    batch: int | None
+    unbatched: Collection[str] = ()
 
 
 class DetectorError(Exception):
-    """The detector failed or answered in another form. `code` names one of TritonError's."""
+    """The detector failed, or answered in another form. `is_passing` says that a retry may work."""
 
-    def __init__(self, message: str, code: str = "INTERNAL") -> None:
+    def __init__(self, message: str, is_passing: bool = False) -> None:
         super().__init__(message)
-        self.code = code
+        self.is_passing = is_passing
 
 
-class Answer(NamedTuple):
-    """The detector's outputs for these rows of the batch, which share a canvas.
+class DetectorResult(NamedTuple):
+    """The outputs of one call of a detector.
 
-    If it was given a mask, `unmasked` has the width and height that this left of each, [N, 2].
+    Attributes:
+        rows: the row of the batch that each of its N images came from.
+        canvas: the width and height that they share.
+        unmasked: if it was given a mask, the width and height that this left of each, [N, 2].
+        outputs: NumPy or CuPy arrays [N, ...], by their names.
     """
 
     rows: list[int]
@@ -37,25 +61,75 @@ class Answer(NamedTuple):
     outputs: dict[str, Any]
 
 
-def _close_gaps(places: list[int], outputs: Outputs, report: Report) -> list[int]:
-    """Move good pictures over the failed ones. Returns whose picture each place then has."""
-    good = [row for row in places if not report.errors[row]]
-    rows = places[: len(good)]
-    for index, place in enumerate(rows):
-        if report.errors[place]:
-            rows[index] = good.pop()
-            outputs.move("images", rows[index], place, report.frames)
-    return rows
+def call_detector(
+    network: Network,
+    spec: DetectorSpec,
+    buffers: OutputBuffers,
+    metadata: BatchMetadata,
+    rows: Collection[int],
+    reserved: Collection[int] = (),
+) -> Iterator[DetectorResult]:
+    """Run the network on those of `rows` that have a picture, in as few calls as possible.
+
+    A call takes rows that lie together on one canvas, so pictures are moved over the rows between
+    them. The `reserved` rows, which are unfinished or needed later, are left alone.
+    """
+    for canvas, places in _stretches(buffers, len(metadata.errors), reserved):
+        good = {row for row in places if row in rows and not metadata.errors[row]}
+        if not good:
+            continue
+        places = places[places.index(min(good)) :]
+        packed = _pack(places, good, buffers)
+        step = spec.batch or len(packed)
+        for start in range(0, len(packed), step):
+            some = packed[start : start + step]
+            inputs = {spec.input: buffers.rows("images", places[start], len(some))}
+            unmasked = _extents(canvas, metadata, some) if MASK in spec.other_inputs else None
+            for name, (_, dims) in spec.other_inputs.items():
+                if name == MASK and unmasked is not None:
+                    inputs[name] = _mask(dims, canvas, unmasked)
+                else:
+                    inputs[name] = np.tile(canvas, (len(some), 1))
+            yield DetectorResult(some, canvas, unmasked, _checked(network(inputs), spec, len(some)))
 
 
-def _extents(canvas: Size, report: Report, rows: list[int]) -> NDArray[Any]:
-    """How far the pictures reach across and down the canvas, [N, 2]."""
-    ends = report.shift[rows] + report.scale[rows] * report.source_size[rows]
+def _stretches(
+    buffers: OutputBuffers, count: int, reserved: Collection[int]
+) -> Iterator[tuple[Size, list[int]]]:
+    """Yield each run of rows that lie together in memory with no reserved one, and its canvas."""
+    by_canvas: dict[Size, list[int]] = {}
+    whole = buffers.images.shape[3], buffers.images.shape[2]
+    for row in range(count):
+        by_canvas.setdefault(buffers.frames[row].size if buffers.frames else whole, []).append(row)
+    for canvas, rows in by_canvas.items():
+        for is_reserved, run in itertools.groupby(rows, reserved.__contains__):
+            if not is_reserved:
+                yield canvas, [*run]
+
+
+def _pack(places: list[int], good: set[int], buffers: OutputBuffers) -> list[int]:
+    """Move the pictures of the `good` rows to the first places, and return whose each then has."""
+    packed, last = places[: len(good)], sorted(good)
+    gaps = [index for index, place in enumerate(packed) if place not in good]
+    for index in gaps:
+        packed[index] = last.pop()
+        buffers.rows("images", places[index])[...] = buffers.rows("images", packed[index])
+    if gaps and buffers.on_gpu:
+        cuda.load_cupy().cuda.get_current_stream().synchronize()
+    return packed
+
+
+def _extents(canvas: Size, metadata: BatchMetadata, rows: list[int]) -> NDArray[Any]:
+    """Return how far the pictures of these rows reach across and down the canvas, [N, 2]."""
+    ends = metadata.shift[rows] + metadata.scale[rows] * metadata.source_size[rows]
     return np.asarray(np.rint(ends).clip(1, canvas))
 
 
 def _mask(dims: list[int], canvas: Size, extents: NDArray[Any]) -> NDArray[np.bool_]:
-    """[N, height, width], false on the padding. A coarse one goes by each cell's first pixel."""
+    """Return a mask [N, height, width] that is false on the padding.
+
+    If `dims` is coarser than the canvas, each cell goes by its first pixel.
+    """
     across, down = (
         np.linspace(0, side, side if count < 0 else count, endpoint=False) < ends[:, None]
         for side, count, ends in zip(canvas, dims[::-1], extents.T, strict=True)
@@ -63,74 +137,13 @@ def _mask(dims: list[int], canvas: Size, extents: NDArray[Any]) -> NDArray[np.bo
     return np.asarray(down[:, :, None] & across[:, None, :])
 
 
-def _other_inputs(
-    detector: Detector, canvas: Size, count: int, unmasked: NDArray[Any] | None
-) -> Iterator[Any]:
-    for name, (data_type, dims) in detector.other_inputs.items():
-        if name == SIZES or unmasked is None:
-            values = np.tile(canvas, (count, 1))
-        else:
-            values = _mask(dims, canvas, unmasked)
-        yield pb_utils.Tensor(name, values.astype(pb_utils.triton_string_to_numpy(data_type)))
-
-
-def _call(
-    detector: Detector, inputs: list[Any], names: Collection[str], gpu: Gpu | None
-) -> dict[str, Any]:
-    if gpu:
-        memory = pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_GPU, gpu.index)
-    else:
-        memory = pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0)
-    response = pb_utils.InferenceRequest(
-        model_name=detector.name,
-        inputs=inputs,
-        requested_output_names=list(names),
-        preferred_memory=memory,
-    ).exec()
-    if response.has_error():
-        reason = response.error().message()
-        code = "UNAVAILABLE" if "is not ready" in reason else "INTERNAL"
-        if not detector.batch and (count := inputs[0].shape()[0]) > 1 and _OF_SHAPES.search(reason):
-            reason += f" (if it cannot take {count} images at once, set detector_batch_size)"
-        raise DetectorError(f"the detector {detector.name!r} failed: {reason}", code)
-    return {
-        tensor.name(): tensor.as_numpy()
-        if tensor.is_cpu() or not gpu
-        else gpu.cupy.from_dlpack(tensor)
-        for tensor in response.output_tensors()
-    }
-
-
-def answers(
-    detector: Detector,
-    outputs: Outputs,
-    report: Report,
-    canvas: Size,
-    names: Collection[str],
-    gpu: Gpu | None,
-) -> Iterator[Answer]:
-    """One call for the good rows of each canvas, or more if the detector takes fewer.
-
-    No `names` asks for all its outputs. They come on `gpu`, or else on the host.
-    """
-    by_canvas: dict[Size, list[int]] = {}
-    for row in range(len(report.errors)):
-        by_canvas.setdefault(report.frames[row].size if report.frames else canvas, []).append(row)
-    for size, places in by_canvas.items():
-        good = _close_gaps(places, outputs, report)
-        step = detector.batch or len(places)
-        for start in range(0, len(good), step):
-            rows = good[start : start + step]
-            together = slice(places[start], places[start] + len(rows))
-            images = outputs.tensor(detector.input, together, report.frames, "images")
-            unmasked = _extents(size, report, rows) if MASK in detector.other_inputs else None
-            inputs = [images, *_other_inputs(detector, size, len(rows), unmasked)]
-            arrays = _call(detector, inputs, names, gpu)
-            arrays |= {name: arrays[name][None] for name in detector.unbatched if name in arrays}
-            for name, array in arrays.items():
-                if array.shape[:1] != (len(rows),):
-                    raise DetectorError(
-                        f"the detector {detector.name!r} was given {len(rows)} images, but its "
-                        f"output {name!r} has shape {list(array.shape)}"
-                    )
-            yield Answer(rows, size, unmasked, arrays)
+def _checked(outputs: dict[str, Any], spec: DetectorSpec, count: int) -> dict[str, Any]:
+    """Return the outputs with a batch dimension each. Raises DetectorError if that is wrong."""
+    outputs |= {name: outputs[name][None] for name in spec.unbatched if name in outputs}
+    for name, array in outputs.items():
+        if array.shape[:1] != (count,):
+            raise DetectorError(
+                f"the detector {spec.name!r} was given {count} images, but its output {name!r} has "
+                f"shape {list(array.shape)}"
+            )
+    return outputs

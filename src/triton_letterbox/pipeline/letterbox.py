@@ -1,4 +1,4 @@
-"""The engine as a Python callable."""
+"""`Letterbox`: the engine as a Python callable."""
 
 import functools
 import os
@@ -53,9 +53,11 @@ class Letterbox:
     def _process(self, files: list[memoryview], on_gpu: bool) -> Batch:
         plan = self._engine.plan(files)
         size = plan.frames[0].size if plan.frames else None
-        canvases = self._engine.allocate(len(files), on_gpu, size=size)
-        report = self._engine.process(plan, canvases)
-        return Batch(canvases.images, report.shift, report.scale, report.source_size, report.errors)
+        outputs = self._engine.allocate(len(files), on_gpu, size=size)
+        metadata = self._engine.process(plan, outputs)
+        return Batch(
+            outputs.images, metadata.shift, metadata.scale, metadata.source_size, metadata.errors
+        )
 
     def close(self) -> None:
         """Wait for the calls in progress, then free the decoders, their slots and their memory."""
@@ -76,7 +78,7 @@ _OPEN: weakref.WeakSet[Letterbox] = weakref.WeakSet()
 
 
 def _after_fork() -> None:
-    """As in a data loader."""
+    """Make each open `Letterbox` usable in a forked child, such as a data loader's worker."""
     for letterbox in _OPEN:
         letterbox._reset_calls()
         letterbox._engine.after_fork()

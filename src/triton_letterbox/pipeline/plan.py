@@ -1,4 +1,4 @@
-"""From a batch's files to the decoders' jobs, by the headers alone."""
+"""Planning a batch from its headers alone: what to decode, and which views to render."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,37 +7,90 @@ from typing import NamedTuple
 
 from triton_letterbox import formats
 from triton_letterbox.core.errors import ImageError
-from triton_letterbox.core.geometry import Geometry, Placement
+from triton_letterbox.core.geometry import NOWHERE, Geometry, Placement
 from triton_letterbox.core.settings import Settings
-from triton_letterbox.decode.interface import Job
-from triton_letterbox.render.outputs import Frame, frames_of
+from triton_letterbox.core.views import Frame, View, frames_of
+from triton_letterbox.decode.images import EncodedImage
 
-# The CPU resizes the whole of a picture to crop it, so a thin one would take for ever.
+# The CPU resizes the whole of a picture to crop it, so a very thin one would take for ever.
 _LONGEST_RESIZED = 1 << 20
 
 
 class Plan(NamedTuple):
-    """A job for each file whose header is good, and for every file an error and a format.
+    """The headers of one batch, and the views that they lead to.
 
-    Under `stride`, every file has a frame too.
+    Attributes:
+        images: the files whose headers are good. It omits the others.
+        views: for every file, its views. Their rows count up from 0 in this order.
+        errors: for every file, None or what is wrong with its header.
+        formats: for every file, the name of its format, if that is known.
+        frames: under `stride`, the canvas of each output row.
     """
 
-    jobs: list[Job]
+    images: list[EncodedImage]
+    views: Sequence[Sequence[View]]
     errors: list[ImageError | None]
     formats: list[str | None]
     frames: list[Frame] | None = None
 
-    def part(self, start: int, stop: int) -> "Plan":
-        """These rows as a batch of their own."""
-        jobs = [replace(job, row=job.row - start) for job in self.jobs if start <= job.row < stop]
-        frames = self.frames and frames_of([frame.size for frame in self.frames[start:stop]])
-        return Plan(jobs, self.errors[start:stop], self.formats[start:stop], frames)
+    def with_views(self, views: Sequence[Sequence[View]]) -> "Plan":
+        """Return a plan for other views of the same files, each on the whole canvas."""
+        images = [replace(image, resize_to=None) for image in self.images]
+        return self._replace(images=images, views=views, frames=None)
 
 
-def _second_look(
+def plan_letterbox(
+    files: Sequence[memoryview],
+    settings: Settings,
+    geometry: Geometry | None = None,
+    requests: Sequence[int] = (),
+) -> Plan:
+    """Read each file's header, and plan one view of its whole picture, into a row of its own.
+
+    If the files come from several requests, `requests` has the number of files in each. Under
+    `stride`, each request gets a canvas of its own.
+    """
+    geometry = geometry or Geometry(settings)
+    images: list[EncodedImage] = []
+    views: list[tuple[View]] = []
+    errors: list[ImageError | None] = [None] * len(files)
+    format_names: list[str | None] = []
+    header: formats.Header | ImageError
+    peek, max_pixels, max_bytes = formats.peek, settings.max_pixels, settings.max_bytes
+    place, crops = geometry.place, settings.fit == "crop"
+    for index, data in enumerate(files):
+        try:
+            header = peek(data, max_pixels, max_bytes)
+        except ImageError as error:
+            data, header = _peek_as_text(data, error, settings)
+            if isinstance(header, ImageError):
+                errors[index] = header
+                format_names.append(formats.sniff(data))
+                views.append((View(index, NOWHERE, index),))
+                continue
+        format_names.append(header.format)
+        if header.orientation == 1:
+            placement = place(header.width, header.height)
+        else:
+            if not settings.exif and header.format != "HEIC":  # libheif always turns those
+                header.orientation = 1
+            placement = place(*header.upright_size)
+        if crops and max(placement.width, placement.height) > _LONGEST_RESIZED:
+            errors[index], placement = _too_thin(placement), NOWHERE
+        else:
+            size = header.length
+            images.append(
+                EncodedImage(index, data if size >= len(data) else data[:size], header, placement)
+            )
+        views.append((View(index, placement, index),))
+    frames = _frames(views, geometry, requests or [len(files)]) if settings.stride else None
+    return Plan(images, views, errors, format_names, frames)
+
+
+def _peek_as_text(
     data: memoryview, error: ImageError, settings: Settings
 ) -> tuple[memoryview, formats.Header | ImageError]:
-    """A file that was sent as text, or else the error that stands."""
+    """Return the bytes and header of a file that was sent as base64, or else the error."""
     try:
         if error.code == "unknown_format" and (inner := formats.unwrap(data)) is not None:
             data = inner
@@ -55,49 +108,10 @@ def _too_thin(at: Placement) -> ImageError:
     )
 
 
-def _frames(jobs: list[Job], geometry: Geometry, requests: Sequence[int]) -> list[Frame]:
-    placed = {job.row: job.placement for job in jobs}
+def _frames(views: list[tuple[View]], geometry: Geometry, requests: Sequence[int]) -> list[Frame]:
+    """Move the pictures of each request to the smallest canvas that they can share."""
     sizes = []
     for start, stop in pairwise(accumulate(requests, initial=0)):
-        placements = [placed[row] for row in range(start, stop) if row in placed]
-        sizes += [geometry.share_a_canvas(placements)] * (stop - start)
+        placed = [view.placement for (view,) in views[start:stop] if view.placement is not NOWHERE]
+        sizes += [geometry.share_a_canvas(placed)] * (stop - start)
     return frames_of(sizes)
-
-
-def plan(
-    files: Sequence[memoryview],
-    settings: Settings,
-    geometry: Geometry | None = None,
-    requests: Sequence[int] = (),
-) -> Plan:
-    """`requests` has the number of files in each, if there are several."""
-    geometry = geometry or Geometry(settings)
-    jobs: list[Job] = []
-    errors: list[ImageError | None] = [None] * len(files)
-    format_names: list[str | None] = []
-    header: formats.Header | ImageError
-    peek, max_pixels, max_bytes = formats.peek, settings.max_pixels, settings.max_bytes
-    place, crops = geometry.place, settings.fit == "crop"
-    for row, data in enumerate(files):
-        try:
-            header = peek(data, max_pixels, max_bytes)
-        except ImageError as error:
-            data, header = _second_look(data, error, settings)
-            if isinstance(header, ImageError):
-                errors[row] = header
-                format_names.append(formats.sniff(data))
-                continue
-        format_names.append(header.format)
-        if header.orientation == 1:
-            placement = place(header.width, header.height)
-        else:
-            if not settings.exif and header.format != "HEIC":  # libheif always turns those
-                header.orientation = 1
-            placement = place(*header.upright_size)
-        if crops and max(placement.width, placement.height) > _LONGEST_RESIZED:
-            errors[row] = _too_thin(placement)
-            continue
-        size = header.length
-        jobs.append(Job(data if size >= len(data) else data[:size], header, placement, row))
-    frames = _frames(jobs, geometry, requests or [len(files)]) if settings.stride else None
-    return Plan(jobs, errors, format_names, frames)

@@ -1,17 +1,17 @@
-// Renders ragged pictures in one launch, to the bytes of Pillow's bilinear resize.
+// Renders a table of views in one launch, to the bytes of Pillow's bilinear resize.
 //
 // Pillow filters across, rounds to bytes, and filters those down. A block does both for a tile of
 // the canvas, a band of source rows at a time, so the picture in between needs no memory. Weights
 // are worked out in Pillow's doubles, without fused multiply-add.
 //
 // With REPEATS_EDGES, the source is taken to have a margin of its edge pixels, and the window on it
-// is the one that keeps the descriptor's scale. `_axis` in codecs/antialiasing.py does the same.
+// is the one that keeps the view's scale. `_axis` in core/resizing/antialias.py does the same.
 
 constexpr int BAND = 32;  // source rows
 constexpr int TAPS = 32;  // weights across that are held at a time, for each column
 constexpr int BITS = 22;  // of a weight's fraction
 
-// Positions count from the start of the margin.
+// One direction of a resize. Its positions count from the start of the margin.
 struct Axis {
   double origin, scale, radius, inverse_radius;
   int size, margin;
@@ -61,20 +61,20 @@ __device__ inline int source_position(const Axis& axis, int position) {
 
 __device__ inline int to_byte(int sum) { return min((sum + (1 << (BITS - 1))) >> BITS, 255); }
 
-// Rows have one place to spare, so that a warp meets no bank twice in either direction.
+// A block's shared memory. Rows have one place to spare, so that a warp meets no bank twice in either direction.
 struct Tile {
   Axis across, down;
   Window columns[TILE_X], rows[TILE_Y];
-  int most_taps;
+  int max_taps;
   int across_weights[TAPS][TILE_X], down_weights[TILE_Y][BAND];
   int band[3][BAND][TILE_X + 1];  // sums across
   int sums[3][TILE_Y][TILE_X];
 };
 
 // Adds up to TAPS more taps, from `start` on, to each sum of a band of `count` rows.
-__device__ inline void filter_across(Tile& tile, const Descriptor image, int top, int count, int start, int t) {
+__device__ inline void filter_across(Tile& tile, const Descriptor entry, int top, int count, int start, int t) {
   // Neighbouring threads read neighbouring bytes, which in a turned picture are a column's.
-  const bool turned = image.orientation > 4;
+  const bool turned = entry.picture.orientation > 4;
   for (int i = t; i < (turned ? BAND : count) * TILE_X; i += THREADS) {
     const int x = turned ? i / BAND : i % TILE_X, y = turned ? i % BAND : i / TILE_X;
     if (y >= count) continue;
@@ -83,7 +83,7 @@ __device__ inline void filter_across(Tile& tile, const Descriptor image, int top
     int sum[3];
     for (int c = 0; c < 3; c++) sum[c] = start ? tile.band[c][y][x] : 0;
     for (int tap = 0; tap < taps; tap++)
-      add_pixel(image, source_position(tile.across, first + tap), row, tile.across_weights[tap][x], sum);
+      add_pixel(entry, source_position(tile.across, first + tap), row, tile.across_weights[tap][x], sum);
     for (int c = 0; c < 3; c++) tile.band[c][y][x] = sum[c];
   }
 }
@@ -98,39 +98,39 @@ __device__ inline void filter_down(Tile& tile, int top, int count, int t) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) antialias(const Canvases canvases) {
+extern "C" __global__ void __launch_bounds__(THREADS) antialias(const Outputs outputs) {
   __shared__ Tile tile;
-  const Frame frame = frame_of(canvases, blockIdx.z);
+  const Frame frame = frame_of(outputs, blockIdx.z);
   const int left = blockIdx.x * TILE_X, top = blockIdx.y * TILE_Y;
   if (left >= frame.width || top >= frame.height) return;
 
-  // The part of the tile that the picture covers.
-  const Descriptor& image = canvases.descriptors[blockIdx.z];
-  const int x0 = max(image.left - left, 0), x1 = min(min(image.left + image.width, frame.width) - left, TILE_X);
-  const int y0 = max(image.top - top, 0), y1 = min(min(image.top + image.height, frame.height) - top, TILE_Y);
+  // The part of the tile that the view covers.
+  const Descriptor& entry = outputs.descriptors[blockIdx.z];
+  const View& view = entry.view;
+  const int x0 = max(view.left - left, 0), x1 = min(min(view.left + view.width, frame.width) - left, TILE_X);
+  const int y0 = max(view.top - top, 0), y1 = min(min(view.top + view.height, frame.height) - top, TILE_Y);
   if (x0 < x1 && y0 < y1) {
-    const bool turned = image.orientation > 4;
     each_thread([&](int t) {
       if (t < TILE_X) {
-        const Axis axis = axis_of(turned ? image.source_height : image.source_width, image.width, image.scale_x);
-        tile.columns[t] = t >= x0 && t < x1 ? window_of(axis, left + t - image.left) : Window{};
-        if (!t) tile.across = axis, tile.most_taps = (int)(2 * axis.radius) + 2;
+        const Axis axis = axis_of(view.source_width, view.width, view.scale_x);
+        tile.columns[t] = t >= x0 && t < x1 ? window_of(axis, left + t - view.left) : Window{};
+        if (!t) tile.across = axis, tile.max_taps = (int)(2 * axis.radius) + 2;
       } else if (const int y = t - TILE_X; y < TILE_Y) {
-        const Axis axis = axis_of(turned ? image.source_width : image.source_height, image.height, image.scale_y);
-        tile.rows[y] = y >= y0 && y < y1 ? window_of(axis, top + y - image.top) : Window{};
+        const Axis axis = axis_of(view.source_height, view.height, view.scale_y);
+        tile.rows[y] = y >= y0 && y < y1 ? window_of(axis, top + y - view.top) : Window{};
         if (!y) tile.down = axis;
       }
       for (int i = t; i < TILE_X * TILE_Y; i += THREADS)
         for (int c = 0; c < 3; c++) tile.sums[c][i / TILE_X][i % TILE_X] = 0;
     });
     const int first_row = tile.rows[y0].first, end_row = tile.rows[y1 - 1].first + tile.rows[y1 - 1].count;
-    const int most_taps = tile.most_taps;
+    const int max_taps = tile.max_taps;
     for (int row = first_row; row < end_row; row += BAND) {
       const int count = min(end_row - row, BAND);
-      for (int start = 0; start < most_taps; start += TAPS) {
-        if (row == first_row || most_taps > TAPS)
+      for (int start = 0; start < max_taps; start += TAPS) {
+        if (row == first_row || max_taps > TAPS)
           each_thread([&](int t) {
-            for (int i = t; i < min(most_taps - start, TAPS) * TILE_X; i += THREADS)
+            for (int i = t; i < min(max_taps - start, TAPS) * TILE_X; i += THREADS)
               tile.across_weights[i / TILE_X][i % TILE_X] = weight_of(tile.across, tile.columns[i % TILE_X], start + i / TILE_X);
           });
         each_thread([&](int t) {
@@ -138,7 +138,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) antialias(const Canvases c
             const Window& window = tile.rows[i / BAND];
             tile.down_weights[i / BAND][i % BAND] = weight_of(tile.down, window, row + i % BAND - window.first);
           }
-          filter_across(tile, image, row, count, start, t);
+          filter_across(tile, entry, row, count, start, t);
         });
       }
       each_thread([&](int t) { filter_down(tile, row, count, t); });
@@ -148,10 +148,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) antialias(const Canvases c
     for (int i = t; i < TILE_X * TILE_Y; i += THREADS) {
       const int x = i % TILE_X, y = i / TILE_X;
       int rgb[3];
-      set_to_fill(canvases, rgb);
+      set_to_fill(outputs, rgb);
       if (x >= x0 && x < x1 && y >= y0 && y < y1)
         for (int c = 0; c < 3; c++) rgb[c] = to_byte(tile.sums[c][y][x]);
-      if (left + x < frame.width && top + y < frame.height) put(canvases, frame, left + x, top + y, rgb);
+      if (left + x < frame.width && top + y < frame.height) put(outputs, frame, left + x, top + y, rgb);
     }
   });
 }

@@ -1,19 +1,38 @@
-"""Rendering with NumPy: the reference for the kernels."""
+"""Rendering with NumPy, which is also the reference for the kernels."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_letterbox.core import colours
+from triton_letterbox.core import colours, resizing
 from triton_letterbox.core.geometry import Size
-from triton_letterbox.core.pictures import HostPicture
+from triton_letterbox.core.pictures import HostPicture, Picture
 from triton_letterbox.core.settings import Settings
-from triton_letterbox.render.outputs import Canvases, new_arrays, rows_in
+from triton_letterbox.core.views import View
+from triton_letterbox.render.interface import Pictures
+from triton_letterbox.render.outputs import OutputBuffers, new_arrays
+
+
+def resized(picture: Picture, view: View, settings: Settings) -> tuple[int, int, NDArray[np.uint8]]:
+    """Return a view of a picture in host memory as it appears on the canvas.
+
+    That is its left and top on the canvas, and its RGB pixels [height, width, 3].
+    """
+    assert isinstance(picture, HostPicture)
+    pixels, at = picture.pixels, view.placement
+    if not picture.is_resized:
+        rectangle = pixels[view.source_top :, view.source_left :][
+            : at.source_height, : at.source_width
+        ]
+        pixels = np.ascontiguousarray(resizing.resize(rectangle, 1, at, settings))
+    return max(at.left, 0), max(at.top, 0), pixels
 
 
 class CpuRenderer:
+    """Renders pictures in host memory into NumPy arrays, and has finished when it returns."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._levels, self._channels = colours.levels(settings), colours.channels(settings)
@@ -23,24 +42,30 @@ class CpuRenderer:
         settings = self._settings
         return np.full((settings.height, settings.width, 3), settings.fill, np.uint8)
 
-    def allocate(self, count: int, kinds: Collection[str], size: Size) -> Canvases:
-        return Canvases(*new_arrays(np.empty, self._settings, count, kinds, size))
+    def allocate(self, count: int, kinds: Collection[str], size: Size) -> OutputBuffers:
+        """Return new outputs of these kinds, with `count` rows on a canvas of `size`."""
+        return OutputBuffers(*new_arrays(np.empty, self._settings, count, kinds, size))
 
-    def render(self, pictures: Mapping[int, HostPicture | None], canvases: Canvases) -> None:
-        frames, arrays = canvases.frames, canvases.by_kind()
-        for row, picture in pictures.items():
-            blank = (
-                self._blank[: frames[row].height, : frames[row].width] if frames else self._blank
-            )
-            canvas = blank.copy()
-            if picture is not None:
-                left, top, pixels = picture
+    def render(self, decoded: Pictures, views: Sequence[View], outputs: OutputBuffers) -> None:
+        for view in views:
+            canvas = self._blank
+            if outputs.frames:
+                canvas = canvas[: outputs.frames[view.row].height, : outputs.frames[view.row].width]
+            if picture := decoded.pictures.get(view.image):
+                left, top, pixels = resized(picture, view, self._settings)
+                canvas = canvas.copy()
                 canvas[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
-            for kind, array in arrays.items():
-                (target,) = rows_in(array, kind, slice(row, row + 1), frames)
-                if kind == "images":
-                    ordered = canvas[..., self._channels]
-                    for channel, plane in enumerate(target):
-                        self._levels[channel].take(ordered[..., channel], out=plane, mode="clip")
-                else:
-                    target[:] = canvas[..., ::-1] if kind == "bgr" else canvas
+            self._write(canvas, outputs, view.row)
+
+    def _write(self, canvas: NDArray[np.uint8], outputs: OutputBuffers, row: int) -> None:
+        for kind in outputs.by_kind():
+            (target,) = outputs.rows(kind, row)
+            if kind == "images":
+                ordered = canvas[..., self._channels]
+                for channel, plane in enumerate(target):
+                    self._levels[channel].take(ordered[..., channel], out=plane, mode="clip")
+            else:
+                target[:] = canvas[..., ::-1] if kind == "bgr" else canvas
+
+    def wait(self) -> None:
+        pass

@@ -1,26 +1,65 @@
-"""The rows of the table that tells the kernel where each picture is and where it goes."""
+"""The structs that tell the render kernels what to read and where to write.
 
-import struct
+source.cu and canvas.cu declare them, and explain each field.
+"""
 
 from triton_letterbox.core.pictures import DevicePicture
+from triton_letterbox.core.views import Frame, View
+from triton_letterbox.gpu.pictures import PICTURE
+from triton_letterbox.gpu.structs import DOUBLE, INT, INT64, POINTER, CudaStruct
 
-_ROW = struct.Struct("<Q2d15i4x")  # `Descriptor` in source.cu
-FRAME = struct.Struct("<2iq")  # `Frame` in canvas.cu
-MOST_PICTURES = 64  # of one launch: with the levels, their rows and frames fit `cuda.TABLE_BYTES`
+MAX_VIEWS = 64  # in one launch, so that their table and the levels fit in `TABLE_BYTES`
+
+VIEW = CudaStruct(
+    "View",
+    scale_x=DOUBLE,
+    scale_y=DOUBLE,
+    source_left=INT,
+    source_top=INT,
+    source_width=INT,
+    source_height=INT,
+    left=INT,
+    top=INT,
+    width=INT,
+    height=INT,
+    row=INT,
+)
+FRAME = CudaStruct("Frame", width=INT, height=INT, start=INT64)
+OUTPUTS = CudaStruct(
+    "Outputs",
+    descriptors=POINTER,
+    frames=POINTER,
+    levels=POINTER,
+    images=POINTER,
+    preview=POINTER,
+    bgr=POINTER,
+    width=INT,
+    height=INT,
+    fill=INT,
+)
+STRUCT_BYTES = {shared.name: shared.size for shared in (PICTURE, VIEW, FRAME, OUTPUTS)}
+STRUCT_BYTES["Descriptor"] = PICTURE.size + VIEW.size
 
 
-def padding(row: int) -> bytes:
-    return _ROW.pack(*[0] * 17, row)
-
-
-def describe(picture: DevicePicture) -> bytes:
-    at = picture.placement
-    across, down, luma_pitch, luma_rows, chroma_pitch, chroma_rows, is_rgb = picture.planes
-    return _ROW.pack(
-        picture.address,
+def descriptor(picture: DevicePicture, view: View) -> bytes:
+    """Return the `Descriptor` struct for one view of a picture."""
+    at = view.placement
+    return picture + VIEW.pack(
         # Two divisions, as in OpenCV: source_width / width can differ in the last bit.
-        1 / at.scale_x, 1 / at.scale_y,
-        picture.width, picture.height, picture.orientation,
-        at.left, at.top, at.width, at.height,
-        across, down, luma_pitch, luma_rows, chroma_pitch, chroma_rows, is_rgb, picture.row,
-    )  # fmt: skip
+        scale_x=1 / at.scale_x,
+        scale_y=1 / at.scale_y,
+        source_left=view.source_left,
+        source_top=view.source_top,
+        source_width=at.source_width,
+        source_height=at.source_height,
+        left=at.left,
+        top=at.top,
+        width=at.width,
+        height=at.height,
+        row=view.row,
+    )
+
+
+def frame(canvas: Frame) -> bytes:
+    """Return the `Frame` struct for one output row."""
+    return FRAME.pack(width=canvas.width, height=canvas.height, start=canvas.start)

@@ -1,51 +1,53 @@
-"""Rendering many pictures with each launch of a kernel."""
+"""Rendering a table of views with each launch of a kernel."""
 
-import operator
-import struct
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import cast
 
 from triton_letterbox.core import colours, geometry
-from triton_letterbox.core.pictures import DevicePicture, HostPicture
+from triton_letterbox.core.pictures import DevicePicture, Picture
 from triton_letterbox.core.settings import Settings
-from triton_letterbox.gpu.cuda import TABLE_BYTES, Gpu, Lane, aligned
+from triton_letterbox.core.views import View
+from triton_letterbox.gpu.cuda import Gpu
 from triton_letterbox.gpu.driver import is_idle
-from triton_letterbox.render import descriptors, kernels
-from triton_letterbox.render.outputs import Canvases, new_arrays
+from triton_letterbox.gpu.pictures import packed_picture
+from triton_letterbox.gpu.workspace import TABLE_BYTES, Workspace, aligned
+from triton_letterbox.render import cpu, descriptors, kernels
+from triton_letterbox.render.descriptors import MAX_VIEWS, OUTPUTS, descriptor
+from triton_letterbox.render.interface import Pictures
+from triton_letterbox.render.outputs import OutputBuffers, new_arrays
 from triton_letterbox.runtime.gpu_budget import rounded
 
-_PARAMETER = struct.Struct("<6Q3i4x")  # `Canvases` in canvas.cu
-_UPLOAD_BYTES = 8 << 20
-_ROW = operator.attrgetter("row")
+_UPLOAD_BYTES = 8 << 20  # for the host's pictures that one launch renders
 
 
 def _upload_sizes(settings: Settings) -> list[int]:
     size = aligned(3 * settings.width * settings.height)
-    return [size] * min(max(_UPLOAD_BYTES // size, 1), descriptors.MOST_PICTURES)
+    return [size] * min(max(_UPLOAD_BYTES // size, 1), MAX_VIEWS)
 
 
 def kept_bytes(settings: Settings) -> int:
-    """A renderer keeps these from the start, so that it can draw even when the GPU is full."""
+    """Return the GPU memory that a renderer keeps, so that it works even on a full GPU."""
     return rounded(TABLE_BYTES + sum(_upload_sizes(settings)))
 
 
 class GpuRenderer:
-    """Safe to call from several threads, each with the GPU selected."""
+    """Renders the pictures of any decoder into CuPy arrays. Call it with the GPU selected."""
 
     def __init__(self, settings: Settings, gpu: Gpu) -> None:
         self._gpu, self._settings = gpu, settings
         self._levels = colours.levels(settings).tobytes()
-        fill = int.from_bytes(bytes(settings.fill), "little")
-        self._constants = settings.width, settings.height, fill
-        # The CPU's pictures come resized, and at a scale of 1 the linear filter only copies.
+        self._fill = int.from_bytes(bytes(settings.fill), "little")
+        # The host's pictures are resized there, and at a scale of 1 the linear filter only copies.
         self._copying = self._resizing = kernels.build(gpu, "linear", settings)
         if settings.filter != "linear":
             self._resizing = kernels.build(gpu, settings.filter, settings)
-        self._lane, self._turn = Lane(gpu), threading.Lock()
-        self._lane.claim = kept_bytes(settings)
-        self._places = self._lane.carve(_upload_sizes(settings))
+        self._uploads, self._upload_lock = Workspace(gpu), threading.Lock()
+        self._uploads.claim = kept_bytes(settings)
+        self._upload_addresses = self._uploads.allocate(_upload_sizes(settings))
 
-    def allocate(self, count: int, kinds: Collection[str], size: geometry.Size) -> Canvases:
+    def allocate(self, count: int, kinds: Collection[str], size: geometry.Size) -> OutputBuffers:
+        """Return new outputs of these kinds, with `count` rows on a canvas of `size`."""
         cupy = self._gpu.cupy
         arrays = new_arrays(cupy.empty, self._settings, count, kinds, size)
         # CuPy's pool may hand out memory that work queued on the caller's stream has yet to read.
@@ -53,61 +55,77 @@ class GpuRenderer:
         writable = (
             None if is_idle(callers) else callers.record(cupy.cuda.Event(disable_timing=True))
         )
-        return Canvases(*arrays, True, writable)
+        return OutputBuffers(*arrays, True, writable)
 
-    def draw(self, pictures: Sequence[DevicePicture], canvases: Canvases, lane: Lane) -> None:
-        """Render after the work that is queued in `lane`, without waiting."""
-        entries = [*map(descriptors.describe, pictures)]
-        self._launch(self._resizing, entries, map(_ROW, pictures), canvases, lane)
+    def render(self, decoded: Pictures, views: Sequence[View], outputs: OutputBuffers) -> None:
+        if not (workspace := decoded.workspace):
+            self._render_from_host(decoded.pictures, views, outputs)
+            return
+        pictures = cast("Mapping[int, DevicePicture]", decoded.pictures)
+        for start in range(0, len(views), MAX_VIEWS):
+            some = views[start : start + MAX_VIEWS]
+            table = [descriptor(pictures[view.image], view) for view in some]
+            self._launch(self._resizing, table, some, outputs, workspace)
+
+    def _render_from_host(
+        self, pictures: Mapping[int, Picture], views: Sequence[View], outputs: OutputBuffers
+    ) -> None:
+        addresses = self._upload_addresses
+        for start in range(0, len(views), len(addresses)):
+            some = views[start : start + len(addresses)]
+            with self._upload_lock:  # the stream's order then keeps each upload until it is read
+                table = [
+                    self._upload(pictures.get(view.image), view, address)
+                    for view, address in zip(some, addresses, strict=False)
+                ]
+                self._launch(self._copying, table, some, outputs, self._uploads)
+
+    def _upload(self, picture: Picture | None, view: View, address: int) -> bytes:
+        """Copy a view of a host's picture to the GPU, and return the descriptor that places it."""
+        if not picture:
+            return descriptor(packed_picture(0, 0, 0), View(view.image, geometry.NOWHERE, view.row))
+        left, top, pixels = cpu.resized(picture, view, self._settings)
+        runtime, stream = self._gpu.cupy.cuda.runtime, self._uploads.stream.cupy_stream.ptr
+        # The array is in pageable memory, so it has been read by the time that this returns.
+        kind = runtime.memcpyHostToDevice
+        runtime.memcpyAsync(address, pixels.ctypes.data, pixels.nbytes, kind, stream)
+        height, width = pixels.shape[:2]
+        as_it_is = View(view.image, geometry.unscaled(width, height, left, top), view.row)
+        return descriptor(packed_picture(address, width, height), as_it_is)
 
     def _launch(
         self,
         kernel: kernels.RenderKernel,
-        entries: list[bytes],
-        rows: Iterable[int],
-        canvases: Canvases,
-        lane: Lane,
+        table: list[bytes],
+        views: Sequence[View],
+        outputs: OutputBuffers,
+        workspace: Workspace,
     ) -> None:
-        table, contents = lane.buffer.address, b"".join([self._levels, *entries])
-        frames = table + len(contents)
-        if canvases.frames:
-            contents += b"".join([descriptors.FRAME.pack(*canvases.frames[row]) for row in rows])
+        """Copy the levels, the descriptors and the frames to a workspace, and queue the kernel."""
+        images, preview, bgr, _, writable, frames = outputs
+        address, contents = workspace.buffer.address, b"".join([self._levels, *table])
+        frames_address = address + len(contents)
+        if frames:
+            contents += b"".join([descriptors.frame(frames[view.row]) for view in views])
         assert len(contents) <= TABLE_BYTES
-        lane.stream.copy(table, contents, len(contents))
-        if canvases.writable is not None:
-            lane.stream.cupy_stream.wait_event(canvases.writable)
-        images, preview, bgr = canvases[:3]
-        parameter = _PARAMETER.pack(
-            table + len(self._levels), frames, table,
-            0 if images is None else images.data.ptr,
-            0 if preview is None else preview.data.ptr,
-            0 if bgr is None else bgr.data.ptr,
-            *self._constants,
-        )  # fmt: skip
-        lane.stream.launch(kernel.kernel, (*kernel.grid, len(entries)), parameter)
+        workspace.stream.copy(address, contents, len(contents))
+        if writable is not None:
+            workspace.stream.cupy_stream.wait_event(writable)
+        parameter = OUTPUTS.pack(
+            descriptors=address + len(self._levels),
+            frames=frames_address,
+            levels=address,
+            images=0 if images is None else images.data.ptr,
+            preview=0 if preview is None else preview.data.ptr,
+            bgr=0 if bgr is None else bgr.data.ptr,
+            width=self._settings.width,
+            height=self._settings.height,
+            fill=self._fill,
+        )
+        workspace.stream.launch(kernel.kernel, (*kernel.grid, len(table)), parameter)
 
-    def render(self, pictures: Mapping[int, HostPicture | None], canvases: Canvases) -> None:
-        items, lane = list(pictures.items()), self._lane
-        with self._turn:
-            try:
-                for start in range(0, len(items), len(self._places)):
-                    group = dict(items[start : start + len(self._places)])
-                    entries = [*map(self._upload, self._places, group, group.values())]
-                    self._launch(self._copying, entries, group, canvases, lane)
-            finally:
-                lane.stream.wait()
-
-    def _upload(self, to: int, row: int, picture: HostPicture | None) -> bytes:
-        if picture is None:
-            return descriptors.padding(row)
-        left, top, pixels = picture
-        runtime, stream = self._gpu.cupy.cuda.runtime, self._lane.stream.cupy_stream.ptr
-        # From pageable memory, so the array has been read by the time that this returns.
-        kind = runtime.memcpyHostToDevice
-        runtime.memcpyAsync(to, pixels.ctypes.data, pixels.nbytes, kind, stream)
-        height, width = pixels.shape[:2]
-        at = geometry.unscaled(width, height, left, top)
-        return descriptors.describe(DevicePicture(row, at, to, width, height, 1))
+    def wait(self) -> None:
+        self._uploads.stream.wait()
 
     def close(self) -> None:
-        self._lane.release()
+        self._uploads.release()

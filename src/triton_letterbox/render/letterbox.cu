@@ -1,5 +1,5 @@
-// Renders ragged pictures in one launch, to the bytes of cv2.resize with INTER_LINEAR. There is one
-// thread for each canvas pixel of each image.
+// Renders a table of views in one launch, to the bytes of cv2.resize with INTER_LINEAR.
+// There is one thread for each canvas pixel of each view, and blockIdx.z is the view.
 
 // Two neighbouring source positions, and their weights out of 2048.
 struct Taps {
@@ -18,32 +18,33 @@ __device__ inline Taps find_taps(int position, double scale, int size, bool acro
           __float2int_rn((1.0f - fraction) * 2048.0f), __float2int_rn(fraction * 2048.0f)};
 }
 
-__device__ inline void sample(const Descriptor& image, int x, int y, int rgb[3]) {
-  const bool turned = image.orientation > 4;
-  const Taps across = find_taps(x, image.scale_x, turned ? image.source_height : image.source_width, true);
-  const Taps down = find_taps(y, image.scale_y, turned ? image.source_width : image.source_height, false);
+// Sets `rgb` to pixel (x, y) of the resized view.
+__device__ inline void sample(const Descriptor& entry, int x, int y, int rgb[3]) {
+  const Taps across = find_taps(x, entry.view.scale_x, entry.view.source_width, true);
+  const Taps down = find_taps(y, entry.view.scale_y, entry.view.source_height, false);
   int above[3] = {}, below[3] = {};
-  add_pixel(image, across.first, down.first, across.first_weight, above);
-  add_pixel(image, across.second, down.first, across.second_weight, above);
+  add_pixel(entry, across.first, down.first, across.first_weight, above);
+  add_pixel(entry, across.second, down.first, across.second_weight, above);
   if (down.second_weight) {
-    add_pixel(image, across.first, down.second, across.first_weight, below);
-    add_pixel(image, across.second, down.second, across.second_weight, below);
+    add_pixel(entry, across.first, down.second, across.first_weight, below);
+    add_pixel(entry, across.second, down.second, across.second_weight, below);
   }
   for (int c = 0; c < 3; c++)
     rgb[c] = ((down.first_weight * (above[c] >> 4) >> 16) + (down.second_weight * (below[c] >> 4) >> 16) + 2) >> 2;
 }
 
-extern "C" __global__ void letterbox(const Canvases canvases) {
+extern "C" __global__ void letterbox(const Outputs outputs) {
   const int x = blockIdx.x * blockDim.x + threadIdx.x;
   const int y = blockIdx.y * blockDim.y + threadIdx.y;
-  const Frame frame = frame_of(canvases, blockIdx.z);
+  const Frame frame = frame_of(outputs, blockIdx.z);
   if (x >= frame.width || y >= frame.height) return;
 
-  const Descriptor& image = canvases.descriptors[blockIdx.z];
-  const int inside_x = x - image.left, inside_y = y - image.top;
+  const Descriptor& entry = outputs.descriptors[blockIdx.z];
+  const View& view = entry.view;
+  const int inside_x = x - view.left, inside_y = y - view.top;
   int rgb[3];
-  set_to_fill(canvases, rgb);
-  if (inside_x >= 0 && inside_x < image.width && inside_y >= 0 && inside_y < image.height)
-    sample(image, inside_x, inside_y, rgb);
-  put(canvases, frame, x, y, rgb);
+  set_to_fill(outputs, rgb);
+  if (inside_x >= 0 && inside_x < view.width && inside_y >= 0 && inside_y < view.height)
+    sample(entry, inside_x, inside_y, rgb);
+  put(outputs, frame, x, y, rgb);
 }

@@ -1,42 +1,20 @@
-"""Resize, orient, pad, normalise and transpose, to the same bytes on the GPU and the CPU.
-
-Either renderer's `render` fills the rows that it is given, with padding for None, and has finished
-when it returns.
-"""
+"""The arrays that a renderer fills."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from triton_letterbox.core.geometry import Size
 from triton_letterbox.core.settings import DTYPES, Settings
+from triton_letterbox.core.views import Frame
 
 KINDS = ("images", "preview", "bgr")
 
 
-class Frame(NamedTuple):
-    """A row's own canvas, which begins after `start` pixels of each array."""
-
-    width: int
-    height: int
-    start: int
-
-    @property
-    def size(self) -> Size:
-        return self.width, self.height
-
-
-def frames_of(sizes: Sequence[Size]) -> list[Frame]:
-    """The rows of one size lie together and in order, so any run of them is a tensor."""
-    frames, start = {}, 0
-    for row in sorted(range(len(sizes)), key=sizes.__getitem__):
-        width, height = sizes[row]
-        frames[row] = Frame(width, height, start)
-        start += width * height
-    return [frames[row] for row in range(len(sizes))]
-
-
 def rows_in(array: Any, kind: str, rows: slice, frames: Sequence[Frame] | None) -> Any:
-    """A view of as many rows as the slice has, which lie together from its first."""
+    """Return a view of some rows of an output array, as one tensor.
+
+    Under `stride`, it has as many rows as the slice: its first, and those that lie behind that one.
+    """
     if frames is None:
         return array[rows]
     (width, height, start), count = frames[rows.start], rows.stop - rows.start
@@ -46,32 +24,43 @@ def rows_in(array: Any, kind: str, rows: slice, frames: Sequence[Frame] | None) 
     )
 
 
-class Canvases(NamedTuple):
-    """Arrays for a renderer to fill, in its own kind of memory. None is not wanted."""
+class OutputBuffers(NamedTuple):
+    """An array for each kind of output, or None for a kind that nobody wants.
 
-    images: Any  # [N, 3, H, W]
-    preview: Any  # [N, H, W, 3], RGB bytes
-    bgr: Any  # the same in BGR
+    Attributes:
+        images: the detector's input, [N, 3, H, W].
+        preview, bgr: the canvases as bytes in RGB and in BGR, [N, H, W, 3].
+        on_gpu: whether the arrays are CuPy's, and not NumPy's.
+        writable: on a GPU, None or a CUDA event that must pass before the arrays are written.
+        frames: under `stride`, each row's canvas. These then decide, and not the arrays' shapes.
+    """
+
+    images: Any
+    preview: Any
+    bgr: Any
     on_gpu: bool = False
-    writable: Any = None  # on a GPU, the CUDA event after which the arrays may be written
-    frames: Sequence[Frame] | None = None  # if given, they decide and not the arrays' shapes
+    writable: Any = None
+    frames: Sequence[Frame] | None = None
 
     @property
-    def arrays(self) -> tuple[Any, Any, Any]:
-        return self.images, self.preview, self.bgr
-
-    @property
-    def wanted(self) -> bool:
+    def are_wanted(self) -> bool:
+        """Whether there is anything to render into."""
         return self.images is not None or self.preview is not None or self.bgr is not None
 
     def by_kind(self) -> dict[str, Any]:
-        pairs = zip(KINDS, self.arrays, strict=True)
+        """Return the arrays that exist, by their names."""
+        pairs = zip(KINDS, self[:3], strict=True)
         return {kind: array for kind, array in pairs if array is not None}
+
+    def rows(self, kind: str, first: int, count: int = 1) -> Any:
+        """Return a view of `count` rows of one array, from row `first` on."""
+        return rows_in(getattr(self, kind), kind, slice(first, first + count), self.frames)
 
 
 def new_arrays(
     empty: Callable[..., Any], settings: Settings, count: int, kinds: Collection[str], size: Size
 ) -> tuple[Any, Any, Any]:
+    """Allocate `count` rows of `images`, `preview` and `bgr` with NumPy's or CuPy's `empty`."""
     width, height = size
     tensor, picture = (count, 3, height, width), (count, height, width, 3)
     return (

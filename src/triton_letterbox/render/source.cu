@@ -2,66 +2,82 @@
 //
 // The kernels include nothing, so NVRTC needs no CUDA headers.
 
-// One image. Keep in step with `_ROW` in descriptors.py.
+// A decoded picture, as stored and not yet upright. Python fills it as PICTURE in gpu/pictures.py.
+//
+// It is either packed RGB, or a JPEG's planes one after another, with the picture at the top left
+// of each. Grey has only the first plane.
+struct Picture {
+  const unsigned char* pixels;
+  int width, height;
+  int orientation;                // EXIF's, 1 to 8
+  int chroma_x, chroma_y;         // pixels per chroma sample, across and down, or 0 for grey
+  int luma_pitch, luma_rows;      // the first plane's size in samples, or 0 for packed RGB
+  int chroma_pitch, chroma_rows;  // the size of each other plane
+  int is_rgb;                     // the planes are R, G and B, and not Y, Cb and Cr
+};
+
+// A rectangle of a picture, and its place on a canvas. Python fills it as VIEW in descriptors.py.
+struct View {
+  double scale_x, scale_y;                                   // source pixels per canvas pixel
+  int source_left, source_top, source_width, source_height;  // in the upright picture
+  int left, top, width, height;  // on the canvas, which it may overhang; without area it is padding
+  int row;                       // of the outputs
+};
+
+// One entry of the table that a launch renders.
 struct Descriptor {
-  const unsigned char* pixels;      // laid out as DevicePicture in pictures.py says
-  double scale_x, scale_y;          // upright source pixels per canvas pixel
-  int source_width, source_height;  // as stored
-  int orientation;                  // EXIF's, 1 to 8
-  int left, top, width, height;     // a crop overhangs the canvas; a failed image has no area
-  // `Planes` in pictures.py, or zeros for packed RGB.
-  int chroma_x, chroma_y;
-  int luma_pitch, luma_rows, chroma_pitch, chroma_rows;
-  int is_rgb;
-  int row;                          // of the outputs
+  Picture picture;
+  View view;
 };
 
 __device__ inline int clamp_below(int value, int limit) {
   return value < 0 ? 0 : value < limit ? value : limit - 1;
 }
 
-// The chroma sample that is second nearest to a pixel, along an axis with two pixels per sample.
+// Returns the chroma sample that is second nearest to a pixel, along an axis with two pixels per sample.
 __device__ inline int second_nearest(int position, int size) {
   return clamp_below(position / 2 + (position & 1 ? 1 : -1), (size + 1) / 2);
 }
 
-// libjpeg's upsampling: 3 parts of the nearest sample and 1 of the next along each halved axis,
+// Upsamples as libjpeg does: 3 parts of the nearest sample and 1 of the next along each halved axis,
 // with a rounding that alternates between pixels. It only repeats samples that are halved across
 // to a width of 1 or 2.
-__device__ inline int chroma_at(const Descriptor& image, const unsigned char* plane, int x, int y) {
-  const bool across = image.chroma_x == 2, down = image.chroma_y == 2;
-  const long long pitch = image.chroma_pitch;
+__device__ inline int chroma_at(const Picture& picture, const unsigned char* plane, int x, int y) {
+  const bool across = picture.chroma_x == 2, down = picture.chroma_y == 2;
+  const long long pitch = picture.chroma_pitch;
   const unsigned char* row = plane + (y >> down) * pitch;
   const int column = x >> across;
-  if (across ? image.source_width <= 4 : !down) return row[column];
-  const int next_column = second_nearest(x, image.source_width);
+  if (across ? picture.width <= 4 : !down) return row[column];
+  const int next_column = second_nearest(x, picture.width);
   if (!down) return (3 * row[column] + row[next_column] + 1 + (x & 1)) >> 2;
-  const unsigned char* next_row = plane + second_nearest(y, image.source_height) * pitch;
+  const unsigned char* next_row = plane + second_nearest(y, picture.height) * pitch;
   const int nearest = 3 * row[column] + next_row[column];
   if (!across) return (nearest + 1 + (y & 1)) >> 2;
   return (3 * nearest + 3 * row[next_column] + next_row[next_column] + 8 - (x & 1)) >> 4;
 }
 
-// Adds `weight` times one pixel of the upright source to `sum`.
-__device__ inline void add_pixel(const Descriptor& image, int column, int row, int weight, int sum[3]) {
+// Adds `weight` times one RGB pixel to `sum`. `column` and `row` count from the view's corner.
+__device__ inline void add_pixel(const Descriptor& entry, int column, int row, int weight, int sum[3]) {
   if (!weight) return;
-  const int turn = image.orientation;
+  const Picture& picture = entry.picture;
+  column += entry.view.source_left, row += entry.view.source_top;
+  const int turn = picture.orientation;
   int x = turn > 4 ? row : column, y = turn > 4 ? column : row;
-  if (turn == 2 || turn == 3 || turn == 7 || turn == 8) x = image.source_width - 1 - x;
-  if (turn == 3 || turn == 4 || turn == 6 || turn == 7) y = image.source_height - 1 - y;
-  if (!image.luma_pitch) {
-    const unsigned char* pixel = image.pixels + 3 * ((long long)y * image.source_width + x);
+  if (turn == 2 || turn == 3 || turn == 7 || turn == 8) x = picture.width - 1 - x;
+  if (turn == 3 || turn == 4 || turn == 6 || turn == 7) y = picture.height - 1 - y;
+  if (!picture.luma_pitch) {
+    const unsigned char* pixel = picture.pixels + 3 * ((long long)y * picture.width + x);
     for (int c = 0; c < 3; c++) sum[c] += weight * pixel[c];
     return;
   }
   int samples[3];
-  samples[0] = samples[1] = samples[2] = image.pixels[(long long)y * image.luma_pitch + x];
-  if (image.chroma_x) {
-    const unsigned char* second = image.pixels + (long long)image.luma_pitch * image.luma_rows;
-    samples[1] = chroma_at(image, second, x, y);
-    samples[2] = chroma_at(image, second + (long long)image.chroma_pitch * image.chroma_rows, x, y);
+  samples[0] = samples[1] = samples[2] = picture.pixels[(long long)y * picture.luma_pitch + x];
+  if (picture.chroma_x) {
+    const unsigned char* second = picture.pixels + (long long)picture.luma_pitch * picture.luma_rows;
+    samples[1] = chroma_at(picture, second, x, y);
+    samples[2] = chroma_at(picture, second + (long long)picture.chroma_pitch * picture.chroma_rows, x, y);
   }
-  if (!image.chroma_x || image.is_rgb) {
+  if (!picture.chroma_x || picture.is_rgb) {
     for (int c = 0; c < 3; c++) sum[c] += weight * samples[c];
     return;
   }

@@ -1,116 +1,144 @@
-"""Dividing an instance's GPU memory among the passes that run in it."""
+"""Dividing an instance's GPU memory among the sub-batches that run in it."""
 
 import operator
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-GRAIN = 2 << 20  # the driver hands out GPU memory in such pages
+PAGE_BYTES = 2 << 20  # the driver hands out GPU memory in pages of this size
+
+
+class GpuMemoryError(MemoryError):
+    """CUDA has no memory for an allocation, on the GPU or pinned on the host."""
+
+
+class OverBudget(GpuMemoryError):
+    """The need is larger than the whole budget, so waiting or trying again cannot help."""
 
 
 def _step(size: int) -> int:
-    return max(GRAIN, (1 << size.bit_length()) // 16)
+    return max(PAGE_BYTES, (1 << size.bit_length()) // 16)
 
 
 def rounded(size: int) -> int:
-    """With up to an eighth to spare, so that a buffer seldom regrows: that waits for the GPU."""
-    return -(-size // _step(size)) * _step(size)
+    """Round a size up by at most an eighth, or to a page, so that a buffer seldom has to grow.
+
+    Growing a buffer waits for the whole GPU.
+    """
+    step = _step(size)
+    return -(-size // step) * step
 
 
 def rounded_down(size: int) -> int:
-    """The largest claim within `size` that rounding leaves as it is."""
-    return max(size // _step(size) * _step(size), GRAIN)
+    """Return the largest size within `size`, and at least a page, that `rounded` leaves alone."""
+    return max(size // _step(size) * _step(size), PAGE_BYTES)
 
 
 class Holder(Protocol):
-    """Something that keeps at most `claim` bytes of GPU memory from one pass to the next."""
+    """Something that keeps GPU memory from one sub-batch to the next, such as a workspace."""
 
-    claim: int
+    claim: int  # the bytes that it may keep, which the budget sets
 
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Free all its GPU memory. This may take seconds."""
 
 
 H = TypeVar("H", bound=Holder)
-T = TypeVar("T")
 _CLAIM = operator.attrgetter("claim")
 
 
 class GpuBudget:
-    """The claims of all holders stay within `limit`. Safe to call from several threads.
+    """Keeps the claims of all holders within `limit` bytes. Safe to call from several threads.
 
-    Nobody may `use` a holder while using another, and so waiting cannot end in a deadlock.
+    `acquire` waits for other threads to give their holders back. So a thread must not call it while
+    it has a holder, or is the one that will have to give a holder back.
     """
 
     def __init__(self, limit: int) -> None:
-        self.limit = limit // GRAIN * GRAIN
+        self.limit = limit // PAGE_BYTES * PAGE_BYTES
         self.claimed = 0
-        self._idle: list[Any] = []  # the longest unused first
+        self._idle: list[Any] = []  # the longest unused comes first
+        self._evicted: list[Any] = []  # their memory is being freed, and is not in `claimed`
         self._turn = threading.Lock()  # or small needs could keep a large one waiting for ever
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
 
-    def use(
-        self,
-        need: int,
-        suits: Callable[[Holder], bool],
-        new: Callable[[], H],
-        work: Callable[[H], T],
-    ) -> T:
-        """Do `work` in an idle holder that `suits`, or a `new` one, with a claim of `need` or more.
+    def acquire(self, need: int, suits: Callable[[Holder], bool], new: Callable[[], H]) -> H:
+        """Return an idle holder that `suits`, or a `new` one, with a claim of `need` or more.
 
-        Idle holders lose their memory to make room, and busy ones are waited for. After any
-        exception the holder is forgotten, since work on its memory might still be under way. After
-        a MemoryError, all idle memory is freed for the next try.
+        Idle holders lose their memory to make room, and busy ones are waited for. The caller passes
+        the holder to `give_back` when it has finished with it. Raises OverBudget.
         """
-        holder = self._take(need, suits, new)
-        try:
-            result = work(holder)
-        except BaseException as error:
-            if isinstance(error, MemoryError):
-                holder.release()
-                self.release_idle()
-            with self._lock:
-                self.claimed -= holder.claim
-                holder.claim = 0
-                self._changed.notify()
-            raise
-        with self._lock:
-            self._idle.append(holder)
-            self._changed.notify()
-        return result
-
-    def _take(self, need: int, suits: Callable[[Holder], bool], new: Callable[[], H]) -> H:
         if need > self.limit:
-            raise MemoryError(
+            raise OverBudget(
                 f"it needs {need >> 20:,} MB on the GPU, and gpu_memory_mb leaves "
                 f"{self.limit >> 20:,}"
             )
         with self._turn, self._lock:
             while True:
-                ours: list[H] = sorted(filter(suits, self._idle), key=_CLAIM)
-                for holder in ours:
+                suitable: list[H] = sorted(filter(suits, self._idle), key=_CLAIM)
+                for holder in suitable:
                     if holder.claim >= need:
                         self._idle.remove(holder)
                         return holder
-                if self.claimed - sum(map(_CLAIM, self._idle)) + need <= self.limit:
+                room = self.limit - sum(map(_CLAIM, self._evicted))
+                fits = self.claimed - sum(map(_CLAIM, self._idle)) + need <= room
+                # `new` may return a holder that exists already, which must not be in mid-release.
+                if fits and not any(map(suits, self._evicted)):
                     break
                 self._changed.wait()
-            holder = ours[-1] if ours else new()
-            while self.claimed - holder.claim + need > self.limit:
-                self._evict(next(each for each in self._idle if each is not holder))
-            if ours:
+            holder = suitable[-1] if suitable else new()
+            if suitable:
                 self._idle.remove(holder)
             self.claimed += need - holder.claim
             holder.claim = need
-            return holder
+            evicted = self._evict_down_to(room)
+        try:
+            self._free(evicted)
+        except BaseException:
+            self.give_back(holder, is_reusable=False)
+            raise
+        return holder
+
+    def give_back(self, holder: Holder, is_reusable: bool = True) -> None:
+        """End the use of a holder, which keeps its memory for the next sub-batch.
+
+        After an interruption, work on that memory may still be under way. Such a holder is not
+        reusable, and the budget forgets it.
+        """
+        with self._lock:
+            if is_reusable:
+                self._idle.append(holder)
+            else:
+                self.claimed -= holder.claim
+                holder.claim = 0
+            self._changed.notify()
 
     def release_idle(self) -> None:
+        """Free the memory of every holder that is not in use."""
         with self._lock:
-            while self._idle:
-                self._evict(self._idle[0])
+            evicted = self._evict_down_to(0)
+        self._free(evicted)
 
-    def _evict(self, holder: Holder) -> None:
-        self._idle.remove(holder)
-        self.claimed -= holder.claim
-        holder.claim = 0
-        holder.release()
+    def _evict_down_to(self, room: int) -> list[Holder]:
+        """Choose idle holders to lose their memory. The caller holds the lock."""
+        evicted = []
+        while self.claimed > room and self._idle:
+            evicted.append(holder := self._idle.pop(0))
+            self.claimed -= holder.claim
+        self._evicted += evicted
+        return evicted
+
+    def _free(self, evicted: list[Holder]) -> None:
+        """Release holders outside the locks, so that other threads can use theirs meanwhile."""
+        if not evicted:
+            return
+        try:
+            for holder in evicted:
+                holder.release()
+        finally:
+            with self._lock:
+                for holder in evicted:
+                    self._evicted.remove(holder)
+                    holder.claim = 0
+                self._changed.notify()

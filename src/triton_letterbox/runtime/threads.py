@@ -7,13 +7,14 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def submit(pool: ThreadPoolExecutor, work: Callable[[], T]) -> "Future[T]":
-    """Does the work itself once the main thread has returned, when pools refuse any."""
+def try_submit(pool: ThreadPoolExecutor, work: Callable[[], T]) -> "Future[T] | None":
+    """Give `work` to the pool. Returns None if the caller has to do it instead.
+
+    Pools refuse all work once the main thread has returned, though other threads may go on.
+    """
     try:
         return pool.submit(work)
     except RuntimeError as error:
         if "shutdown" not in str(error):
             raise
-    done: Future[T] = Future()
-    done.set_result(work())
-    return done
+        return None

@@ -8,13 +8,12 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from triton_letterbox.core.metadata import Report
-from triton_letterbox.pipeline.engine import Engine
-from triton_letterbox.runtime.counters import Key
+from triton_letterbox.core.metadata import BatchMetadata
+from triton_letterbox.runtime.counters import Counters, Key
 
 log = logging.getLogger(__name__)
 
-# Name: its own labels, and its meaning.
+# Each metric's name, with its own labels and its meaning.
 COUNTERS = {
     "images": (("format", "decoder"), "Images that were decoded"),
     "errors": (("code",), "Images that failed"),
@@ -31,7 +30,10 @@ GAUGES = {
 
 
 class Metrics:
-    """Each update is a round trip to the server, so there is one a batch for what has changed."""
+    """One instance's series.
+
+    Each update is a round trip to the server, so a series gets one for a batch, if it has changed.
+    """
 
     def __init__(self, labels: Mapping[str, str]) -> None:
         # Triton crashes if two processes share a series and one of them deletes it, as in a reload.
@@ -59,11 +61,12 @@ class Metrics:
             self._series[key] = self._families[name].Metric(labels={**self._labels, **dict(own)})
         return self._series[key]
 
-    def count(self, engine: Engine, report: Report | None) -> None:
-        sums = engine.tally.drain()
-        if report:
-            codes = [error.code if error else None for error in report.errors]
-            kinds = Counter(zip(codes, report.formats, report.decoders, strict=True))
+    def count(self, counters: Counters, metadata: BatchMetadata | None) -> None:
+        """Add what the engine has counted since the last call, and the images of one batch."""
+        sums = counters.drain()
+        if metadata:
+            codes = [error.code if error else None for error in metadata.errors]
+            kinds = Counter(zip(codes, metadata.formats, metadata.decoders, strict=True))
             for (code, format, decoder), images in kinds.items():
                 key: Key = ("errors", code) if code else ("images", str(format), str(decoder))
                 sums[key] = sums.get(key, 0) + images
@@ -71,6 +74,7 @@ class Metrics:
             self._of(key).increment(amount)
 
     def show(self, values: Mapping[Key, float]) -> None:
+        """Set the gauges that have changed."""
         for key, value in values.items() if self._families else ():
             if self._shown.get(key) != value:
                 self._of(key).set(value)

@@ -6,56 +6,60 @@ import json
 import logging
 import os
 import signal
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
 import triton_python_backend_utils as pb_utils
 
 from triton_letterbox.core.errors import SetupError
-from triton_letterbox.core.metadata import Report, joined
+from triton_letterbox.core.metadata import BatchMetadata
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.gpu import cuda
 from triton_letterbox.modelspec.config import ModelConfig, kinds_of
 from triton_letterbox.pipeline import memory_split
-from triton_letterbox.pipeline.engine import Engine, Meanwhile, OnDelay
-from triton_letterbox.pipeline.plan import Plan
+from triton_letterbox.pipeline.engine import Engine
+from triton_letterbox.pipeline.submission import Submission
 from triton_letterbox.render.gpu import kept_bytes
 from triton_letterbox.runtime.counters import Key
 from triton_letterbox.runtime.share import Share
 from triton_letterbox.triton import allocator, regions, workarounds
+from triton_letterbox.triton.logs import log_to_triton
 from triton_letterbox.triton.metrics import Metrics
 from triton_letterbox.triton.outputs import GpuOutputs, HostOutputs, Outputs
-from triton_letterbox.triton.response_batch import Answers
+from triton_letterbox.triton.request_batch import RequestBatch
+from triton_letterbox.triton.response_batch import ResponseBatch
+from triton_letterbox.triton.responses import TensorSource, build_response
 
 log = logging.getLogger(__name__)
 
-_EXIT_S = 3  # instances end in turn, and a server that is stopping has 30 s for all
+PATIENCE_S = 0.05  # after this, finished requests are answered without the rest of their batch
+_EXIT_S = 3  # for an instance to exit: they end in turn, and a stopping server has 30 s for all
 
 
-class _TritonLog(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.ERROR:
-            pb_utils.Logger.log_error(self.format(record))
-        elif record.levelno >= logging.WARNING:
-            pb_utils.Logger.log_warn(self.format(record))
-        else:
-            pb_utils.Logger.log_info(self.format(record))
+class Call(NamedTuple):
+    """One call of `execute`, while its batch is under way.
 
+    Attributes:
+        outputs: what the batch is rendered into.
+        on_gpu: whether the GPU does the work, even if the outputs are in host memory.
+    """
 
-def _log_to_triton(instance: str) -> None:
-    handler = _TritonLog()
-    handler.setFormatter(logging.Formatter("%(who)s: %(message)s", defaults={"who": instance}))
-    package = logging.getLogger("triton_letterbox")
-    package.handlers, package.propagate = [handler], False
-    package.setLevel(logging.INFO)
+    batch: RequestBatch
+    responses: ResponseBatch
+    submission: Submission
+    outputs: Outputs
+    on_gpu: bool
 
 
 class LetterboxModel:
+    """Turns encoded files into a detector's input. A repository's model.py derives from it."""
+
     _SETTINGS = Settings
 
     def initialize(self, args: dict[str, str]) -> None:
-        _log_to_triton(f"{args['model_name']}/{args['model_instance_name']}")
+        log_to_triton(f"{args['model_name']}/{args['model_instance_name']}")
         try:
             self._start(args)
         except (SetupError, ValueError, MemoryError) as error:
@@ -72,7 +76,7 @@ class LetterboxModel:
         device, rows = "cpu", 0
         if args["model_instance_kind"] == "GPU":
             gpu = cuda.Gpu(int(args["model_instance_device_id"]))
-            # For good, or calls outside the engine would make a context on GPU 0.
+            # This lasts, or else calls outside the engine would make a context on GPU 0.
             gpu.cupy.cuda.runtime.setDevice(gpu.index)
             device, here = f"cuda:{gpu.index}", config.placements.count(gpu.index)
             rows = memory_split.output_rows(settings, here, config.max_batch_size, declared)
@@ -87,7 +91,7 @@ class LetterboxModel:
         self._lends_gpu = rows > 0 and self._may_lend_gpu()
         self._kept_bytes = share.output_bytes + kept_bytes(settings) if rows else 0
         if rows:
-            self._gpu_outputs = GpuOutputs(self._engine, declared, rows, not self._lends_gpu)
+            self._gpu_outputs = GpuOutputs(self._engine, declared, rows, self._lends_gpu)
         if 0 < rows < config.max_batch_size:
             log.warning(
                 "gpu_memory_mb=%d has room for the outputs of %d images in this instance. Larger "
@@ -103,76 +107,102 @@ class LetterboxModel:
         log.info("ready on %s, with outputs in %s memory", device, place)
 
     def _configure(self, args: dict[str, str]) -> frozenset[str]:
-        """The kinds of canvases to keep."""
+        """Finish reading the configuration, and return the kinds of output to keep memory for."""
         return kinds_of(self._config.outputs)
 
     def _may_lend_gpu(self) -> bool:
+        """Return whether it is safe, and wanted, to hand Triton tensors in GPU memory."""
         return workarounds.outputs_on_gpu(self._config.settings.output_memory)
 
     def _warm_up(self, on_gpu: bool, kinds: frozenset[str]) -> None:
         sample = simplejpeg.encode_jpeg(np.zeros((48, 64, 3), np.uint8))
         outputs = self._gpu_outputs if on_gpu else self._host_outputs
         plan = self._engine.plan([memoryview(sample)])
-        (error,) = self._engine.process(plan, outputs.canvases(1, kinds)).errors
+        (error,) = self._engine.process(plan, outputs.buffers(1, kinds)).errors
         if error and error.code == "decoder_crashed":
             raise SetupError(error.message)
-        self._engine.tally.drain()
+        self._engine.counters.drain()
 
     def is_ready(self) -> bool:
-        """Triton asks from release 26.03."""
+        """Triton asks this from release 26.03 on."""
         return not self._engine.degraded
 
     def execute(self, requests: list[Any]) -> list[Any] | None:
-        answers, report = Answers(requests, self._config, self._engine.geometry), None
+        """Answer the requests of one dynamic batch.
+
+        Nothing is raised, because Triton would fail every request with our traceback, even those
+        that have had their response.
+        """
+        responses, metadata = ResponseBatch(requests), None
         try:
-            report = self._engine.with_fallback(functools.partial(self._serve, answers))
+            batch = RequestBatch(requests, self._config)
+            for index, reason in batch.invalid.items():
+                responses.refuse([index], reason, "INVALID_ARG")
+            metadata = self._engine.with_fallback(functools.partial(self._serve, batch, responses))
         except MemoryError:
             log.exception("no memory for a batch")
-            answers.refuse("out_of_memory: no room for the batch", "UNAVAILABLE")
-        except Exception:  # left to Triton, the client would be shown a traceback
+            responses.refuse(responses.open, "out_of_memory: no room for the batch", "UNAVAILABLE")
+        except Exception:
             log.exception("a batch failed")
-            answers.refuse("internal error: see the server's log", "INTERNAL")
-        self._metrics.count(self._engine, report)
-        self._metrics.show(self._gauges())
-        return answers.finish()
+            responses.refuse(responses.open, "internal error: see the server's log", "INTERNAL")
+        try:
+            self._metrics.count(self._engine.counters, metadata)
+            self._metrics.show(self._gauges())
+        except Exception:
+            log.exception("the metrics could not be updated")
+        return responses.finish()
 
-    def _serve(self, answers: Answers, on_gpu: bool) -> Report:
-        outputs = self._outputs_for(answers, on_gpu)
-        # A response only points to a GPU tensor, so it can be built while that is being filled.
-        build = functools.partial(answers.build, outputs) if self._lends_gpu else None
-        send = functools.partial(answers.send_finished, outputs)
-        report = self._render(answers, on_gpu, kinds_of(answers.wanted), build, send)
-        answers.build(outputs, report)
-        return report
+    def _serve(self, batch: RequestBatch, responses: ResponseBatch, on_gpu: bool) -> BatchMetadata:
+        """Decode and render the files of all the requests as one batch, and answer each request."""
+        count, kinds = len(batch.files), self._kinds_for(batch)
+        plan = self._engine.plan(batch.files, batch.counts)
+        outputs: Outputs = self._host_outputs
+        staging = None
+        if on_gpu and count <= self._gpu_outputs.rows:
+            outputs = self._gpu_outputs
+        elif on_gpu:  # the batch is rendered in slices, and copied to the host
+            staging = self._gpu_outputs.buffers(self._gpu_outputs.rows, kinds)
+        with self._engine.submit(plan, outputs.buffers(count, kinds), staging) as submission:
+            call = Call(batch, responses, submission, outputs, on_gpu)
+            expected = self._respond_in_advance(call)
+            finished = set(submission.collect(PATIENCE_S))
+            while not submission.is_finished:
+                valid = batch.valid
+                ready = [
+                    n for n in sorted(responses.open) if finished.issuperset(valid[n].row_numbers)
+                ]
+                if ready:
+                    self._respond(call, ready)
+                    responses.send(ready)
+                finished.update(submission.collect(PATIENCE_S))
+            if submission.metadata() is not expected:
+                self._respond(call, sorted(responses.open))
+            return submission.metadata()
 
-    def _outputs_for(self, answers: Answers, on_gpu: bool) -> Outputs:
-        fits = on_gpu and len(answers.files) <= self._gpu_outputs.rows
-        return self._gpu_outputs if fits else self._host_outputs
+    def _kinds_for(self, batch: RequestBatch) -> frozenset[str]:
+        """Return the kinds of output to render for these requests."""
+        return kinds_of(batch.wanted)
 
-    def _render(
-        self,
-        answers: Answers,
-        on_gpu: bool,
-        kinds: frozenset[str],
-        meanwhile: Meanwhile | None = None,
-        on_delay: OnDelay | None = None,
-    ) -> Report:
-        """Decode the images of all the orders as one batch, into `_outputs_for` them."""
-        plan = self._engine.plan(answers.files, answers.counts)
-        canvases = self._outputs_for(answers, on_gpu).canvases(len(answers.files), kinds)
-        if on_gpu and not canvases.on_gpu:
-            return self._in_slices(plan, kinds)
-        return self._engine.process(plan, canvases, meanwhile, on_delay)
+    def _respond_in_advance(self, call: Call) -> BatchMetadata | None:
+        """Build the responses while the GPU works, if they only point to the rows that it fills.
 
-    def _in_slices(self, plan: Plan, kinds: frozenset[str]) -> Report:
-        """Fill the host's outputs from a batch for which the GPU's are too few."""
-        reports, rows = [], self._gpu_outputs.rows
-        for start in range(0, len(plan.errors), rows):
-            part = plan.part(start, start + rows)
-            canvases = self._gpu_outputs.canvases(len(part.errors), kinds)
-            reports.append(self._engine.process(part, canvases))
-            self._host_outputs.copy_in(canvases, start, part.frames, plan.frames)
-        return joined(reports, plan.frames)
+        Returns the metadata that they were built from. They hold if it stays the same.
+        """
+        expected = call.submission.metadata()
+        if not call.outputs.lends_gpu_memory:
+            return None
+        self._respond(call, call.responses.open)
+        return expected
+
+    def _respond(self, call: Call, indices: Collection[int]) -> None:
+        """Build the responses of these requests."""
+        self._build_responses(call, indices, call.outputs)
+
+    def _build_responses(self, call: Call, indices: Iterable[int], source: TensorSource) -> None:
+        metadata, geometry = call.submission.metadata(), self._engine.geometry
+        for index in indices:
+            response = build_response(call.batch.valid[index], source, metadata, geometry)
+            call.responses.put(index, response)
 
     def _gauges(self) -> dict[Key, float]:
         engine = self._engine

@@ -1,76 +1,55 @@
 """The responses of one call of `execute`, of which some may leave before the others."""
 
-from collections.abc import Collection, Sequence
-from itertools import accumulate, pairwise
+import logging
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from triton_letterbox.core.geometry import Geometry
-from triton_letterbox.core.metadata import Report
-from triton_letterbox.modelspec.config import ModelConfig
-from triton_letterbox.triton.responses import Order, Source, read_order, refusal, respond
+from triton_letterbox.triton.responses import error_response
+
+log = logging.getLogger(__name__)
 
 
-def _send(request: Any, response: Any) -> None:
-    flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-    request.get_response_sender().send(response, flags=flags)
+class ResponseBatch:
+    """Sees to it that each request gets exactly one response, whatever happens to the batch.
 
-
-class Answers:
-    """The orders make one batch.
+    Requests are known by their positions in Triton's list.
 
     Attributes:
-        files, counts: their files, and how many each order has.
-        wanted: the outputs that any of them asks for.
+        open: the requests whose responses may still change, being neither sent nor refused.
     """
 
-    def __init__(self, requests: Sequence[Any], config: ModelConfig, geometry: Geometry) -> None:
-        self._requests, self._geometry = requests, geometry
-        self._responses: list[Any] = [None] * len(requests)
-        self._sent: set[int] = set()
-        self._built_from: tuple[Source, Report] | None = None
-        orders: dict[int, Order] = {}
-        for index, request in enumerate(requests):
+    def __init__(self, requests: Sequence[Any]) -> None:
+        self._requests = requests
+        self._unsent: dict[int, Any] = dict.fromkeys(range(len(requests)))
+        self.open = set(self._unsent)
+
+    def put(self, index: int, response: Any) -> None:
+        """Give an open request its response, in place of any earlier one."""
+        self._unsent[index] = response
+
+    def refuse(self, indices: Iterable[int], message: str, code: str) -> None:
+        """Give these requests an error for good. `code` names one of TritonError's codes."""
+        for index in [*indices]:
+            self._unsent[index] = error_response(message, code)
+            self.open.discard(index)
+
+    def send(self, indices: Iterable[int]) -> None:
+        """Send these requests' responses now. One that cannot be sent does not stop the others."""
+        for index in [*indices]:
+            self.open.discard(index)
+            response = self._unsent.pop(index)
             try:
-                orders[index] = read_order(request, config)
-            except ValueError as error:
-                self._responses[index] = refusal(str(error), "INVALID_ARG")
-        self.counts = [len(order.files) for order in orders.values()]
-        ends = accumulate(self.counts, initial=0)
-        self._open = {
-            index: (order, slice(*rows))
-            for (index, order), rows in zip(orders.items(), pairwise(ends), strict=True)
-        }
-        self.files = [file for order in orders.values() for file in order.files]
-        self.wanted = frozenset().union(*(order.outputs for order in orders.values()))
-
-    def build(self, source: Source, report: Report) -> None:
-        """The responses that have not left, unless they are from this very report already."""
-        if self._built_from and self._built_from[0] is source and self._built_from[1] is report:
-            return
-        for index, (order, rows) in self._open.items():
-            self._responses[index] = respond(order, rows, source, report, self._geometry)
-        self._built_from = source, report
-
-    def send_finished(self, source: Source, finished: Collection[int], report: Report) -> None:
-        for index, (order, rows) in list(self._open.items()):
-            if all(row in finished for row in range(rows.start, rows.stop)):
-                response = respond(order, rows, source, report, self._geometry)
-                del self._open[index]
-                self._sent.add(index)
-                _send(self._requests[index], response)
-
-    def refuse(self, message: str, code: str) -> None:
-        for index in self._open:
-            self._responses[index] = refusal(message, code)
+                sender = self._requests[index].get_response_sender()
+                sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            except Exception:
+                log.exception("a response could not be sent")
 
     def finish(self) -> list[Any] | None:
-        """What `execute` returns."""
-        if not self._sent:
-            return self._responses
+        """Return what `execute` must return, and send the responses that this leaves out."""
+        if len(self._unsent) == len(self._requests):
+            return [*self._unsent.values()]
         # Triton 24.10 loses its place in a list with gaps, if the outputs are on the GPU.
-        for index, response in enumerate(self._responses):
-            if index not in self._sent:
-                _send(self._requests[index], response)
+        self.send(self._unsent)
         return None

@@ -20,13 +20,14 @@ from tests.support import encode, scene
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.decode.cpu.decoder import need_of
 from triton_letterbox.decode.cpu.needs import host_bytes
-from triton_letterbox.pipeline import plan as jobs
+from triton_letterbox.pipeline.plan import plan_letterbox
 
 BACKGROUND = (1, 2, 3)
 _CHILD = """
 import json, re, sys
-from triton_letterbox import geometry, headers
-from triton_letterbox.decode.interface import codecs
+from triton_letterbox import formats
+from triton_letterbox.core import geometry
+from triton_letterbox.decode.cpu import codecs
 from triton_letterbox.core.settings import Settings
 
 def kib(name):
@@ -34,7 +35,7 @@ def kib(name):
 
 before = kib("VmRSS")
 data = memoryview(open(sys.argv[1], "rb").read())
-header = headers.peek(data, 10**9, 10**9)
+header = formats.peek(data, 10**9, 10**9)
 settings = Settings(**json.loads(sys.argv[2]))
 placement = geometry.Geometry(settings).place(*header.upright_size)
 result = codecs.picture(data[: header.length], header, placement, settings)
@@ -52,8 +53,8 @@ def measure(file, with_background, **resizing):
         path.write_bytes(file)
         used = subprocess.check_output([sys.executable, "-c", _CHILD, path, json.dumps(chosen)])
     settings = Settings(**chosen)
-    (job,) = jobs.plan([memoryview(file)], settings).jobs
-    bound = need_of(job, settings) if resizing else host_bytes(job.header, settings.background)
+    (image,) = plan_letterbox([memoryview(file)], settings).images
+    bound = need_of(image, settings) if resizing else host_bytes(image.header, settings.background)
     return int(used), bound
 
 

@@ -7,17 +7,17 @@ from unittest import mock
 from tests.decode.cuda_jpeg.files import drawn, encoded, mutations
 from tests.support import assert_row, emulation, jpeg, on_host
 from triton_letterbox import Letterbox
-from triton_letterbox.gpu import cuda
+from triton_letterbox.gpu.workspace import TABLE_BYTES, Workspace
 
 SANITIZED = ("-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 SETTINGS = {"decoders": "cuda_jpeg", "width": 64, "height": 64, "max_pixels": 4_000_000}
 
 
-def carve_apart(lane, sizes):
+def allocate_apart(workspace, sizes):
     """Each array in a new buffer without spare room, so that a sanitizer sees any step outside."""
-    lane.buffer.reserve(cuda.TABLE_BYTES)
-    lane.arrays = [lane.buffer._cuda.Memory(size) for size in sizes]
-    return [array.ptr for array in lane.arrays]
+    workspace.buffer.reserve(TABLE_BYTES)
+    workspace.arrays = [workspace.buffer._cuda.Memory(size) for size in sizes]
+    return [array.ptr for array in workspace.arrays]
 
 
 def decode(files):
@@ -29,7 +29,7 @@ def main(kind, count, seed=0):
     outcomes = collections.Counter()
     # Too flat to fall into step, so that recovery runs too.
     mates = [jpeg(50, 60), encoded(drawn("black", 2000, 2000), "444", optimise=True)]
-    with emulation.gpu(kind, SANITIZED), mock.patch.object(cuda.Lane, "carve", carve_apart):
+    with emulation.gpu(kind, SANITIZED), mock.patch.object(Workspace, "allocate", allocate_apart):
         unharmed = on_host(decode(mates).images)
         for index, file in enumerate(mutations(count, seed)):
             batch = decode([file])

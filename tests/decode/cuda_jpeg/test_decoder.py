@@ -12,7 +12,6 @@ from triton_letterbox import Letterbox
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.decode.cuda_jpeg import decoder as cuda_jpeg
 from triton_letterbox.decode.nvimgcodec.decoder import NvImageCodec
-from triton_letterbox.decode.passes import Room
 from triton_letterbox.gpu import cuda, upload
 from triton_letterbox.gpu.driver import Stream
 from triton_letterbox.pipeline import engine
@@ -42,9 +41,10 @@ def test_what_it_declines_or_rejects_never_reaches_nvimgcodec(gpu, no_nvimgcodec
     assert decoders(files, images=images) == ["cuda_jpeg"] * 2 + ["cpu"] * 3 + [None]
 
 
-@pytest.mark.parametrize("room", [10**8, 300_000], ids=["one pass", "many passes"])
+@pytest.mark.parametrize("room", [10**8, 300_000], ids=["large sub-batches", "small sub-batches"])
 def test_a_mixed_batch_keeps_its_order(gpu, no_nvimgcodec, monkeypatch, room):
-    monkeypatch.setattr(cuda_jpeg, "_FULL_PASS", Room(room, room))
+    monkeypatch.setattr(cuda_jpeg, "MAX_GPU_BYTES", room)
+    monkeypatch.setattr(cuda_jpeg, "MAX_FILE_BYTES", room)
     files = [jpeg(30 + 3 * n, 200 - n, seed=n, subsampling=n % 3) for n in range(70)]
     files[3], files[20], files[21] = (
         OVERFLOWING,
@@ -86,9 +86,9 @@ def test_after_ctrl_c_no_memory_is_reused_that_may_be_in_use(gpu, monkeypatch):
     targets = []
     send = upload.Uploader.send
 
-    def interrupted_once(uploader, parts, lane, to):
-        targets.append(lane)
-        send(uploader, parts, lane, to)
+    def interrupted_once(uploader, parts, workspace, to):
+        targets.append(workspace)
+        send(uploader, parts, workspace, to)
         if len(targets) == 2:
             raise KeyboardInterrupt
 
@@ -101,14 +101,14 @@ def test_after_ctrl_c_no_memory_is_reused_that_may_be_in_use(gpu, monkeypatch):
     assert targets[0] is targets[1] is not targets[2]
 
 
-def test_the_expected_report_is_returned_only_if_it_came_true(gpu):
+def test_the_expected_metadata_is_returned_only_if_it_came_true(gpu):
     ours = engine.Engine(Settings(**SMALL), os.getpid())
     for file, holds in ((jpeg(), True), (half(jpeg()) + END, False), (OVERFLOWING, False)):
-        expected = []
-        report = ours.process(
-            ours.plan([memoryview(file)]), ours.allocate(1, True), expected.append
-        )
-        assert [each is report for each in expected] == [holds]
+        with ours.submit(ours.plan([memoryview(file)]), ours.allocate(1, True)) as submission:
+            expected = submission.metadata()
+            assert (expected.errors, expected.decoders) == ([None], ["cuda_jpeg"])
+            assert submission.collect() == [0]
+            assert (submission.metadata() is expected) == holds
     ours.close()
 
 

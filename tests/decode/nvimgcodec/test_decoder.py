@@ -12,6 +12,7 @@ from triton_letterbox import Letterbox
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.decode.nvimgcodec import remote
 from triton_letterbox.gpu import cuda
+from triton_letterbox.gpu.workspace import DeviceBuffer
 from triton_letterbox.pipeline.engine import Engine
 
 pytestmark = pytest.mark.gpu
@@ -31,11 +32,11 @@ def start():
 
 
 def decoders(engine, files):
-    report = engine.process(
+    metadata = engine.process(
         engine.plan([*map(memoryview, files)]), engine.allocate(len(files), True)
     )
-    assert not any(report.errors)
-    return report.decoders
+    assert not any(metadata.errors)
+    return metadata.decoders
 
 
 def without_huffman_tables(file):
@@ -105,9 +106,9 @@ def test_pixels_do_not_depend_on_earlier_batches():
 
 
 def test_no_gpu_memory_at_the_start_is_reported_as_that(start, monkeypatch):
-    reserve = cuda.DeviceBuffer.reserve
+    reserve = DeviceBuffer.reserve
     sizes = {2 << 20: 1 << 42}  # the decoder's first buffer, and not the renderer's
-    monkeypatch.setattr(cuda.DeviceBuffer, "reserve", lambda b, n: reserve(b, sizes.get(n, n)))
+    monkeypatch.setattr(DeviceBuffer, "reserve", lambda b, n: reserve(b, sizes.get(n, n)))
     with pytest.raises(RuntimeError, match="cannot allocate"):
         start(decoders="nvimgcodec")
 

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from triton_letterbox.core.geometry import Placement
-from triton_letterbox.decode.cpu.needs import ANTIALIASED_BAND_PIXELS, margin_of
+from triton_letterbox.core.resizing import ANTIALIASED_BAND_PIXELS, margin_of, upright
 
 
 class _Axis(NamedTuple):
-    """The window on a source that has a margin of its edge pixels."""
+    """The range from `low` to `high` to resize, in a source padded with `margin` edge pixels."""
 
     margin: int
     low: float
@@ -23,19 +23,11 @@ class _Axis(NamedTuple):
 
 
 def _axis(size: int, resized: int, scale: float, repeats_edges: bool) -> _Axis:
-    """As `axis_of` in antialias.cu. Pillow rounds the window to float32."""
+    """Do what `axis_of` does in antialias.cu. Pillow rounds the range to float32 itself."""
     if not repeats_edges:
         return _Axis(0, 0, size)
     span, margin = resized * (1 / scale), margin_of(scale)
     return _Axis(margin, margin + (size - span) * 0.5, margin + (size + span) * 0.5)
-
-
-def _upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
-    if orientation in (2, 3, 7, 8):
-        pixels = pixels[:, ::-1]
-    if orientation in (3, 4, 6, 7):
-        pixels = pixels[::-1]
-    return pixels.swapaxes(0, 1) if orientation > 4 else pixels
 
 
 def _image(pixels: NDArray[Any], margin_x: int, margin_y: int) -> Image.Image:
@@ -61,8 +53,8 @@ def resize(
     shown: tuple[slice, slice],
     repeats_edges: bool,
 ) -> NDArray[np.uint8]:
-    """The rows and columns that are `shown` of grey or RGB `pixels` at the placement's size."""
-    source, (rows, columns) = _upright(pixels, orientation), shown
+    """Resize grey or RGB `pixels` to the placement's size, and return the part that is `shown`."""
+    source, (rows, columns) = upright(pixels, orientation), shown
     height, width, channels = source.shape
     shown_width, bilinear = columns.stop - columns.start, Image.Resampling.BILINEAR
 

@@ -6,15 +6,14 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_letterbox.decode.cpu.codecs.raster import bands
-from triton_letterbox.decode.cpu.needs import LARGEST_TURNED_COPY
+from triton_letterbox.core.resizing import LARGEST_TURNED_COPY, bands
 
 # cv2.flip's code for each EXIF orientation, applied after 5 to 8 have been transposed.
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
 
 def resize(pixels: NDArray[Any], orientation: int, width: int, height: int) -> NDArray[np.uint8]:
-    """Grey or RGB `pixels`, which may be overwritten, at the upright size given."""
+    """Resize grey or RGB `pixels` to an upright size. Pixels that need a flip are overwritten."""
     flip = _FLIPS.get(orientation)
     if orientation > 4 and pixels.nbytes > LARGEST_TURNED_COPY:
         pixels = _resize_transposed(pixels, flip, width, height)
@@ -28,7 +27,7 @@ def resize(pixels: NDArray[Any], orientation: int, width: int, height: int) -> N
 
 
 def _taps(source: int, target: int, flipped: bool, across: bool) -> tuple[NDArray[Any], ...]:
-    """Two source positions [2, target] and their weights out of 2048, as in letterbox.cu."""
+    """Return two source positions [2, target] and their weights out of 2048, as in letterbox.cu."""
     centre = ((np.arange(target) + 0.5) * (1 / (target / source)) - 0.5).astype(np.float32)
     whole = np.floor(centre)
     fraction, first = centre - whole, whole.astype(np.intp)
@@ -42,7 +41,7 @@ def _taps(source: int, target: int, flipped: bool, across: bool) -> tuple[NDArra
 def _resize_transposed(
     pixels: NDArray[Any], flip: int | None, width: int, height: int
 ) -> NDArray[np.uint8]:
-    """OpenCV's arithmetic on only the pixels that it reads, so that no turned copy is made."""
+    """Do OpenCV's arithmetic on only the pixels that it reads, so that no turned copy is made."""
     stored_height, stored_width, channels = pixels.shape
     rows, across = _taps(stored_height, width, flip in (1, -1), across=True)
     columns, down = _taps(stored_width, height, flip in (0, -1), across=False)

@@ -1,8 +1,6 @@
 """The decoder that takes every supported file, in worker processes that do one image at a time."""
 
-import functools
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import cast
 
 import numpy as np
@@ -11,94 +9,107 @@ from triton_letterbox.core.errors import ImageError, SetupError
 from triton_letterbox.core.pictures import HostPicture
 from triton_letterbox.core.settings import MB, Settings
 from triton_letterbox.decode.cpu.needs import host_bytes, resizing_bytes
-from triton_letterbox.decode.interface import Declined, Failure, Job
-from triton_letterbox.runtime import threads
-from triton_letterbox.runtime.counters import Tally
-from triton_letterbox.runtime.host_budget import HostBudget
+from triton_letterbox.decode.images import Declined, EncodedImage
+from triton_letterbox.decode.interface import Decoder, Resources, SubBatch
+from triton_letterbox.decode.lease import DecodedBatch
+from triton_letterbox.gpu.workspace import Workspace
 from triton_letterbox.runtime.workers.pool import WorkerPool
-from triton_letterbox.runtime.workers.quarantine import Culprits
+from triton_letterbox.runtime.workers.quarantine import Quarantine
 from triton_letterbox.runtime.workers.worker import Worker, WorkerFailure
 
 SERVICE = "triton_letterbox.decode.cpu.service:CpuService"
-_WAITING_BYTES, _MOST_WAITING = 80 * MB, 64
+# Limits on the resized pictures of one batch that are on their way to the renderer.
+_WAITING_BYTES, _MAX_WAITING = 80 * MB, 64
+
+Result = HostPicture | Declined | ImageError
 
 
-def need_of(job: Job, settings: Settings) -> int:
-    """Bytes of the host's budget."""
-    return host_bytes(job.header, settings.background) + resizing_bytes(job.placement, settings)
+def need_of(image: EncodedImage, settings: Settings) -> int:
+    """Return the bytes of the host's budget that decoding an image reserves."""
+    header = image.header
+    return host_bytes(header, settings.background) + resizing_bytes(
+        header, image.resize_to, settings
+    )
 
 
-def most_at_once(settings: Settings, workers: int) -> int:
-    """The jobs that one call may have submitted, which bounds the pictures that wait for it."""
+def max_in_flight(settings: Settings, workers: int) -> int:
+    """Return how many images of one batch may be started and not yet rendered."""
     fitting = _WAITING_BYTES // (3 * settings.width * settings.height)
-    return max(min(fitting, _MOST_WAITING), workers)
+    return max(min(fitting, _MAX_WAITING), workers)
 
 
-class CpuDecoder:
-    """Safe to call from several threads."""
+class CpuDecoder(Decoder):
+    """Each sub-batch is one image, for which a thread waits on one of the workers."""
 
     name = "cpu"
+    uses_gpu, is_blocking = False, True
+    max_images = 1
 
-    def __init__(self, settings: Settings, workers: int, budget: HostBudget, tally: Tally) -> None:
-        self._settings, self._count, self._budget, self._tally = settings, workers, budget, tally
-        self.most_at_once = most_at_once(settings, workers)
-        self.reset()
+    def __init__(self, resources: Resources, is_first: bool) -> None:
+        super().__init__(resources, is_first)
+        self._settings, self._budget = resources.settings, resources.host_budget
+        self._counters = resources.counters
+        self.threads = resources.threads
+        self.max_in_flight = max_in_flight(self._settings, self.threads)
+        self.after_fork()
 
-    def reset(self) -> None:
-        """Start without workers or threads, as a forked process must."""
-        order = self.name, self._tally, SERVICE, (self._settings,)
-        self._workers = WorkerPool([Worker(*order) for _ in range(self._count)])
-        self._threads = ThreadPoolExecutor(self._count, "letterbox-cpu")
-        self._culprits, self._understated = Culprits(), Culprits()
+    def after_fork(self) -> None:
+        arguments = self.name, self._counters, SERVICE, (self._settings,)
+        self._workers = WorkerPool([Worker(*arguments) for _ in range(self.threads)])
+        self._quarantine = Quarantine()
+        self._understated = Quarantine()  # files that needed more memory than their headers said
 
-    @property
-    def alive(self) -> int:
-        return self._workers.alive
-
-    def takes(self, job: Job) -> bool:
+    def supports(self, image: EncodedImage) -> bool:
         return True
 
-    def submit(self, job: Job) -> "Future[HostPicture | Failure]":
-        return threads.submit(self._threads, functools.partial(self._decode, job))
+    def decode(self, sub_batch: SubBatch, workspace: Workspace | None) -> DecodedBatch:
+        (image,) = sub_batch.images
+        result = self.decode_one(image)
+        if isinstance(result, HostPicture):
+            return DecodedBatch([image], {image.index: result})
+        return DecodedBatch([image], {}, statuses=[result])
 
-    def _decode(self, job: Job) -> HostPicture | Failure:
-        need, limit = need_of(job, self._settings), self._budget.limit
+    def decode_one(self, image: EncodedImage) -> Result:
+        """Wait for a worker and for host memory, and return the picture or why there is none."""
+        need, limit = need_of(image, self._settings), self._budget.limit
         if need > limit:
             message = f"it needs {need >> 20:,} MB to decode, and host_memory_mb is {limit >> 20:,}"
             return Declined("out_of_memory", message)
         try:
-            with self._workers.borrowed() as running:
-                return self._attempt(running, job, need, is_last=False)
+            with self._workers.borrowed() as running_worker:
+                return self._attempt(running_worker, image, need, is_last=False)
         except SetupError as error:
             return Declined("decoder_crashed", str(error))
         except MemoryError:
             return Declined("out_of_memory", "no host memory for the resized picture")
 
     def _attempt(
-        self, running: Callable[[], Worker], job: Job, need: int, is_last: bool
-    ) -> HostPicture | Failure:
-        if known := self._culprits.find(job.data):
+        self, running_worker: Callable[[], Worker], image: EncodedImage, need: int, is_last: bool
+    ) -> Result:
+        if known := self._quarantine.find(image.data):
             return Declined(*known)
-        if self._understated.find(job.data):
+        if self._understated.find(image.data):
             need = self._budget.limit
-        worker, seconds = running(), self._settings.decode_timeout_s
-        # Not a PickleBuffer: older Pythons crash on collecting one with its memoryview, as they
-        # may after an exception.
-        order = np.frombuffer(job.data, np.uint8), job.header, job.placement
+        worker, seconds = running_worker(), self._settings.decode_timeout_s
+        # The file is not sent as a PickleBuffer. Older Pythons crash on collecting one together
+        # with its memoryview, as they may after an exception.
+        arguments = np.frombuffer(image.data, np.uint8), image.header, image.resize_to
         try:
             with self._budget.reserve(need):
-                answer = worker.call("decode", *order, seconds=seconds, most_bytes=need)
-            return cast("HostPicture | ImageError", answer)
+                result = worker.call("decode", *arguments, seconds=seconds, most_bytes=need)
+            return cast("HostPicture | ImageError", result)
         except WorkerFailure as failure:
             code, message = failure.code, str(failure)
         if is_last or code == "timeout":
-            self._culprits.add(job.data, code, message, is_sure=is_last)
+            self._quarantine.add(image.data, code, message, is_sure=is_last)
             return Declined(code, message)
         # Something else may have killed the worker, or the header understated the need.
         if code == "out_of_memory":
-            self._understated.add(job.data, code, message, is_sure=True)
-        return self._attempt(running, job, need, is_last=True)
+            self._understated.add(image.data, code, message, is_sure=True)
+        return self._attempt(running_worker, image, need, is_last=True)
+
+    def workers_alive(self) -> int:
+        return self._workers.alive
 
     def close(self) -> None:
         self._workers.close()
-        self._threads.shutdown(cancel_futures=True)

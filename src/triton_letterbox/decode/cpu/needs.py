@@ -5,22 +5,19 @@
 
 from triton_letterbox.core.geometry import Placement
 from triton_letterbox.core.presets import Colour
+from triton_letterbox.core.resizing import ANTIALIASED_BAND_PIXELS, LARGEST_TURNED_COPY, margin_of
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.formats import Header
 
-# A larger picture is resized where it lies, without a transposed copy.
-LARGEST_TURNED_COPY = 8 << 20
-ANTIALIASED_BAND_PIXELS = 1 << 19
-
 _RGB = 3
-_BANDS = 8 << 20
+_BANDS = 8 << 20  # for converting a picture band by band
 _BAND_BYTES_PER_COLUMN = 64  # a band is at least one row
 _LIBRARIES = 12 << 20  # for those that a worker loads on first use
 _TIFF_PIECE_BYTES = 400  # Python objects for each strip or tile
 
 
 def host_bytes(header: Header, background: Colour | None) -> int:
-    """An upper bound on the rise in a worker's resident memory during `codecs.picture`.
+    """Return an upper bound on the rise in a worker's resident memory during `codecs.picture`.
 
     It counts the file's own bytes, and not the resized picture.
     """
@@ -32,13 +29,13 @@ def host_bytes(header: Header, background: Colour | None) -> int:
     return fixed + file_copies * header.length + per_column * header.width + scratch
 
 
-def margin_of(scale: float) -> int:
-    """The edge pixels that `filter=triangle` can reach beyond each end of the source."""
-    return int(1 / scale * 1.5) + 3
+def resizing_bytes(header: Header, at: Placement | None, settings: Settings) -> int:
+    """Return the bytes for resizing a picture to a placement, or without one for turning it.
 
-
-def resizing_bytes(at: Placement, settings: Settings) -> int:
-    """The rest of that rise. The resized picture is in the worker and here for a moment."""
+    The result is in the worker and in the serving process at once for a moment.
+    """
+    if at is None:
+        return 2 * _RGB * header.width * header.height
     width, height = min(at.width, settings.width), min(at.height, settings.height)
     result = 2 * _RGB * width * height
     if settings.filter == "linear":
@@ -52,7 +49,7 @@ def resizing_bytes(at: Placement, settings: Settings) -> int:
 
 
 def _needs(header: Header, with_alpha: bool) -> tuple[int, int, int]:
-    """The copies of the file, the bytes for each pixel, and the other bytes."""
+    """Return a codec's copies of the file, its bytes for each pixel, and its other bytes."""
     channels, scratch = header.channels, header.scratch
     sample = 1 << (max(header.bits, 8) - 1).bit_length() - 3  # bytes: 1, 2, 4 or 8
     stored = channels * sample

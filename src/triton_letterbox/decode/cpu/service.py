@@ -13,12 +13,14 @@ from triton_letterbox.formats import Header
 
 
 class CpuService:
+    """Decodes one file for each call."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         cv2.setNumThreads(0)  # the workers are the parallelism
 
     def decode(
-        self, file: NDArray[np.uint8], header: Header, at: Placement
+        self, file: NDArray[np.uint8], header: Header, resize_to: Placement | None
     ) -> HostPicture | ImageError:
-        """Resizing here means that only the small picture travels."""
-        return codecs.picture(file.data, header, at, self._settings)
+        """Return the file's picture. If it is resized here, only the small picture travels back."""
+        return codecs.picture(file.data, header, resize_to, self._settings)

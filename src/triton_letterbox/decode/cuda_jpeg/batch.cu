@@ -28,13 +28,13 @@ struct File {
 };
 
 // What the host reads back. It starts as zeros. No kernel branches on a field that it also writes.
-struct Verdict {
+struct Status {
   unsigned faults;
   unsigned walk_flags;    // from `index_blocks`, and void if that has to run again
   unsigned blocks_found;  // complete ones, each counted once
   unsigned skip;          // why there is nothing more to decode, or 0
 };
-constexpr unsigned REFUSED = 1, RETIRED = 2;
+constexpr unsigned REFUSED = 1, FINISHED = 2;
 
 // Where a decoder stands as it enters a stretch.
 struct alignas(4) State {
@@ -48,10 +48,10 @@ struct alignas(4) State {
 };
 
 // Blocks finished since the start of some data, or since the last restart in it.
-struct Tally {
+struct BlockCount {
   unsigned blocks : 31, restarted : 1;
 
-  __device__ Tally operator+(Tally later) const {
+  __device__ BlockCount operator+(BlockCount later) const {
     if (later.restarted) return later;
     return {unsigned(blocks + later.blocks), restarted};
   }
@@ -69,10 +69,10 @@ struct alignas(8) DcSums {
 };
 
 // Data bytes and restart markers, up to the first marker of any other kind.
-struct Census {
+struct ByteCounts {
   unsigned bytes, restarts : 31, ended : 1;
 
-  __device__ Census operator+(Census later) const {
+  __device__ ByteCounts operator+(ByteCounts later) const {
     if (ended) return *this;
     later.bytes += bytes;
     later.restarts += restarts;
@@ -81,9 +81,9 @@ struct Census {
 };
 
 struct Span {
-  Census census;  // of the file's bytes; all else is of the unstuffed stream
+  ByteCounts byte_counts;  // of the file's bytes; all else is of the unstuffed stream
   DcSums dc_sums;
-  Tally tally;
+  BlockCount block_count;
   State entry, exit;  // as last walked
   State wanted;       // a better guess at the entry
   State trial_entries[TRIALS], trial_exits[TRIALS];
@@ -91,7 +91,7 @@ struct Span {
 
 struct Stretch {
   State entry;
-  Tally tally;
+  BlockCount block_count;
   DcSums dc_sums;  // of all that comes before it
 };
 
@@ -141,7 +141,7 @@ struct Image {
 
 struct Batch {
   const File* files;
-  Verdict* verdicts;
+  Status* statuses;
   const unsigned char* bytes;
   const unsigned char* standard_tables;  // STANDARD_BYTES of Huffman tables, as in a DHT segment
   Image* images;
@@ -153,7 +153,7 @@ struct Batch {
   unsigned char* planes;
 
   __device__ const File& file() const { return files[blockIdx.y]; }
-  __device__ Verdict& verdict() const { return verdicts[blockIdx.y]; }
+  __device__ Status& status() const { return statuses[blockIdx.y]; }
   __device__ Image& image() const { return images[blockIdx.y]; }
   __device__ Span* image_spans() const { return spans + file().first_span; }
   __device__ Stretch* image_stretches() const {

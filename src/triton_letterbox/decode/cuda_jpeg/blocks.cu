@@ -43,7 +43,7 @@ struct Coefficients {
 
 struct alignas(8) Row { unsigned halves[2]; };
 
-// Planes are rendered before their verdict is read, and so must never show an earlier picture.
+// Planes are rendered before their status is read, and so must never show an earlier picture.
 __device__ inline void clear_samples(unsigned char* corner, int pitch) {
   for (int y = 0; y < 8; y++) *(Row*)(corner + (size_t)y * pitch) = {};
 }
@@ -79,10 +79,10 @@ __device__ __forceinline__ bool write_samples(const Coefficients& coefficients, 
 // blockIdx.x is a tile: TILE_BLOCKS blocks of one plane, in the order of its rows.
 extern "C" __global__ void __launch_bounds__(TILE_BLOCKS) decode_blocks(const Batch batch) {
   const File& file = batch.file();
-  Verdict& verdict = batch.verdict();
-  if (verdict.skip == RETIRED) return;
+  Status& status = batch.status();
+  if (status.skip == FINISHED) return;
   // Then every block is known to have a record, valid codes, and an end within the stream.
-  const bool sound = verdict.walk_flags == REACHED_END && verdict.blocks_found == file.blocks();
+  const bool is_valid = status.walk_flags == REACHED_END && status.blocks_found == file.blocks();
 
   const int mcus = file.mcus_x * file.mcus_y;
   int component = 0, across = file.luma_x, down = file.luma_y;
@@ -99,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(TILE_BLOCKS) decode_blocks(const Ba
   __shared__ Coefficients coefficients;
   const Image& image = batch.image();
   each_thread([&](int t) {
-    if (!sound) return;
+    if (!is_valid) return;
     copy_share(t, &lookup, &image.lookups[component], 1);
     if (t < 64) quantisers[t] = image.quantisers[component][t];
 #pragma unroll
@@ -110,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(TILE_BLOCKS) decode_blocks(const Ba
     const unsigned columns = file.mcus_x * across, y = (first + t) / columns, x = first + t - y * columns;
     unsigned char* plane = batch.planes + 64 * (file.first_block + (size_t)mcus * first_in_mcu);
     unsigned char* corner = plane + 8 * (8ull * y * columns + x);
-    if (!sound) return clear_samples(corner, 8 * columns);
+    if (!is_valid) return clear_samples(corner, 8 * columns);
     // `across` and `down` are 1 or 2.
     const unsigned mcu = (y >> (down - 1)) * file.mcus_x + (x >> (across - 1));
     const unsigned in_mcu = first_in_mcu + (y & (down - 1)) * across + (x & (across - 1));
@@ -134,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(TILE_BLOCKS) decode_blocks(const Ba
     }
 
     if (spread < 2 * VALUE_LIMIT && write_samples(coefficients, t, corner, 8 * columns)) return;
-    atomicOr(&verdict.faults, OUT_OF_RANGE);
+    atomicOr(&status.faults, OUT_OF_RANGE);
     clear_samples(corner, 8 * columns);
   });
 }

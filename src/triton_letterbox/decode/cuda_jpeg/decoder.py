@@ -1,120 +1,150 @@
-"""The `cuda_jpeg` decoder: sequential Huffman JPEG in our own kernels, to libjpeg's samples."""
+"""Uploading a sub-batch of JPEG files, and queueing the kernels that decode it."""
 
 import ctypes
-import functools
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 
-from triton_letterbox.decode.cuda_jpeg import kernels
-from triton_letterbox.decode.cuda_jpeg.layout import BATCH, PASS_BYTES, VERDICT, Layout
-from triton_letterbox.decode.cuda_jpeg.statuses import Verdicts
-from triton_letterbox.decode.interface import Draw, Failure, Job
-from triton_letterbox.decode.passes import Room, shrinking, split
-from triton_letterbox.gpu.cuda import Gpu, Lane
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.decode.cuda_jpeg import kernels, layout, statuses
+from triton_letterbox.decode.cuda_jpeg.layout import BATCH, Layout
+from triton_letterbox.decode.images import DecodeStatus, EncodedImage
+from triton_letterbox.decode.interface import (
+    MAX_IMAGES,
+    SUB_BATCHES_AT_ONCE,
+    Decoder,
+    Forecast,
+    Resources,
+    SubBatch,
+    workspace_limit,
+)
+from triton_letterbox.decode.lease import DecodedBatch
 from triton_letterbox.gpu.upload import Uploader
-from triton_letterbox.render.descriptors import MOST_PICTURES
-from triton_letterbox.runtime import threads
-from triton_letterbox.runtime.gpu_budget import GpuBudget, Holder, rounded, rounded_down
+from triton_letterbox.gpu.workspace import Workspace
+from triton_letterbox.runtime.gpu_budget import rounded
 
-PASSES_AT_ONCE = 3  # one uploads as the others run
-_FULL_PASS = Room(288 << 20, 64 << 20)  # 11 photographs of 12 megapixels, which fill a GPU
-
-
-def pass_room(limit: int) -> Room:
-    """Passes that run at once leave a quarter of the budget to other decoders."""
-    claim = min(_FULL_PASS.gpu_bytes, rounded_down(limit // (PASSES_AT_ONCE + 1)))
-    return _FULL_PASS._replace(gpu_bytes=claim - PASS_BYTES)
+# The limits of a sub-batch, unless it is a single image. They hold 11 photographs of 12 megapixels,
+# which are enough to fill a GPU.
+MAX_GPU_BYTES, MAX_FILE_BYTES = 288 << 20, 64 << 20
 
 
-def image_needs(jobs: Sequence[Job]) -> list[int]:
-    starts = range(0, len(jobs), MOST_PICTURES)
-    return [need for at in starts for need in Layout(jobs[at : at + MOST_PICTURES]).needs()]
+class CudaJpeg(Decoder):
+    """Decodes into the planes that the JPEG stores. The renderer converts their colours."""
 
-
-def _is_lane(holder: Holder) -> bool:
-    return type(holder) is Lane
-
-
-class CudaJpeg:
     name = "cuda_jpeg"
+    may_decline_damaged = True
 
-    def __init__(self, gpu: Gpu, copiers: int, budget: GpuBudget, has_cpu: bool) -> None:
-        self._has_cpu = has_cpu
-        self._gpu, self._budget, self._room = gpu, budget, pass_room(budget.limit)
-        self._new_lane = functools.partial(Lane, gpu)
-        self._kernels = kernels.Kernels(gpu)
-        self._uploader = Uploader(gpu, copiers)
-        self._pool = ThreadPoolExecutor(PASSES_AT_ONCE, "letterbox-pass")
+    def __init__(self, resources: Resources, is_first: bool) -> None:
+        super().__init__(resources, is_first)
+        assert resources.gpu
+        self.max_gpu_bytes = min(self.max_gpu_bytes, MAX_GPU_BYTES)
+        self._has_cpu = "cpu" in resources.settings.decoders
+        self._kernels = kernels.Kernels(resources.gpu)
+        self._uploader = Uploader(resources.gpu, resources.threads)
 
-    def takes(self, job: Job) -> bool:
+    def supports(self, image: EncodedImage) -> bool:
         # A last zero may be data or padding, and the CPU can tell which more often.
-        return job.header.scan is not None and (job.data[-1] != 0 or not self._has_cpu)
+        return image.header.scan is not None and (image.data[-1] != 0 or not self._has_cpu)
 
-    def decode(self, jobs: Sequence[Job], draw: Draw) -> list[Failure | None]:
-        room = self._room
-        whole = Layout(jobs) if len(jobs) <= MOST_PICTURES else None
-        if whole and (len(jobs) == 1 or room.holds(whole.need, whole.file_bytes)):
-            return self._run(whole, jobs, draw)
+    def plan(self, images: Sequence[EncodedImage]) -> SubBatch:
+        fitting = Layout(images, self.max_gpu_bytes, MAX_FILE_BYTES)
+        return SubBatch(fitting.images, fitting.gpu_bytes, fitting)
 
-        def run(part: Sequence[Job]) -> list[Failure | None]:
-            # Lanes of one size suit any pass, so none has to regrow.
-            with self._gpu.selected():
-                return self._run(Layout(part), part, draw, room.gpu_bytes)
+    def decode(self, sub_batch: SubBatch, workspace: Workspace | None) -> DecodedBatch:
+        assert workspace
+        plan: Layout = sub_batch.layout
+        # One upload holds the `File` structs, zeroed statuses, standard tables and files.
+        tables = kernels.standard_tables()
+        head = b"".join((plan.files, bytes(len(plan.images) * statuses.STATUS.size), tables))
+        upload_bytes = len(head) + plan.file_bytes
+        upload, images, spans, stretches, words, interval_ends, blocks, planes = workspace.allocate(
+            (upload_bytes, *plan.array_bytes)
+        )
+        workspace.staging.reserve(rounded(upload_bytes))
+        statuses_address = upload + len(plan.files)
+        parameter = BATCH.pack(
+            files=upload,
+            statuses=statuses_address,
+            bytes=upload + len(head),
+            standard_tables=upload + len(head) - len(tables),
+            images=images,
+            spans=spans,
+            stretches=stretches,
+            words=words,
+            interval_ends=interval_ends,
+            blocks=blocks,
+            planes=planes,
+        )
+        parts = [memoryview(head), *[image.data for image in plan.images]]
+        self._uploader.send(parts, workspace, upload)
+        decoded = _DecodedJpegs(plan, workspace, self._kernels, parameter, statuses_address)
+        decoded.pictures = plan.pictures(planes)  # the GPU is at work by now
+        return decoded
 
-        passes = split(jobs, whole.needs() if whole else image_needs(jobs), room)
-        futures = [threads.submit(self._pool, functools.partial(run, part)) for part in passes]
-        try:
-            return [outcome for future in futures for outcome in future.result()]
-        finally:  # nothing may write to the canvases once the caller has them back
-            wait([future for future in futures if not future.cancel()])
-
-    def _run(
-        self, plan: Layout, jobs: Sequence[Job], draw: Draw, least: int = 0
-    ) -> list[Failure | None]:
-        def in_a_lane(plan: Layout, jobs: Sequence[Job], least: int) -> list[Failure | None]:
-            need = PASS_BYTES + max(plan.need, least)
-            claim = min(rounded(need), max(need, self._budget.limit))
-            work = functools.partial(self._decode_in, plan, jobs, draw)
-            return self._budget.use(claim, _is_lane, self._new_lane, work)
-
-        try:
-            return in_a_lane(plan, jobs, least)
-        except MemoryError:
-            pass
-        return shrinking(lambda part: in_a_lane(Layout(part), part, 0), jobs, tries=1)
-
-    def _decode_in(
-        self, plan: Layout, jobs: Sequence[Job], draw: Draw, lane: Lane
-    ) -> list[Failure | None]:
-        stream, pictures = lane.stream, plan.pictures
-        tables, verdict_bytes = kernels.standard_tables(), len(jobs) * VERDICT.size
-        head = b"".join((plan.rows, bytes(verdict_bytes), tables))
-        size = len(head) + plan.file_bytes
-        rows, *arrays = lane.carve((size, *plan.sizes))
-        staging = lane.staging.reserve(rounded(size))
-        reports, files, planes = rows + len(plan.rows), rows + len(head), arrays[-1]
-        batch = BATCH.pack(rows, reports, files, files - len(tables), *arrays)
-        for picture in pictures:
-            picture.address += planes
-
-        def run(names: tuple[str, ...]) -> Verdicts:
-            # Drawing before the verdicts are known saves a wait. A bad row is drawn again later.
-            try:
-                self._kernels.launch(names, batch, plan, stream)
-                stream.copy(staging, reports, verdict_bytes)
-                draw(pictures, lane)
-            finally:
-                stream.wait()
-            return Verdicts(ctypes.string_at(staging, verdict_bytes), plan.block_counts)
-
-        self._uploader.send([memoryview(head), *[job.data for job in jobs]], lane, rows)
-        verdicts = run(kernels.DECODE)
-        if verdicts.all_good():
-            return [None] * len(jobs)
-        if verdicts.any_unsettled():
-            verdicts = run(kernels.RECOVER)
-        return [verdicts.failure(index, job) for index, job in enumerate(jobs)]
+    @classmethod
+    def forecast(
+        cls, settings: Settings, images: Sequence[EncodedImage] | None, batch: int, limit: int
+    ) -> tuple[Forecast, Sequence[EncodedImage] | None]:
+        if images is None:
+            pinned = SUB_BATCHES_AT_ONCE * rounded(max(MAX_FILE_BYTES, settings.max_bytes))
+            return Forecast(limit, min(pinned, limit)), None
+        supported = [image for image in images if image.header.scan]
+        others = [image for image in images if not image.header.scan]
+        return _forecast(supported, batch, limit), others
 
     def close(self) -> None:
-        self._pool.shutdown()
         self._uploader.close()
+
+
+class _DecodedJpegs(DecodedBatch):
+    """Queues the kernels on an uploaded sub-batch, and reads the statuses that they write."""
+
+    __slots__ = ("_has_recovered", "_kernels", "_layout", "_parameter", "_statuses_address")
+
+    def __init__(
+        self,
+        plan: Layout,
+        workspace: Workspace,
+        compiled: kernels.Kernels,
+        parameter: bytes,
+        statuses_address: int,
+    ) -> None:
+        super().__init__(plan.images, {}, workspace)
+        self._layout, self._kernels, self._parameter = plan, compiled, parameter
+        self._statuses_address, self._has_recovered = statuses_address, False
+        self._queue(kernels.DECODE, workspace)
+
+    def _queue(self, names: tuple[str, ...], workspace: Workspace) -> None:
+        self._kernels.launch(names, self._parameter, self._layout, workspace.stream)
+        size = len(self.images) * statuses.STATUS.size
+        workspace.stream.copy(workspace.staging.address, self._statuses_address, size)
+
+    def _read_statuses(self) -> Sequence[DecodeStatus] | None:
+        workspace, count = self.workspace, len(self.images)
+        assert workspace
+        structs = ctypes.string_at(workspace.staging.address, count * statuses.STATUS.size)
+        found = statuses.Statuses(structs, self._layout.block_counts)
+        if found.all_good():
+            return [None] * count
+        if found.any_unsettled() and not self._has_recovered:
+            self._has_recovered = True
+            self._queue(kernels.RECOVER, workspace)
+            return None
+        return [found.of(position, image) for position, image in enumerate(self.images)]
+
+
+def _forecast(images: Sequence[EncodedImage], batch: int, limit: int) -> Forecast:
+    """Return the memory for a batch that repeats the largest of these images."""
+    fixed, full = layout.FIXED_BYTES, min(workspace_limit(limit), MAX_GPU_BYTES)
+    alone = (Layout([image]).gpu_bytes for image in images)
+    if not (needs := [size - fixed for size in alone if size <= limit]):
+        return Forecast()
+    # Each image also has its part of the structs and tables that are uploaded with the files.
+    need, length = max(needs), max(len(image.data) for image in images) + fixed // MAX_IMAGES
+    fitting = max(min((full - fixed) // need, MAX_FILE_BYTES // length, MAX_IMAGES), 1)
+    if batch <= fitting:
+        return Forecast(rounded(fixed + batch * need), rounded(fixed + batch * length))
+    workspaces = min(-(-batch // fitting), SUB_BATCHES_AT_ONCE)
+    claims = {min(rounded(max(fixed + need, full)), limit) for need in needs}
+    if len(claims) == 1:  # otherwise a smaller sub-batch may fit beside the large ones
+        workspaces = min(workspaces, limit // max(claims))
+    files = min(batch * length, max(MAX_FILE_BYTES, length))
+    return Forecast(workspaces * max(claims), workspaces * rounded(fixed + files))

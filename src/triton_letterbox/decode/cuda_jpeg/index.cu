@@ -58,46 +58,46 @@ struct Indexer {
 };
 
 extern "C" __global__ void __launch_bounds__(STRETCHES) index_blocks(const Batch batch) {
-  Verdict& verdict = batch.verdict();
-  if (verdict.skip) return;
+  Status& status = batch.status();
+  if (status.skip) return;
   const Stream stream(batch);
   if ((int)blockIdx.x >= stream.spans()) return;
   __shared__ SpanWalker walker;
-  __shared__ Tally tallies[STRETCHES];
+  __shared__ BlockCount block_counts[STRETCHES];
   __shared__ DcSums dc_sums[STRETCHES];
   __shared__ unsigned found;
   Span* spans = batch.image_spans();
   Span& span = spans[blockIdx.x];
   Stretch* stretches = batch.image_stretches() + blockIdx.x * STRETCHES;
 
-  const Tally earlier = total_of(blockIdx.x, [&](int i) { return spans[i].tally; }, tallies);
+  const BlockCount earlier = total_of(blockIdx.x, [&](int i) { return spans[i].block_count; }, block_counts);
   walker.load<STRETCHES>(batch, stream, blockIdx.x);
   each_thread([&](int t) {
-    tallies[t] = stretches[t].tally;
+    block_counts[t] = stretches[t].block_count;
     if (t) return;
     found = 0;
-    if (blockIdx.x && !(span.entry == spans[blockIdx.x - 1].exit)) atomicOr(&verdict.walk_flags, UNSETTLED);
+    if (blockIdx.x && !(span.entry == spans[blockIdx.x - 1].exit)) atomicOr(&status.walk_flags, UNSETTLED);
   });
-  running_totals(tallies);
+  running_totals(block_counts);
   each_thread([&](int t) {
-    Indexer indexer(batch, (t ? earlier + tallies[t - 1] : earlier).blocks);
+    Indexer indexer(batch, (t ? earlier + block_counts[t - 1] : earlier).blocks);
     walker.walk_stretch(stream, blockIdx.x, t, stretches[t].entry, indexer);
     dc_sums[t] = {{(short)indexer.y, (short)indexer.cb, (short)indexer.cr}, (short)indexer.restarted};
     atomicAdd(&found, indexer.found);
-    if (const unsigned flags = indexer.flags()) atomicOr(&verdict.walk_flags, flags);
+    if (const unsigned flags = indexer.flags()) atomicOr(&status.walk_flags, flags);
   });
   running_totals(dc_sums);
   each_thread([&](int t) {
     stretches[t].dc_sums = t ? dc_sums[t - 1] : DcSums{};
     if (t < STRETCHES - 1) return;
     span.dc_sums = dc_sums[t];
-    atomicAdd(&verdict.blocks_found, found);
+    atomicAdd(&status.blocks_found, found);
   });
 }
 
 // Adds the DC sums of the earlier spans to those of each stretch.
 extern "C" __global__ void __launch_bounds__(STRETCHES) carry_dc(const Batch batch) {
-  if (batch.verdict().skip || !blockIdx.x || (int)blockIdx.x >= Stream(batch).spans()) return;
+  if (batch.status().skip || !blockIdx.x || (int)blockIdx.x >= Stream(batch).spans()) return;
   __shared__ DcSums scratch[STRETCHES];
   const Span* spans = batch.image_spans();
   const DcSums earlier = total_of(blockIdx.x, [&](int i) { return spans[i].dc_sums; }, scratch);

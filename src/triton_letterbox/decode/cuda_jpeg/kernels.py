@@ -1,19 +1,19 @@
-"""Building the kernels, and the order in which they run."""
+"""Compiling the JPEG kernels, and the order in which they run."""
 
 import functools
 
 import numpy as np
 import simplejpeg
 
-from triton_letterbox.decode.cuda_jpeg import layout
-from triton_letterbox.decode.cuda_jpeg import statuses as verdicts
+from triton_letterbox.decode.cuda_jpeg import layout, statuses
 from triton_letterbox.decode.cuda_jpeg.layout import Layout
 from triton_letterbox.gpu.cuda import Gpu, read_sources
 from triton_letterbox.gpu.driver import Stream
+from triton_letterbox.gpu.structs import size_check
 
 _FILES = "batch tables unstuff walk synchronise recover index blocks"
-_THREADS = {
-    "survey": layout.SLICES,
+_THREADS = {  # in a block of each kernel
+    "count_bytes": layout.SLICES,
     "unstuff": layout.SLICES,
     "settle_spans": layout.STRETCHES,
     "try_entries": layout.TRIALS,
@@ -24,13 +24,13 @@ _THREADS = {
     "decode_blocks": layout.TILE_BLOCKS,
 }
 _FINISH = ("join_spans", "index_blocks", "carry_dc", "decode_blocks")
-DECODE = ("survey", "unstuff", "settle_spans", *_FINISH)
+DECODE = ("count_bytes", "unstuff", "settle_spans", *_FINISH)
 RECOVER = ("try_entries", "follow_trials", *_FINISH)  # for the images that DECODE left unsettled
 
 
 @functools.cache
 def standard_tables() -> bytes:
-    """The Huffman tables of T.81's annex K, as libjpeg-turbo writes them."""
+    """Return the Huffman tables of T.81's annex K, as libjpeg-turbo writes them."""
     file = simplejpeg.encode_jpeg(np.zeros((8, 8, 3), np.uint8))
     at, tables = 2, b""
     while file[at + 1] != 0xDA:
@@ -42,25 +42,27 @@ def standard_tables() -> bytes:
 
 
 def source() -> str:
+    """Return the CUDA source of all the kernels, with the constants that Python shares."""
     names = ("SPAN_BYTES", "SPARE_BYTES", "SLICES", "STRETCHES", "TRIALS", "TILE_BLOCKS")
-    constants = {name: getattr(layout, name) for name in names} | verdicts.FLAGS
+    constants = {name: getattr(layout, name) for name in names} | statuses.FLAGS
     constants["STANDARD_BYTES"] = len(standard_tables())
     lines = [f"constexpr int {name} = {value};" for name, value in constants.items()]
     files = (f"decode/cuda_jpeg/{name}.cu" for name in _FILES.split())
     lines.append(read_sources("gpu/threads.cu", *files))
-    for name, size in layout.STRUCT_BYTES.items():
-        lines.append(f'static_assert(sizeof({name}) == {size}, "see layout.py");')
+    lines += (size_check(name, size) for name, size in layout.STRUCT_BYTES.items())
     return "\n".join(lines)
 
 
 class Kernels:
+    """The compiled kernels on one GPU."""
+
     def __init__(self, gpu: Gpu) -> None:
         compiled = gpu.compile(source(), {name: (count,) for name, count in _THREADS.items()})
         self._kernels = dict(zip(_THREADS, compiled, strict=True))
 
     def launch(self, names: tuple[str, ...], batch: bytes, plan: Layout, stream: Stream) -> None:
-        """Queue these kernels, each once for the whole batch."""
-        spans, images = plan.most_spans, len(plan.block_counts)
-        widths = {"survey": spans + 3, "follow_trials": 1, "decode_blocks": plan.most_tiles}
+        """Queue these kernels, each once for a whole sub-batch. `batch` is their `Batch` struct."""
+        spans, images = plan.max_spans, len(plan.block_counts)
+        widths = {"count_bytes": spans + 3, "follow_trials": 1, "decode_blocks": plan.max_tiles}
         for name in names:
             stream.launch(self._kernels[name], (widths.get(name, spans), images, 1), batch)

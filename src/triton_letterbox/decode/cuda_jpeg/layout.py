@@ -1,118 +1,166 @@
-"""Where a batch of JPEG files goes in GPU memory. The structs are those of batch.cu."""
+"""Where a sub-batch of JPEG files goes in GPU memory. The structs are declared in batch.cu."""
 
-import struct
+import sys
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from triton_letterbox.core.pictures import DevicePicture
-from triton_letterbox.decode.interface import Job
-from triton_letterbox.gpu.cuda import ALIGNMENT, TABLE_BYTES
+from triton_letterbox.decode.cuda_jpeg import statuses
+from triton_letterbox.decode.images import EncodedImage
+from triton_letterbox.gpu.pictures import planar_picture
+from triton_letterbox.gpu.structs import INT, POINTER, UINT, UINT64, CudaStruct
+from triton_letterbox.gpu.workspace import ALIGNMENT, TABLE_BYTES
 
-SPAN_BYTES = 16384
-SPARE_BYTES = 16
+SPAN_BYTES = 16384  # of a scan, for each block of threads
+SPARE_BYTES = 16  # after a scan, for a missing end marker and for a reader that looks ahead
 SLICES = 256  # threads that unstuff a span
 STRETCHES = 256  # threads that walk a span
-TRIALS = 64
-TILE_BLOCKS = 128
+TRIALS = 64  # guesses from which recovery walks each span
+TILE_BLOCKS = 128  # 8 x 8 blocks for each block of threads in the inverse DCT
 
-FILE = struct.Struct("<Q3I8i3I")
-VERDICT = struct.Struct("<4I")
-BATCH = struct.Struct("<11Q")
-STRUCT_BYTES = {
-    "File": FILE.size,
-    "Verdict": VERDICT.size,
-    "Batch": BATCH.size,
-    "Image": 21040,
-    "Span": 32 + 8 * TRIALS,
-    "Stretch": 16,
-    "Block": 8,
+FILE = CudaStruct(
+    "File",
+    offset=UINT64,
+    length=UINT,
+    frame=UINT,
+    scan=UINT,
+    mcus_x=INT,
+    mcus_y=INT,
+    luma_x=INT,
+    luma_y=INT,
+    chroma_x=INT,
+    chroma_y=INT,
+    interval_mcus=INT,
+    intervals=INT,
+    first_span=UINT,
+    first_block=UINT,
+    first_interval=UINT,
+)
+BATCH = CudaStruct(
+    "Batch",
+    files=POINTER,
+    statuses=POINTER,
+    bytes=POINTER,
+    standard_tables=POINTER,
+    images=POINTER,
+    spans=POINTER,
+    stretches=POINTER,
+    words=POINTER,
+    interval_ends=POINTER,
+    blocks=POINTER,
+    planes=POINTER,
+)
+# Only the kernels look inside these structs, so Python needs just their sizes in bytes.
+_IMAGE, _SPAN, _STRETCH, _BLOCK = 21040, 32 + 8 * TRIALS, 16, 8
+STRUCT_BYTES = {"Image": _IMAGE, "Span": _SPAN, "Stretch": _STRETCH, "Block": _BLOCK} | {
+    shared.name: shared.size for shared in (FILE, statuses.STATUS, BATCH)
 }
-_PER_IMAGE = FILE.size + VERDICT.size + STRUCT_BYTES["Image"]
-_PER_SPAN = STRUCT_BYTES["Span"] + STRETCHES * STRUCT_BYTES["Stretch"] + SPAN_BYTES
-_PER_BLOCK = STRUCT_BYTES["Block"] + 64
-# Of a pass, beyond its images' needs: the standard tables, and the gaps between the arrays.
-PASS_BYTES = TABLE_BYTES + 1024 + 8 * ALIGNMENT
-_LENGTH, _INTERVALS = 1, 11  # fields of FILE
 
-
-def _need(images: int, file_bytes: int, spans: int, blocks: int, intervals: int) -> int:
-    """Bytes of GPU memory."""
-    return (
-        _PER_IMAGE * images + file_bytes + _PER_SPAN * spans + _PER_BLOCK * blocks + 4 * intervals
-    )
-
-
-class Arrays(NamedTuple):
-    """A size or an address for each working array of `Batch`."""
-
-    images: int
-    spans: int
-    stretches: int
-    words: int
-    interval_ends: int
-    blocks: int
-    planes: int
+_BYTES_PER_IMAGE = FILE.size + statuses.STATUS.size + _IMAGE
+_BYTES_PER_SPAN = _SPAN + STRETCHES * _STRETCH + SPAN_BYTES
+_BYTES_PER_BLOCK = _BLOCK + 64
+# Every sub-batch also needs the renderer's table, the standard tables, and gaps between its arrays.
+FIXED_BYTES = TABLE_BYTES + 1024 + 8 * ALIGNMENT
 
 
 class Layout:
-    """The `File` rows of a batch whose files are packed end to end, and the room that it needs.
+    """The arrays for a sub-batch whose files are packed end to end.
 
-    The addresses of `pictures` count from the start of the array `planes`.
+    Attributes:
+        images: the first images that keep within the limits, and at least one.
+        files: a `File` struct for each image.
+        file_bytes: the length of all their files together.
+        gpu_bytes: the size of the workspace that they need.
+        array_bytes: the sizes of the arrays of `Batch`, from `images` to `planes`.
+        block_counts: the number of 8 x 8 blocks in each image.
+        max_spans, max_tiles: the most that any of the images has, which set the kernels' grids.
     """
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        rows, pictures, block_counts, span_counts = [], [], [], []
-        offset = all_spans = all_blocks = all_intervals = 0
-        for job in jobs:
-            header, length = job.header, len(job.data)
+    def __init__(
+        self,
+        images: Sequence[EncodedImage],
+        max_gpu_bytes: int = sys.maxsize,
+        max_file_bytes: int = sys.maxsize,
+    ) -> None:
+        files: list[bytes] = []
+        self._grids: list[tuple[int, int, int]] = []  # MCUs across and down, and the first block
+        self.block_counts: list[int] = []
+        offset = all_spans = all_blocks = all_intervals = max_spans = 0
+        gpu_bytes, pack = FIXED_BYTES, FILE.pack
+        for image in images:
+            header, length = image.header, len(image.data)
             assert header.scan is not None
-            frame, start, (luma_x, luma_y, chroma_x, chroma_y), interval_mcus, is_rgb = header.scan
-            width, height = header.width, header.height
-            mcus_x, mcus_y = (width - 1) // (8 * luma_x) + 1, (height - 1) // (8 * luma_y) + 1
+            frame, scan, (luma_x, luma_y, chroma_x, chroma_y), interval_mcus, _ = header.scan
+            mcus_x = (header.width - 1) // (8 * luma_x) + 1
+            mcus_y = (header.height - 1) // (8 * luma_y) + 1
             mcus = mcus_x * mcus_y
             intervals = (mcus - 1) // interval_mcus + 1 if interval_mcus else 1
             blocks = mcus * (luma_x * luma_y + 2 * chroma_x * chroma_y)
-            spans = (length - start + SPARE_BYTES) // SPAN_BYTES + 1
-            rows.append(
-                FILE.pack(
-                    offset, length, frame, start, mcus_x, mcus_y, luma_x, luma_y, chroma_x,
-                    chroma_y, interval_mcus or mcus, intervals, all_spans, all_blocks,
-                    all_intervals,
+            spans = (length - scan + SPARE_BYTES) // SPAN_BYTES + 1
+            grown = gpu_bytes + _BYTES_PER_IMAGE + length + 4 * intervals
+            grown += _BYTES_PER_SPAN * spans + _BYTES_PER_BLOCK * blocks
+            if (grown > max_gpu_bytes or offset + length > max_file_bytes) and files:
+                break
+            files.append(
+                pack(
+                    offset=offset,
+                    length=length,
+                    frame=frame,
+                    scan=scan,
+                    mcus_x=mcus_x,
+                    mcus_y=mcus_y,
+                    luma_x=luma_x,
+                    luma_y=luma_y,
+                    chroma_x=chroma_x,
+                    chroma_y=chroma_y,
+                    interval_mcus=interval_mcus or mcus,
+                    intervals=intervals,
+                    first_span=all_spans,
+                    first_block=all_blocks,
+                    first_interval=all_intervals,
                 )
-            )  # fmt: skip
-            planes = (
-                chroma_x and luma_x // chroma_x, chroma_y and luma_y // chroma_y,
-                8 * luma_x * mcus_x, 8 * luma_y * mcus_y,
-                8 * chroma_x * mcus_x, 8 * chroma_y * mcus_y,
-                is_rgb,
-            )  # fmt: skip
-            at = 64 * all_blocks
-            pictures.append(
-                DevicePicture(job.row, job.placement, at, width, height, header.orientation, planes)
             )
-            block_counts.append(blocks)
-            span_counts.append(spans)
+            self._grids.append((mcus_x, mcus_y, all_blocks))
+            self.block_counts.append(blocks)
+            gpu_bytes = grown
             offset += length
             all_spans += spans
             all_blocks += blocks
             all_intervals += intervals
-        self.rows, self.file_bytes = b"".join(rows), offset
-        self.pictures, self.block_counts = pictures, block_counts
-        self.most_spans = max(span_counts)
-        self.most_tiles = max(block_counts) // TILE_BLOCKS + 3  # each plane ends in a part of one
-        self.sizes = Arrays(
-            images=len(jobs) * STRUCT_BYTES["Image"],
-            spans=all_spans * STRUCT_BYTES["Span"],
-            stretches=all_spans * STRETCHES * STRUCT_BYTES["Stretch"],
-            words=all_spans * SPAN_BYTES,
-            interval_ends=all_intervals * 4,
-            blocks=all_blocks * STRUCT_BYTES["Block"],
-            planes=all_blocks * 64,
+            if spans > max_spans:
+                max_spans = spans
+        self.images, self.files = images[: len(files)], b"".join(files)
+        self.file_bytes, self.gpu_bytes, self.max_spans = offset, gpu_bytes, max_spans
+        self.max_tiles = (
+            max(self.block_counts) // TILE_BLOCKS + 3
+        )  # each plane ends in a part of one
+        self.array_bytes = (
+            len(files) * _IMAGE,
+            all_spans * _SPAN,
+            all_spans * STRETCHES * _STRETCH,
+            all_spans * SPAN_BYTES,
+            all_intervals * 4,
+            all_blocks * _BLOCK,
+            all_blocks * 64,
         )
-        self.need = _need(len(jobs), offset, all_spans, all_blocks, all_intervals)
-        self._span_counts = span_counts
 
-    def needs(self) -> list[int]:
-        """Each image's part of `need`."""
-        parts = zip(FILE.iter_unpack(self.rows), self._span_counts, self.block_counts, strict=True)
-        return [_need(1, row[_LENGTH], spans, n, row[_INTERVALS]) for row, spans, n in parts]
+    def pictures(self, planes: int) -> dict[int, DevicePicture]:
+        """Describe each image's planes, by its index in the batch, given that array's address."""
+        pictures = {}
+        for image, (mcus_x, mcus_y, first_block) in zip(self.images, self._grids, strict=True):
+            header = image.header
+            assert header.scan is not None
+            _, _, (luma_x, luma_y, chroma_x, chroma_y), _, is_rgb = header.scan
+            pictures[image.index] = planar_picture(
+                pixels=planes + 64 * first_block,
+                width=header.width,
+                height=header.height,
+                orientation=header.orientation,
+                chroma_x=chroma_x and luma_x // chroma_x,
+                chroma_y=chroma_y and luma_y // chroma_y,
+                luma_pitch=8 * luma_x * mcus_x,
+                luma_rows=8 * luma_y * mcus_y,
+                chroma_pitch=8 * chroma_x * mcus_x,
+                chroma_rows=8 * chroma_y * mcus_y,
+                is_rgb=is_rgb,
+            )
+        return pictures

@@ -6,10 +6,10 @@
 
 // Spans that may be walked one after another because no trial had their entry. This bounds the
 // time that any stream can take.
-constexpr int MOST_MISSES = 128;
+constexpr int MAX_MISSES = 128;
 
 extern "C" __global__ void __launch_bounds__(TRIALS) try_entries(const Batch batch) {
-  if (!(batch.verdict().walk_flags & UNSETTLED)) return;
+  if (!(batch.status().walk_flags & UNSETTLED)) return;
   const Stream stream(batch);
   const int index = blockIdx.x;
   if (!index || index >= stream.spans()) return;
@@ -34,11 +34,11 @@ extern "C" __global__ void __launch_bounds__(TRIALS) follow_trials(const Batch b
   __shared__ bool unsettled;
   __shared__ unsigned match;
   __shared__ State state;
-  Verdict& verdict = batch.verdict();
+  Status& status = batch.status();
   each_thread([&](int t) {
     if (t) return;
-    unsettled = verdict.walk_flags & UNSETTLED;
-    verdict.skip = RETIRED;
+    unsettled = status.walk_flags & UNSETTLED;
+    status.skip = FINISHED;
     state = {};
   });
   if (!unsettled) return;
@@ -55,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(TRIALS) follow_trials(const Batch b
       if (!joined && span.trial_entries[t] == state) atomicMin(&match, t);
     });
     if (!joined && match == TRIALS) {
-      if (++misses > MOST_MISSES) return;
+      if (++misses > MAX_MISSES) return;
       walker.load<TRIALS>(batch, stream, i);
     }
     each_thread([&](int t) {
@@ -66,6 +66,6 @@ extern "C" __global__ void __launch_bounds__(TRIALS) follow_trials(const Batch b
     });
   }
   each_thread([&](int t) {
-    if (t == 0) verdict.walk_flags = verdict.blocks_found = verdict.skip = 0;
+    if (t == 0) status.walk_flags = status.blocks_found = status.skip = 0;
   });
 }

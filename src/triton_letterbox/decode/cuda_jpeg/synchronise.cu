@@ -11,7 +11,7 @@ constexpr int EAGER_ROUNDS = 32;
 // `guess` starts from nothing. Otherwise the span has been walked, and has a new first state.
 template <bool guess>
 __device__ void synchronise(const Batch& batch) {
-  if (batch.verdict().skip) return;
+  if (batch.status().skip) return;
   const Stream stream(batch);
   if ((int)blockIdx.x >= stream.spans()) return;
   Span& span = batch.image_spans()[blockIdx.x];
@@ -19,7 +19,7 @@ __device__ void synchronise(const Batch& batch) {
 
   __shared__ SpanWalker walker;
   __shared__ State entries[STRETCHES], exits[STRETCHES];
-  __shared__ Tally tallies[STRETCHES];
+  __shared__ BlockCount block_counts[STRETCHES];
   // The stretches to walk in this round. They go to the first threads, so that whole warps rest.
   __shared__ struct { State entry; int stretch; } queue[STRETCHES];
   __shared__ unsigned queued[2];
@@ -31,7 +31,7 @@ __device__ void synchronise(const Batch& batch) {
     queue[t] = {entries[t], t};
     if (guess) return;
     exits[t] = t + 1 < STRETCHES ? stretches[t + 1].entry : span.exit;
-    tallies[t] = stretches[t].tally;
+    block_counts[t] = stretches[t].block_count;
   });
 
   for (int round = 0; queued[round & 1]; round++) {
@@ -42,7 +42,7 @@ __device__ void synchronise(const Batch& batch) {
       BlockCounter counter;
       entries[stretch] = queue[t].entry;
       exits[stretch] = walker.walk_stretch(stream, blockIdx.x, stretch, queue[t].entry, counter);
-      tallies[stretch] = {counter.blocks, counter.restarted};
+      block_counts[stretch] = {counter.blocks, counter.restarted};
     });
     each_thread([&](int t) {
       const auto is_stale = [&](int i) { return i > 0 && !(entries[i] == exits[i - 1]); };
@@ -51,11 +51,11 @@ __device__ void synchronise(const Batch& batch) {
     });
   }
 
-  each_thread([&](int t) { stretches[t].entry = entries[t], stretches[t].tally = tallies[t]; });
-  running_totals(tallies);
+  each_thread([&](int t) { stretches[t].entry = entries[t], stretches[t].block_count = block_counts[t]; });
+  running_totals(block_counts);
   each_thread([&](int t) {
     if (t < STRETCHES - 1) return;
-    span.entry = entries[0], span.exit = exits[t], span.tally = tallies[t];
+    span.entry = entries[0], span.exit = exits[t], span.block_count = block_counts[t];
     if (guess && (int)blockIdx.x + 1 < stream.spans()) (&span)[1].wanted = exits[t];
   });
 }

@@ -1,7 +1,7 @@
 // Finds each component's tables in the file's header, and builds its lookup table.
 
 // More segments, tables and stray bytes than this are left to the CPU, which reads them faster.
-constexpr int MOST_HEADER_STEPS = 4096;
+constexpr int MAX_HEADER_STEPS = 4096;
 
 // Where the tables of one component are. A later definition replaces an earlier one.
 struct TableFinder {
@@ -10,7 +10,7 @@ struct TableFinder {
   int steps;
 
   __device__ bool read_huffman(const unsigned char* at, const unsigned char* end) {
-    while (end - at > 16 && steps++ < MOST_HEADER_STEPS) {
+    while (end - at > 16 && steps++ < MAX_HEADER_STEPS) {
       int symbols = 0;
       for (int i = 1; i <= 16; i++) symbols += at[i];
       if (*at & ~0x13 || symbols > 256 || 17 + symbols > end - at) return false;
@@ -22,7 +22,7 @@ struct TableFinder {
   }
 
   __device__ bool read_quantisers(const unsigned char* at, const unsigned char* end) {
-    while (at < end && steps++ < MOST_HEADER_STEPS) {
+    while (at < end && steps++ < MAX_HEADER_STEPS) {
       const int size = *at >> 4 ? 129 : 65;
       if (*at & ~0x13 || size > end - at) return false;
       if ((*at & 15) == quantiser_id) quantiser = at;
@@ -33,7 +33,7 @@ struct TableFinder {
 
   // Reads the segments from `at`, which must lead to the scan header at `end`.
   __device__ bool read_segments(const unsigned char* at, const unsigned char* end) {
-    while (at < end && steps++ < MOST_HEADER_STEPS) {
+    while (at < end && steps++ < MAX_HEADER_STEPS) {
       const int marker = at[1], size = at[2] << 8 | at[3];
       if (at[0] != 0xFF || marker == 0xFF || marker == 0) {
         at++;
@@ -99,8 +99,8 @@ __device__ inline void build_tables(const Batch& batch, int component) {
   __shared__ int symbols[2];
   __shared__ bool usable;
   const auto refuse = [&] {
-    atomicOr(&batch.verdict().faults, BAD_TABLES);
-    atomicOr(&batch.verdict().skip, REFUSED);
+    atomicOr(&batch.status().faults, BAD_TABLES);
+    atomicOr(&batch.status().skip, REFUSED);
   };
 
   each_thread([&](int t) {

@@ -20,7 +20,7 @@ struct Slice {
   int end;             // the second byte of the first other marker, or SLICE_BYTES
   bool odd;            // it has FF FF 00, which libjpeg reads differently from place to place
 
-  __device__ Census census() const {
+  __device__ ByteCounts byte_counts() const {
     return {(unsigned)__popcll(data), (unsigned)__popcll(markers), end < SLICE_BYTES};
   }
 };
@@ -60,20 +60,20 @@ __device__ inline void load_bytes(const Batch& batch, SpanBytes& raw) {
 }
 
 // Three blocks after the last span build the tables meanwhile, which saves a launch.
-extern "C" __global__ void __launch_bounds__(SLICES) survey(const Batch batch) {
+extern "C" __global__ void __launch_bounds__(SLICES) count_bytes(const Batch batch) {
   if (blockIdx.x >= batch.file().spans()) return build_tables(batch, blockIdx.x - batch.file().spans());
   __shared__ SpanBytes raw;
-  __shared__ Census totals[SLICES];
+  __shared__ ByteCounts totals[SLICES];
   load_bytes(batch, raw);
-  each_thread([&](int t) { totals[t] = classify(raw, t * SLICE_BYTES).census(); });
+  each_thread([&](int t) { totals[t] = classify(raw, t * SLICE_BYTES).byte_counts(); });
   running_totals(totals);
   each_thread([&](int t) {
-    if (t == SLICES - 1) batch.image_spans()[blockIdx.x].census = totals[t];
+    if (t == SLICES - 1) batch.image_spans()[blockIdx.x].byte_counts = totals[t];
   });
 }
 
 // Records the markers of a slice that starts at byte `start` of the span, after `before`.
-__device__ inline void note_markers(const Batch& batch, SpanBytes& raw, int start, Slice slice, Census before) {
+__device__ inline void note_markers(const Batch& batch, SpanBytes& raw, int start, Slice slice, ByteCounts before) {
   const File& file = batch.file();
   unsigned* ends = batch.interval_ends + file.first_interval;
   int interval = before.restarts;
@@ -91,26 +91,26 @@ __device__ inline void note_markers(const Batch& batch, SpanBytes& raw, int star
     if (raw[start + slice.end] != 0xD9) faults |= ODD_STREAM;
     for (int i = 0; i < SPARE_BYTES; i++) ((unsigned char*)batch.image_words())[(length + i) ^ 3] = 0;
   }
-  if (faults) atomicOr(&batch.verdict().faults, faults);
+  if (faults) atomicOr(&batch.status().faults, faults);
 }
 
 extern "C" __global__ void __launch_bounds__(SLICES) unstuff(const Batch batch) {
   if (blockIdx.x >= batch.file().spans()) return;
   __shared__ SpanBytes raw, kept;
-  __shared__ Census totals[SLICES];
+  __shared__ ByteCounts totals[SLICES];
   __shared__ Slice slices[SLICES];
   const Span* spans = batch.image_spans();
-  const Census earlier = total_of(blockIdx.x, [&](int i) { return spans[i].census; }, totals);
+  const ByteCounts earlier = total_of(blockIdx.x, [&](int i) { return spans[i].byte_counts; }, totals);
   if (earlier.ended) return;
 
   load_bytes(batch, raw);
   each_thread([&](int t) {
     slices[t] = classify(raw, t * SLICE_BYTES);
-    totals[t] = slices[t].census();
+    totals[t] = slices[t].byte_counts();
   });
   running_totals(totals);
   each_thread([&](int t) {
-    const Census before = t ? totals[t - 1] : Census{};
+    const ByteCounts before = t ? totals[t - 1] : ByteCounts{};
     if (before.ended) return;
     const Slice slice = slices[t];
     const unsigned char* bytes = &raw[t * SLICE_BYTES];

@@ -183,7 +183,7 @@ class Library:
 
 
 def package_folder() -> Path | None:
-    """Where pip put the library and its header, if it did."""
+    """Return the folder in which pip put the library and its header, if they are installed."""
     spec = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.nvimgcodec")
     return Path(spec.origin).parent if spec and spec.origin else None
 

@@ -9,13 +9,19 @@ from typing import Any
 
 from triton_letterbox.decode.nvimgcodec import abi
 from triton_letterbox.decode.nvimgcodec.device import Device
-from triton_letterbox.runtime.gpu_budget import GRAIN
+from triton_letterbox.runtime.gpu_budget import PAGE_BYTES
 
 _REFUSED = 2  # cudaErrorMemoryAllocation
 
 
 class Allocator:
-    """The library calls it from several threads. `refused` tells that it has said no."""
+    """Allocates for the library, which calls it from several threads.
+
+    Attributes:
+        limit: the most GPU memory that the library may hold, in bytes.
+        refused: whether an allocation has failed since this was last cleared.
+        structs: the device and pinned allocators to hand to the library.
+    """
 
     def __init__(self, device: Device) -> None:
         self._driver, self._context = device.driver, device.context
@@ -39,7 +45,7 @@ class Allocator:
 
     def _malloc(self, _: object, address: Any, size: int, stream: int | None) -> int:
         # The driver packs small allocations into its pages, and gives larger ones whole pages.
-        taken = -(-size // GRAIN) * GRAIN if size > GRAIN // 2 else 2 * size
+        taken = -(-size // PAGE_BYTES) * PAGE_BYTES if size > PAGE_BYTES // 2 else 2 * size
         with self._lock, self._context:
             fits = self.used + taken <= self.limit
             if not fits or self._driver.cuMemAlloc_v2(address, c_size_t(size or 1)):

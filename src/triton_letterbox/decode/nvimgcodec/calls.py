@@ -21,7 +21,7 @@ _HANDLE_BYTES = sizeof(c_void_p)
 
 
 class Task(NamedTuple):
-    """A file, and the address of room for the layout that `DevicePicture` describes."""
+    """A file, and the address at which to write its planes or, without `chroma`, its packed RGB."""
 
     data: memoryview
     width: int
@@ -31,7 +31,10 @@ class Task(NamedTuple):
 
 
 class NativeDecoder:
-    """For one thread at a time. With `abi.DEVICE_CPU_ONLY` the addresses are in host memory."""
+    """One of the library's decoders, for one thread at a time.
+
+    With the device `abi.DEVICE_CPU_ONLY`, the addresses of its tasks are in host memory.
+    """
 
     def __init__(
         self,
@@ -69,7 +72,7 @@ class NativeDecoder:
         self._handle = handle
 
     def submit(self, tasks: Sequence[Task]) -> list[bool]:
-        """Which tasks the library took. Their pixels are there once the stream is synchronised."""
+        """Return which tasks succeeded. Their pixels are there once the stream is synchronised."""
         if len(tasks) > len(self._sources):
             self._drop_wrappers()
             self._sources, self._targets = (c_void_p * len(tasks))(), (c_void_p * len(tasks))()
@@ -118,7 +121,7 @@ class NativeDecoder:
         return not library.image_create(library.instance, target, addressof(info))
 
     def _run(self, count: int) -> list[int]:
-        """The status of each of the first `count` wrapped tasks, or 0 where there is none."""
+        """Decode the first `count` wrapped tasks, and return each one's status, or else 0."""
         library, future = self._library, c_void_p()
         statuses = (c_uint32 * count)()
         batch = self._sources, self._targets, count

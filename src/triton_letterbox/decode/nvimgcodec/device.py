@@ -15,7 +15,7 @@ class _IpcHandle(ctypes.Structure):
 
 
 class Device:
-    """A GPU, which is made current, and one stream on it. A failed call raises RuntimeError."""
+    """A GPU, which is made current, and one stream on it. A failed call raises CudaError."""
 
     def __init__(self, uuid: str) -> None:
         found = [index for index in range(cuda.gpu_count()) if cuda.uuid_of(index) == uuid]
@@ -32,10 +32,10 @@ class Device:
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := self.driver[name](*arguments):
-            raise driver.failure(status)
+            raise driver.CudaError(status)
 
     def map(self, handle: bytes) -> int:
-        """The address here of memory that another process has exported."""
+        """Map GPU memory that another process has exported, and return its address here."""
         address, exported = c_void_p(), _IpcHandle.from_buffer_copy(handle)
         self._call("cuIpcOpenMemHandle_v2", byref(address), exported, _LAZY_PEER_ACCESS)
         return address.value or 0

@@ -11,10 +11,11 @@ from triton_letterbox.decode.nvimgcodec import abi
 from triton_letterbox.decode.nvimgcodec.allocator import Allocator
 from triton_letterbox.decode.nvimgcodec.calls import NativeDecoder, Task
 from triton_letterbox.decode.nvimgcodec.device import Device
-from triton_letterbox.gpu.cuda import INSTALL_HINT, TABLE_BYTES
+from triton_letterbox.gpu.cuda import INSTALL_HINT
+from triton_letterbox.gpu.workspace import TABLE_BYTES
 
 # A file's length, width, height and chroma, and where its pixels go in the mapped buffer.
-Order = tuple[int, int, int, tuple[int, int] | None, int]
+FileEntry = tuple[int, int, int, tuple[int, int] | None, int]
 
 _PROBE_SIDE = 256
 _TOO_LITTLE = MemoryError("nvImageCodec needs more GPU memory than gpu_memory_mb leaves it")
@@ -37,9 +38,10 @@ class NvImageCodecService:
         self._pixels = 0
 
     def attach(self, handle: bytes, allowance: int) -> bool | Exception:
-        """Decode into this exported buffer. Says if JPEG engines are used, or why nothing is.
+        """Map the exported buffer that pictures are to go into, and start the library.
 
-        The library may allocate `allowance` bytes of its own.
+        It may allocate `allowance` bytes of its own. Returns whether it uses the JPEG engines, or
+        the exception that says why it cannot run.
         """
         self._allocator.limit, self._allocator.refused = allowance, False
         try:
@@ -69,7 +71,7 @@ class NvImageCodecService:
         raise SetupError(f"nvImageCodec cannot decode a plain JPEG: {INSTALL_HINT}")
 
     def detach(self, free_own: bool) -> None:
-        """Let go of the buffer, which its owner may not free before."""
+        """Unmap the buffer, so that its owner may free it. `free_own` also stops the library."""
         if self._pixels:
             self._device.unmap(self._pixels)
         self._pixels = 0
@@ -77,13 +79,13 @@ class NvImageCodecService:
             self._native.close()
             self._native = None
 
-    def decode(self, orders: Sequence[Order], allowance: int) -> list[bool] | MemoryError:
-        """Which of the files, packed end to end, came out."""
+    def decode(self, files: Sequence[FileEntry], allowance: int) -> list[bool] | MemoryError:
+        """Decode the files that lie end to end in shared memory, and return which succeeded."""
         self._allocator.limit = allowance
         if self._allocator.used > allowance:
             return _TOO_LITTLE
         tasks, start = [], 0
-        for length, width, height, chroma, offset in orders:
+        for length, width, height, chroma, offset in files:
             address = self._pixels + offset
             tasks.append(Task(self._files[start : start + length], width, height, chroma, address))
             start += length
@@ -96,14 +98,14 @@ class NvImageCodecService:
         return _TOO_LITTLE if self._allocator.refused else good
 
     def _decode_into(self, tasks: list[Task]) -> list[bool]:
-        """One bad file can fail its whole call, so failures are bisected."""
+        """Return which tasks succeeded. One bad file can fail its whole call, so this bisects."""
         assert self._native is not None
         good = self._native.submit(tasks)
         self._device.wait()  # the JPEG engines do not follow stream order
-        failed = [index for index, came_out in enumerate(good) if not came_out]
+        failed = [index for index, succeeded in enumerate(good) if not succeeded]
         if len(failed) > 1 and not self._allocator.refused:
             for part in (failed[: len(failed) // 2], failed[len(failed) // 2 :]):
                 retried = self._decode_into([tasks[index] for index in part])
-                for index, came_out in zip(part, retried, strict=True):
-                    good[index] = came_out
+                for index, succeeded in zip(part, retried, strict=True):
+                    good[index] = succeeded
         return good

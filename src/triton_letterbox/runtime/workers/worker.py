@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from triton_letterbox.core.errors import Code, SetupError
-from triton_letterbox.runtime.counters import Tally
+from triton_letterbox.runtime.counters import Counters
 from triton_letterbox.runtime.workers.process import Process
 
 log = logging.getLogger(__name__)
@@ -28,19 +28,19 @@ class WorkerFailure(Exception):
 
 
 class Worker:
-    """For one thread at a time, but any may `kill` it."""
+    """A service in a process of its own. It is for one thread at a time, but any may `kill` it."""
 
     def __init__(
         self,
         name: str,
-        tally: Tally,
+        counters: Counters,
         service: str,
         arguments: tuple[Any, ...],
         descriptors: Sequence[int] = (),
     ) -> None:
         """`service` names a class as `module:Class`, which each process builds from `arguments`."""
-        self._name, self._tally = name, tally
-        self._order, self._descriptors = (service, arguments), descriptors
+        self._name, self._counters = name, counters
+        self._start_message, self._descriptors = (service, arguments), descriptors
         self._process: Process | None = None
         self._idle_bytes = 0
 
@@ -49,17 +49,17 @@ class Worker:
         return self._process is not None and self._process.alive
 
     def start(self) -> None:
-        """Have a process that is ready. Raises SetupError if none will start."""
+        """Start the process unless it is running. Raises SetupError if none will start."""
         if self.alive:
             return
         if self._process:
             self._process.stop()
-            self._tally.add(("worker_restarts", self._name))
+            self._counters.add(("worker_restarts", self._name))
         for _ in range(_START_TRIES):
             try:
                 self._process = process = Process(self._descriptors)
                 process.channel.tick_every(_TICK_S)
-                reason = self._exchange(self._order, _START_S, math.inf)
+                reason = self._exchange(self._start_message, _START_S, math.inf)
             except (WorkerFailure, OSError, RuntimeError) as failure:
                 reason = str(failure)
                 continue
@@ -74,7 +74,7 @@ class Worker:
     def call(
         self, method: str, *arguments: object, seconds: float, most_bytes: float = math.inf
     ) -> Any:
-        """The answer of the process that `start` left.
+        """Call a method of the service in the process that `start` left, and return its result.
 
         Raises WorkerFailure if it dies, takes over `seconds`, or grows by over `most_bytes`.
         """
@@ -106,9 +106,11 @@ class Worker:
             raise
 
     def kill(self) -> None:
+        """End the process. A call that is waiting for it raises WorkerFailure."""
         if process := self._process:
             process.stop()
 
     def stop(self) -> None:
+        """End the process, so that starting another does not count as a restart."""
         self.kill()
         self._process = None

@@ -7,16 +7,16 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from triton_letterbox.core import resizing
 from triton_letterbox.core.errors import Code, ImageError
 from triton_letterbox.core.geometry import Placement
 from triton_letterbox.core.pictures import HostPicture
-from triton_letterbox.core.resizing import linear
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.decode.cpu.codecs.raster import Raster, to_pixels
 from triton_letterbox.formats import Header
 
-# Imported on first use, so that a worker starts quickly. Each has the function
-# `decode(data, header, with_alpha) -> Raster`, which may leave alpha out unless it is asked for.
+# Each format's module is imported on first use, so that a worker starts quickly. It has the
+# function `decode(data, header, with_alpha) -> Raster`, which may omit alpha unless asked for it.
 _MODULES = {
     "JPEG": "jpeg",
     "PNG": "png",
@@ -32,9 +32,9 @@ _MODULES = {
 
 
 def picture(
-    data: memoryview, header: Header, placement: Placement, settings: Settings
+    data: memoryview, header: Header, resize_to: Placement | None, settings: Settings
 ) -> HostPicture | ImageError:
-    """The file's picture, upright and resized, or why it has none."""
+    """Return a file's upright picture, resized if there is a placement, or why it has none."""
     try:
         module = importlib.import_module(f"{__name__}.{_MODULES[header.format]}")
         raster: Raster = module.decode(data, header, settings.background is not None)
@@ -47,30 +47,23 @@ def picture(
             )
         pixels = to_pixels(raster, settings.background)
         del raster
-        pixels = _resized(pixels, orientation, placement, settings)
-        return HostPicture(max(placement.left, 0), max(placement.top, 0), pixels)
+        if resize_to is None:
+            return HostPicture(_as_rgb(resizing.upright(pixels, orientation)))
+        pixels = resizing.resize(pixels, orientation, resize_to, settings)
+        return HostPicture(_as_rgb(pixels), is_resized=True)
     except Exception as error:  # codecs raise all kinds on damaged files
         return _as_image_error(error, header)
 
 
-def _resized(
-    pixels: NDArray[np.uint8], orientation: int, at: Placement, settings: Settings
-) -> NDArray[np.uint8]:
-    """The part that is on the canvas, as C-contiguous RGB."""
-    shown = at.shown(settings.width, settings.height)
-    if settings.filter == "linear":
-        pixels = linear.resize(pixels, orientation, at.width, at.height)[shown]
-    else:
-        from triton_letterbox.core.resizing import antialias
-
-        pixels = antialias.resize(pixels, orientation, at, shown, settings.filter == "triangle")
+def _as_rgb(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Return grey or RGB pixels [height, width, channels] as C-contiguous RGB."""
     if pixels.shape[2] == 1:
         return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB), np.uint8)
     return np.ascontiguousarray(pixels)
 
 
 def _as_image_error(error: Exception, header: Header) -> ImageError:
-    """Whatever a codec raised on one file, as that file's error."""
+    """Turn whatever a codec raised on one file into that file's error."""
     if isinstance(error, ImageError):
         return ImageError(error.code, error.message)  # without the traceback, which holds pixels
     complaint = " ".join(str(error).split())

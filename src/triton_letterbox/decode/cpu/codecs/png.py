@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_letterbox.core.errors import ImageError
+from triton_letterbox.core.resizing import bands
 from triton_letterbox.decode.cpu.codecs.buffers import joined
-from triton_letterbox.decode.cpu.codecs.raster import Raster, bands, plain
+from triton_letterbox.decode.cpu.codecs.raster import Raster, plain
 from triton_letterbox.formats import Header
 from triton_letterbox.formats.png import SIGNATURE, chunks
 

@@ -1,7 +1,7 @@
 """Samples as a codec gives them, and the one set of rules that turns them into 8-bit pixels."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_letterbox.core.presets import Colour
+from triton_letterbox.core.resizing import bands
 
 Model = Literal["grey", "rgb", "cmyk", "palette"]
 COLOUR_CHANNELS: dict[Model, int] = {"grey": 1, "rgb": 3, "cmyk": 4, "palette": 1}
-
-_BAND_PIXELS = 1 << 16
 
 
 @dataclass(slots=True)
@@ -61,12 +60,6 @@ def plain(samples: NDArray[Any] | Banded, maximum: int = 255) -> Raster:
     channels = samples.shape[2]
     alpha = channels - 1 if channels in (2, 4) else None
     return Raster(samples, "grey" if channels < 3 else "rgb", maximum, alpha=alpha)
-
-
-def bands(height: int, width: int) -> Iterator[slice]:
-    """Runs of rows that are short enough to stay in the processor's cache."""
-    step = max(1, _BAND_PIXELS // width)
-    return (slice(top, min(top + step, height)) for top in range(0, height, step))
 
 
 def to_pixels(raster: Raster, background: Colour | None) -> NDArray[np.uint8]:

@@ -1,0 +1,39 @@
+"""An image on its way into a decoder, and what the decoder reports about it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from triton_letterbox.core.errors import Code, ImageError
+from triton_letterbox.core.geometry import Placement
+from triton_letterbox.formats import Header
+
+
+@dataclass(slots=True)
+class EncodedImage:
+    """A file whose header is good.
+
+    Attributes:
+        index: its position in the batch.
+        data: its bytes, without the padding or anything else that a decoder does not need.
+        resize_to: if its only view is of the whole picture, that view's placement. A decoder on the
+            host may then return the picture already resized.
+        is_suspect: a worker died while it held this image among others, so it is tried alone.
+    """
+
+    index: int
+    data: memoryview
+    header: Header
+    resize_to: Placement | None
+    is_suspect: bool = False
+
+
+class Declined(NamedTuple):
+    """A decoder passes an image on to the next. If there is none, this is the image's error."""
+
+    code: Code
+    message: str
+
+
+# None means that the image has its picture. An ImageError rejects the image for good, because the
+# next decoder might accept half a file.
+DecodeStatus = Declined | ImageError | None
