@@ -208,7 +208,7 @@ def test_a_hung_worker_ends_with_a_program_that_is_killed(tmp_path):
     script = f"""
 import sys
 from triton_letterbox import Letterbox
-from triton_letterbox.decode.interface import cpu
+from triton_letterbox.decode.cpu import decoder as cpu
 cpu.SERVICE = {faulty.CPU!r}
 letterbox = Letterbox(device="cpu")
 for path in sys.argv[1:]:
