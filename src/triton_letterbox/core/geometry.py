@@ -162,9 +162,12 @@ def shift_scale_size(
     values: list[float] = []
     for at in placements:
         values += at.left, at.top, at.scale_x, at.scale_y, at.source_width, at.source_height
-    table = np.frombuffer(struct.pack("ffffii" * len(placements), *values), np.float32)
-    shift, scale, size = table.reshape(-1, 3, 2).transpose(1, 0, 2).copy()
-    return shift, scale, size.view(np.int32)
+    packed = struct.pack("ffffii" * len(placements), *values)
+    # The strides pick each of the three pairs from the 24 bytes of a placement.
+    table: NDArray[np.float32] = np.ndarray(
+        (3, len(placements), 2), np.float32, packed, 0, (8, 24, 4)
+    ).copy()
+    return table[0], table[1], table[2].view(np.int32)
 
 
 def _coordinates(values: ArrayLike, name: str, count: int) -> NDArray[np.float64]:

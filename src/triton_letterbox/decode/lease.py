@@ -49,13 +49,15 @@ class DecodedBatch:
         """A decoder whose kernels report the statuses overrides this."""
         return self._statuses or [None] * len(self.images)
 
-    def close(self) -> None:
-        """Wait for any work on the pictures, and give their memory back. Closing twice is safe."""
+    def close(self, is_idle: bool = False) -> None:
+        """Wait for any work on the pictures, and give their memory back. Closing twice is safe.
+
+        A caller that has queued nothing since `wait` gave the statuses may say that it `is_idle`.
+        """
         on_close, self.on_close = self.on_close, None
         workspace, self.workspace, self.pictures = self.workspace, None, {}
-        is_idle = False
         try:
-            if workspace and not workspace.stream.is_idle():
+            if workspace and not is_idle:
                 workspace.stream.wait()
             is_idle = True
         finally:

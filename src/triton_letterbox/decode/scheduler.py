@@ -116,7 +116,7 @@ class Scheduler:
         if statuses is None:
             self._untaken.append(decoded)
         else:
-            decoded.close()
+            decoded.close(is_idle=True)
             del self._leases[decoded]
             self._count_in_flight(backlog, -1)
             self._apply(backlog, decoded.images, statuses)
@@ -247,18 +247,22 @@ class Scheduler:
         self, backlog: _Backlog, images: Sequence[EncodedImage], statuses: Sequence[DecodeStatus]
     ) -> None:
         """Finish each image, or pass it on, as its status from the backlog's decoder says."""
-        decoder, before = backlog.runner.decoder, len(self.succeeded)
-        for image, status in zip(images, statuses, strict=True):
-            if status is None:
-                self.succeeded.append(image.index)
-            elif isinstance(status, ImageError):
-                self._fail(image, status)
-            else:
-                self._counters.add(("fallbacks", decoder.name, status.code))
-                if decoder.may_decline_damaged:
-                    image.header.ordinary = False  # which keeps it from the lenient decoders
-                self._route([image], backlog.position + 1, status)
-        self._unfinished -= len(self.succeeded) - before
+        decoder = backlog.runner.decoder
+        succeeded = [image.index for image in images]
+        if any(statuses):
+            succeeded = []
+            for image, status in zip(images, statuses, strict=True):
+                if status is None:
+                    succeeded.append(image.index)
+                elif isinstance(status, ImageError):
+                    self._fail(image, status)
+                else:
+                    self._counters.add(("fallbacks", decoder.name, status.code))
+                    if decoder.may_decline_damaged:
+                        image.header.ordinary = False  # which keeps it from the lenient decoders
+                    self._route([image], backlog.position + 1, status)
+        self.succeeded += succeeded
+        self._unfinished -= len(succeeded)
 
     def _fail(self, image: EncodedImage, error: ImageError) -> None:
         self.errors[image.index] = error

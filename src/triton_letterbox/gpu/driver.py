@@ -97,10 +97,6 @@ class Stream:
         ):
             raise CudaError(status)
 
-    def is_idle(self) -> bool:
-        """Return whether all its work has finished without an error."""
-        return not self._driver.cuStreamQuery(self._handle)
-
     def wait(self) -> None:
         """Wait until all its work has finished. Other threads run meanwhile."""
         self.cupy_stream.synchronize()

@@ -1,6 +1,5 @@
 """Copying many files into one stretch of GPU memory, at the speed of several cores."""
 
-import ctypes
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,19 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_letterbox.gpu.cuda import Gpu
-from triton_letterbox.gpu.driver import Stream
 from triton_letterbox.gpu.workspace import Workspace
+from triton_letterbox.runtime.gpu_budget import rounded
 from triton_letterbox.runtime.threads import try_submit
 
 # The least and the most that one thread copies at a time. Less is not worth waking a thread for,
 # and with more the GPU would wait to start its transfer.
 _PIECE_BYTES = (4 << 20, 8 << 20)
 
-
-_WRITABLE = 0x200  # PyBUF_WRITE
-_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
 _BYTE = np.dtype(np.uint8)
 
 
@@ -49,10 +43,13 @@ def join_into(target: memoryview, parts: Sequence[memoryview]) -> None:
     cv2.hconcat(_rows(parts), *_rows([target]))
 
 
-def _copy(piece: Sequence[memoryview], staging: int, target: int, stream: Stream) -> None:
-    size = sum(map(len, piece))
-    join_into(_memory_view(staging, size, _WRITABLE), piece)
-    stream.copy(target, staging, size)
+def _copy(
+    piece: Sequence[memoryview], size: int, workspace: Workspace, offset: int, to: int
+) -> None:
+    """Queue the copy of `size` bytes that stand at `offset` in an upload to the address `to`."""
+    staging = workspace.staging
+    join_into(staging.view[offset : offset + size], piece)
+    workspace.stream.copy(to + offset, staging.address + offset, size)
 
 
 class Uploader:
@@ -65,14 +62,16 @@ class Uploader:
     def send(self, parts: Sequence[memoryview], workspace: Workspace, to: int) -> None:
         """Queue a copy of `parts`, end to end, to the GPU address `to` in a workspace.
 
-        They go through its staging buffer, which must have room for them. If this is interrupted,
+        They go through its staging buffer, which grows to hold them. If this is interrupted,
         helpers may still be writing, and the workspace must not be reused.
         """
         least, most = _PIECE_BYTES
         total = sum(map(len, parts))
-        count = max(min(total // least, self._threads), -(-total // most))
+        if total > workspace.staging.size:
+            workspace.staging.reserve(rounded(total))
+        count = 1 if total <= least else max(min(total // least, self._threads), -(-total // most))
         if count == 1:
-            _copy(parts, workspace.staging.address, to, workspace.stream)
+            _copy(parts, total, workspace, 0, to)
             return
         size = -(-total // count)
         pieces = iter([(n * size, piece) for n, piece in enumerate(_pieces(parts, size))])
@@ -80,7 +79,7 @@ class Uploader:
         def copy() -> None:  # holds the workspace, and so keeps its memory
             with self._gpu.selected():
                 for offset, piece in pieces:
-                    _copy(piece, workspace.staging.address + offset, to + offset, workspace.stream)
+                    _copy(piece, sum(map(len, piece)), workspace, offset, to)
 
         helping = [try_submit(self._helpers, copy) for _ in range(min(count, self._threads) - 1)]
         copy()

@@ -1,5 +1,6 @@
 """The memory in which sub-batches are decoded, which is kept from one to the next."""
 
+import ctypes
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,7 @@ from triton_letterbox.runtime.gpu_budget import GpuMemoryError
 
 TABLE_BYTES = 16384  # at the start of a workspace, for the renderer's table of views
 ALIGNMENT = 256  # of each array in a workspace, in bytes
+_NO_BYTES = memoryview(b"")
 
 
 def aligned(size: int) -> int:
@@ -44,9 +46,24 @@ class DeviceBuffer:
 
 
 class PinnedBuffer(DeviceBuffer):
-    """Pinned host memory, which the GPU can copy from by itself, that grows in the same way."""
+    """Pinned host memory, which the GPU can copy from by itself, that grows in the same way.
+
+    Attributes:
+        view: all its bytes. It must not be used once the buffer has grown or been released.
+    """
 
     _KIND, _PLACE = "PinnedMemory", "of pinned memory"
+    view = _NO_BYTES
+
+    def reserve(self, size: int) -> int:
+        if size > self.size:
+            super().reserve(size)
+            self.view = memoryview((ctypes.c_char * self.size).from_address(self.address)).cast("B")
+        return self.address
+
+    def release(self) -> None:
+        self.view = _NO_BYTES
+        super().release()
 
 
 class Workspace:

@@ -123,7 +123,6 @@ class Engine:
     def process(self, plan: Plan, outputs: OutputBuffers) -> BatchMetadata:
         """Submit a plan, and wait until all of it has finished."""
         with self.submit(plan, outputs) as submission:
-            submission.metadata()  # is worked out while the GPU runs, and usually still holds
             submission.collect()
             return submission.metadata()
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable
 
 from triton_letterbox.core.batch import Batch, Encoded, byte_views
+from triton_letterbox.core.metadata import BatchMetadata
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.pipeline.engine import Engine
 
@@ -54,10 +55,12 @@ class Letterbox:
         plan = self._engine.plan(files)
         size = plan.frames[0].size if plan.frames else None
         outputs = self._engine.allocate(len(files), on_gpu, size=size)
-        metadata = self._engine.process(plan, outputs)
-        return Batch(
-            outputs.images, metadata.shift, metadata.scale, metadata.source_size, metadata.errors
-        )
+        with self._engine.submit(plan, outputs) as submission:
+            expected = submission.metadata()
+            batch = _as_batch(outputs.images, expected)  # while the GPU works
+            submission.collect()
+        metadata = submission.metadata()
+        return batch if metadata is expected else _as_batch(outputs.images, metadata)
 
     def close(self) -> None:
         """Wait for the calls in progress, then free the decoders, their slots and their memory."""
@@ -72,6 +75,10 @@ class Letterbox:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _as_batch(images: object, metadata: BatchMetadata) -> Batch:
+    return Batch(images, metadata.shift, metadata.scale, metadata.source_size, metadata.errors)
 
 
 _OPEN: weakref.WeakSet[Letterbox] = weakref.WeakSet()

@@ -1,6 +1,5 @@
 """The memory that a model instance renders into and lends to Triton."""
 
-import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -78,8 +77,8 @@ class GpuOutputs:
         self._pinned: dict[str, tuple[PinnedBuffer, Any]] = {}
         for kind, array in () if lends_gpu_memory else self._arrays.items():
             buffer, size = PinnedBuffer(engine.gpu), math.prod(array.shape) * array.dtype.itemsize
-            memory = (ctypes.c_char * size).from_address(buffer.reserve(size))
-            self._pinned[kind] = buffer, np.ndarray(array.shape, array.dtype, memory)
+            buffer.reserve(size)
+            self._pinned[kind] = buffer, np.ndarray(array.shape, array.dtype, buffer.view)
 
     def buffers(self, count: int, kinds: frozenset[str]) -> OutputBuffers:
         return _first_rows(self._buffers, count, kinds)

@@ -1,6 +1,5 @@
 """Uploading a sub-batch of JPEG files, and queueing the kernels that decode it."""
 
-import ctypes
 from collections.abc import Sequence
 
 from triton_letterbox.core.settings import Settings
@@ -58,7 +57,6 @@ class CudaJpeg(Decoder):
         upload, images, spans, stretches, words, interval_ends, blocks, planes = workspace.allocate(
             (upload_bytes, *plan.array_bytes)
         )
-        workspace.staging.reserve(rounded(upload_bytes))
         statuses_address = upload + len(plan.files)
         parameter = BATCH.pack(
             files=upload,
@@ -97,7 +95,14 @@ class CudaJpeg(Decoder):
 class _DecodedJpegs(DecodedBatch):
     """Queues the kernels on an uploaded sub-batch, and reads the statuses that they write."""
 
-    __slots__ = ("_has_recovered", "_kernels", "_layout", "_parameter", "_statuses_address")
+    __slots__ = (
+        "_all_good",
+        "_has_recovered",
+        "_kernels",
+        "_layout",
+        "_parameter",
+        "_statuses_address",
+    )
 
     def __init__(
         self,
@@ -111,6 +116,7 @@ class _DecodedJpegs(DecodedBatch):
         self._layout, self._kernels, self._parameter = plan, compiled, parameter
         self._statuses_address, self._has_recovered = statuses_address, False
         self._queue(kernels.DECODE, workspace)
+        self._all_good = statuses.all_good(plan.block_counts)
 
     def _queue(self, names: tuple[str, ...], workspace: Workspace) -> None:
         self._kernels.launch(names, self._parameter, self._layout, workspace.stream)
@@ -120,15 +126,14 @@ class _DecodedJpegs(DecodedBatch):
     def _read_statuses(self) -> Sequence[DecodeStatus] | None:
         workspace, count = self.workspace, len(self.images)
         assert workspace
-        structs = ctypes.string_at(workspace.staging.address, count * statuses.STATUS.size)
-        found = statuses.Statuses(structs, self._layout.block_counts)
-        if found.all_good():
+        words = workspace.staging.view[: count * statuses.STATUS.size].cast("I").tolist()
+        if words == self._all_good:
             return [None] * count
-        if found.any_unsettled() and not self._has_recovered:
+        if statuses.any_unsettled(words) and not self._has_recovered:
             self._has_recovered = True
             self._queue(kernels.RECOVER, workspace)
             return None
-        return [found.of(position, image) for position, image in enumerate(self.images)]
+        return statuses.of_each(words, self.images, self._layout.block_counts)
 
 
 def _forecast(images: Sequence[EncodedImage], batch: int, limit: int) -> Forecast:
