@@ -7,7 +7,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import detect, library, memory, neighbour, served, stages, workloads
+from benchmarks import baseline, detect, library, memory, neighbour, served, stages, workloads
 from benchmarks.library import in_a_new_process
 from benchmarks.report import Run, Table
 from triton_letterbox.gpu import cuda
@@ -24,6 +24,8 @@ _PARTS = {
     "served": served.through_triton,
     "detect": detect.beside_the_ensemble,
     "outputs": detect.with_and_without_the_flag,
+    "baseline": baseline.in_process,
+    "baseline-served": baseline.through_triton,
 }
 
 
@@ -37,7 +39,11 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=32, help="images per call (default: 32)")
     parser.add_argument("--seconds", type=float, default=0.5, help="of each window (default: 0.5)")
     parser.add_argument("--cpu", action="store_true", help="run both on the CPU")
+    parser.add_argument("--baseline", type=Path, help="another checkout, for the parts baseline*")
     options = parser.parse_args()
+    has_baseline = options.baseline and (options.baseline / "src/triton_letterbox").is_dir()
+    if not has_baseline and any(part.startswith("baseline") for part in options.parts):
+        parser.error("name another checkout of this project with --baseline")
     if not options.cpu and not cuda.gpu_count():
         parser.error("there is no GPU: add --cpu to compare on the CPU")
     if options.cpu and set(options.parts) & {
@@ -71,7 +77,7 @@ def main() -> None:
     except (OSError, ValueError) as error:
         sys.exit(str(error))
     chosen = {name: files[name] for name in options.workloads}
-    run = Run(chosen, options.batch, options.seconds, not options.cpu)
+    run = Run(chosen, options.batch, options.seconds, not options.cpu, baseline=options.baseline)
     sizes = {name: sum(map(len, files)) / len(files) / 1e3 for name, files in chosen.items()}
     print(Table(_machine(run.on_gpu), {"Mean file size, KB": sizes}).markdown(), flush=True)
     for part in options.parts:

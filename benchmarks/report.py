@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -11,6 +12,7 @@ class Run(NamedTuple):
     window_s: float
     on_gpu: bool
     settings: Mapping[str, Any] = {}  # of the preprocessing
+    baseline: Path | None = None  # another checkout to compare with
 
     def jpeg_batches(self) -> dict[str, list[bytes]]:
         return {

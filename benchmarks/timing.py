@@ -35,8 +35,10 @@ class Setting(NamedTuple):
     callers: int = 1
 
 
-def steps_per_second(step: Callable[[], object], callers: int, windows_s: list[float]) -> float:
-    """The median over the windows, after one more to warm up."""
+def steps_per_second(
+    step: Callable[[], object], callers: int, windows_s: list[float], warm_up_s: float = 0
+) -> float:
+    """Return the median over the windows, after one more, or `warm_up_s`, to warm up."""
 
     def count_steps(deadline: float) -> int:
         steps = 0
@@ -51,7 +53,7 @@ def steps_per_second(step: Callable[[], object], callers: int, windows_s: list[f
         return steps / (time.perf_counter() - start)
 
     with ThreadPoolExecutor(callers) as pool:
-        window(windows_s[0])
+        window(warm_up_s or windows_s[0])
         return statistics.median(map(window, windows_s))
 
 
