@@ -1,24 +1,16 @@
 """The server that a command calls: the one at --url, or one that is started for it."""
 
 import argparse
-import re
-import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from letterbox_client.connection import Connection
 from letterbox_client.options import IN_FLIGHT, Options
-from triton_letterbox.cli.options import add_settings, chosen_settings, models_to_serve
-from triton_letterbox.core.errors import SetupError
+from triton_letterbox.cli.options import add_settings, chosen_settings
 from triton_letterbox.core.settings import DetectSettings
-from triton_letterbox.deploy.address import Address
-from triton_letterbox.deploy.server import Server, safe_flags
+from triton_letterbox.deploy.launch import own_server
 from triton_letterbox.modelspec import repository
-
-_MODEL_WARNING = re.compile(r"^W\d{4} .*?\] \"?[\w.+@-]+/[\w.+@-]+: (.*?)\"?$", re.M)
-_LOAD_FAILURE = re.compile(r"failed to load .*? version \d+: (?:\w+: )+(.*?)(?:\\n|\"?$)", re.M)
 
 
 def _header(text: str) -> tuple[str, str]:
@@ -58,35 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--client-cert", metavar="FILE", help="for a server that asks for one")
     add("--client-key", metavar="FILE", help="its key, if that is in a file of its own")
     add_settings(parser, DetectSettings)
-
-
-@contextmanager
-def own_server(
-    given: Path | None, model: str, chosen: dict[str, str], shares_memory: bool = False
-) -> Iterator[Address]:
-    """Start Triton. Of its log, only what the user must know is shown."""
-    if model != repository.LETTERBOX and given is None:
-        raise ValueError(f"say where {model!r} is, with --model-repository or --url")
-    if given and given.is_dir() and not (given / model).is_dir():
-        names = ", ".join(sorted(path.name for path in given.iterdir() if path.is_dir()))
-        raise ValueError(f"{str(given)!r} has no model {model!r}: --model may be {names}")
-    with tempfile.TemporaryDirectory(prefix="triton-letterbox-") as scratch:
-        log_path = Path(scratch, "triton.log")
-        models = models_to_serve(given, chosen, Path(scratch, "models"), model)
-        print("Starting Triton", file=sys.stderr)
-        with (
-            log_path.open("wb") as log,
-            Server(models, Address(), safe_flags(models), log, shares_memory) as server,
-        ):
-            ready = server.wait_until_ready()
-            text = log_path.read_text(errors="replace")
-            if not ready:
-                failure = _LOAD_FAILURE.search(text)
-                reason = failure[1] if failure else "\n" + text[-3000:]
-                raise SetupError(f"Triton did not start: {reason}")
-            for warning in dict.fromkeys(_MODEL_WARNING.findall(text)):
-                print(f"triton-letterbox: {warning}", file=sys.stderr)
-            yield server.address
 
 
 @contextmanager

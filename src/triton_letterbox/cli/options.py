@@ -1,14 +1,11 @@
-"""Settings as command-line options, and the models that they ask for."""
+"""Settings as command-line options, and the checks of options that several commands share."""
 
 import argparse
 from dataclasses import fields
 from pathlib import Path
 
-from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.presets import Preset
 from triton_letterbox.core.settings import DetectSettings, Settings
-from triton_letterbox.gpu import cuda
-from triton_letterbox.modelspec import repository
 
 
 def count(text: str) -> int:
@@ -45,29 +42,3 @@ def chosen_settings(options: argparse.Namespace) -> dict[str, str]:
     # The canvas that `stride` must divide may come from a stored model.
     DetectSettings.parse({"detector": "any", **chosen, "stride": None})
     return chosen
-
-
-def _for_this_machine(chosen: dict[str, str]) -> dict[str, str]:
-    """Keep Triton from placing the model on a GPU that we cannot use."""
-    settings = Settings.parse(chosen)
-    if not cuda.wants_gpu(settings):
-        return chosen
-    with cuda.or_else_the_cpu(settings):
-        cuda.Gpu(settings.device_index or 0)
-        return chosen
-    return {**chosen, "device": "cpu"}
-
-
-def models_to_serve(
-    given: Path | None, chosen: dict[str, str], scratch: Path, only: str | None = None
-) -> Path:
-    """A repository with these settings: the one `given`, or else the letterbox model alone."""
-    if given is None:
-        repository.write(scratch, _for_this_machine(chosen), for_our_client=True)
-    elif not given.is_dir():
-        raise SetupError(f"{str(given)!r} is not a folder: `triton-letterbox init` writes one")
-    elif chosen:
-        repository.overlay(given, chosen, scratch, only)
-    else:
-        return given
-    return scratch

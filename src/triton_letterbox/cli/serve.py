@@ -6,11 +6,12 @@ import logging
 import tempfile
 from pathlib import Path
 
-from triton_letterbox.cli.options import add_settings, chosen_settings, models_to_serve
+from triton_letterbox.cli.options import add_settings, chosen_settings
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import DetectSettings
 from triton_letterbox.deploy import probe
 from triton_letterbox.deploy.address import Address
+from triton_letterbox.deploy.launch import models_to_serve
 from triton_letterbox.deploy.server import Server, safe_flags
 from triton_letterbox.modelspec import repository
 

@@ -10,9 +10,9 @@ from PIL import Image
 
 from letterbox_client import ServerError
 from letterbox_client.connection import Connection
-from triton_letterbox.cli.calling import own_server
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.deploy.doctor.finding import Finding, fail, from_error, ok, warn
+from triton_letterbox.deploy.launch import own_server
 from triton_letterbox.gpu import cuda
 
 _SIDE = 64
