@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -72,15 +73,24 @@ def _known_flags(command: list[str], environment: dict[str, str], flags: list[st
     return [flag for flag in flags if flag.partition("=")[0].encode() in text]
 
 
+def needs_shell_quoting(path: Path | str) -> bool:
+    """Return whether a path has a character that a shell treats specially.
+
+    Triton 2.51 puts a Python model's path into a shell command unquoted. With a space in the path,
+    the load never ends.
+    """
+    return re.search(r"[^\w@%+=:,./\x80-\U0010ffff-]", str(path)) is not None
+
+
 def _plain_path(models: Path, scratch: Path) -> Path:
     """A name for the repository that a shell reads as one word."""
     path = models.resolve()
-    if workarounds.upsets_a_shell(path):
+    if needs_shell_quoting(path):
         path = scratch / "models"
         path.symlink_to(models.resolve())
     if not install.installed_server():
         names = (program.parts[-3] for program in models.glob("*/*/model.py"))
-        if odd := next(filter(workarounds.upsets_a_shell, (str(scratch), *names)), None):
+        if odd := next(filter(needs_shell_quoting, (str(scratch), *names)), None):
             raise SetupError(
                 f"this Triton cannot run a Python model under {odd!r}: use only letters, digits "
                 "and ._- in the names of models and in TMPDIR"

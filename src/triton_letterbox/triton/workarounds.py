@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,14 +26,6 @@ def check_numpy(tensor_type: Any) -> None:
             f"this Triton's Python backend silently corrupts tensors with numpy {np.__version__}: "
             "install 'numpy<2', or use Triton 24.11 or later"
         )
-
-
-def upsets_a_shell(path: Path | str) -> bool:
-    """Triton 2.51 puts a Python model's path into a shell command unquoted.
-
-    With a space in it, the load never ends.
-    """
-    return re.search(r"[^\w@%+=:,./\x80-\U0010ffff-]", str(path)) is not None
 
 
 def values_of(flag: str, arguments: Sequence[str]) -> list[str]:

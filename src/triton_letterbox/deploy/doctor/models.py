@@ -10,6 +10,7 @@ from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import Settings, kind_for
 from triton_letterbox.decode.factory import MOST_THREADS, usable_cores
 from triton_letterbox.deploy.doctor.finding import Finding, fail, ok, warn
+from triton_letterbox.deploy.server import needs_shell_quoting
 from triton_letterbox.gpu import cuda
 from triton_letterbox.modelspec import config, pbtxt, repository
 from triton_letterbox.triton import workarounds
@@ -95,7 +96,7 @@ def check(folder: Path, pool_is_off: bool | None = None) -> Iterator[Finding]:
             models[path.parent.name] = pbtxt.read(path.parent)
         except SetupError as error:
             yield (fail if path.parent.name in ours else warn)(str(error), "correct that line")
-    if any(workarounds.upsets_a_shell(folder.absolute() / name) for name in ours):
+    if any(needs_shell_quoting(folder.absolute() / name) for name in ours):
         fact = "a model's path has a space or the like, at which Triton 24.10 hangs"
         yield warn(fact, "rename it; `triton-letterbox serve` copes with all but the model's name")
     if not ours:
