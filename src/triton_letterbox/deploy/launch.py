@@ -9,6 +9,7 @@ from pathlib import Path
 
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import Settings
+from triton_letterbox.deploy import gpu_check
 from triton_letterbox.deploy.address import Address
 from triton_letterbox.deploy.server import Server, safe_flags
 from triton_letterbox.gpu import cuda
@@ -24,7 +25,7 @@ def _for_this_machine(chosen: dict[str, str]) -> dict[str, str]:
     if not cuda.wants_gpu(settings):
         return chosen
     with cuda.or_else_the_cpu(settings):
-        cuda.Gpu(settings.device_index or 0)
+        gpu_check.require_usable(settings.device_index or 0)
         return chosen
     return {**chosen, "device": "cpu"}
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from triton_letterbox.core.errors import SetupError
+from triton_letterbox.deploy import gpu_check
 from triton_letterbox.deploy.doctor.finding import Finding, fail, from_error, ok, warn
 from triton_letterbox.deploy.doctor.packages import version_of
 from triton_letterbox.gpu import cuda
@@ -77,6 +78,6 @@ def check() -> Iterator[Finding]:
     yield from findings
     if all(finding.level != "FAIL" for finding in findings):
         try:
-            cuda.Gpu(0)
+            gpu_check.require_usable(0)
         except SetupError as error:
             yield from_error("FAIL", error)
