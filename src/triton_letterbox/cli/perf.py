@@ -29,6 +29,10 @@ _LARGE_REPLIES = (
     "Each reply carries {:.1f} MB, and sending that can cost more than making it. To see the "
     "model's own speed, test `detect`, or without --url add --shared-memory cuda (or system)."
 )
+_NO_CHART = (
+    "There is no chart, because matplotlib does not import ({}). To get one next time, run "
+    "pip install '.[plot]' in the project's folder."
+)
 _TLS_FILES = {  # for gRPC, and for HTTP
     True: ("grpc-root-certifications", "grpc-certificate-chain", "grpc-private-key"),
     False: ("https-ca-certificates", "https-client-certificate", "https-private-key"),
@@ -135,10 +139,18 @@ def _prepare(
 
 
 def _save(folder: Path, title: str, results: list[Measurement]) -> None:
-    with (folder / "perf.csv").open("w", newline="") as file:
+    """Write perf.csv, and also perf.png if matplotlib is installed."""
+    table, chart = folder / "perf.csv", folder / "perf.png"
+    with table.open("w", newline="") as file:
         csv.writer(file).writerows([Measurement._fields, *results])
-    plot(folder / "perf.png", title, results)
-    print(printable(f"See {folder / 'perf.png'} and {folder / 'perf.csv'}"))
+    try:
+        plot(chart, title, results)
+    except ImportError as error:
+        chart.unlink(missing_ok=True)  # an earlier run's chart would pass for this one's
+        print(printable(f"See {table}"))
+        print(printable(_NO_CHART.format(error)), file=sys.stderr)
+    else:
+        print(printable(f"See {chart} and {table}"))
 
 
 def main(options: argparse.Namespace) -> int:

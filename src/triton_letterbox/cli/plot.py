@@ -7,7 +7,8 @@ from triton_letterbox.deploy.perf_analyzer import Measurement
 
 
 def plot(path: Path, title: str, results: Sequence[Measurement]) -> None:
-    from matplotlib.figure import Figure  # a second that `--help` need not take
+    """Write a chart of latency against throughput. Raises ImportError without matplotlib."""
+    from matplotlib.figure import Figure  # only the extra `plot` installs it
 
     levels, rates, p50_ms, p99_ms = zip(*results, strict=True)
     figure = Figure(figsize=(8, 4.5), layout="constrained")
