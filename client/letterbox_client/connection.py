@@ -18,7 +18,7 @@ from letterbox_client import packing
 from letterbox_client.errors import Oversized, ServerError, Unavailable
 from letterbox_client.model import Model, Reply
 from letterbox_client.options import Options, Url
-from letterbox_client.packing import Item, Parcel
+from letterbox_client.packing import Item, Payload
 from letterbox_client.shared_memory import Regions
 from letterbox_client.transport import Request, connect
 from triton_letterbox.core.errors import STATUS, ImageError
@@ -48,7 +48,7 @@ class Connection:
         """The module that `images` is an array of."""
         return self._regions.arrays if self._regions else np
 
-    def _patiently(self, call: Callable[[], Result]) -> Result:
+    def _with_retries(self, call: Callable[[], Result]) -> Result:
         retries = self.options.retries
         if retries is None:
             retries = _RETRIES if self._models else _RETRIES_AT_FIRST
@@ -67,7 +67,7 @@ class Connection:
         if self._closing.is_set():
             raise RuntimeError("the client is closed")
         if name not in self._models:
-            config = self._patiently(functools.partial(self._transport.config, name))
+            config = self._with_retries(functools.partial(self._transport.config, name))
             if not isinstance(config, dict) or not config.get("input"):
                 raise ServerError(f"{self.url}: the answer is not Triton's, for a model of ours")
             self._models[name] = Model.parse(name, config)
@@ -75,11 +75,11 @@ class Connection:
 
     def call(self, model: Model, file: bytes, outputs: Iterable[str]) -> Any:
         """tritonclient's result for one plain request, which a bad image fails."""
-        rows = packing.rows([Parcel(file, memoryview(file))], model.input["data_type"])
+        rows = packing.rows([Payload(file, memoryview(file))], model.input["data_type"])
         request = Request(model.name, model.input["name"], rows, dict.fromkeys(outputs), "fail")
-        return self._patiently(functools.partial(self._transport.infer, request))
+        return self._with_retries(functools.partial(self._transport.infer, request))
 
-    def _send(self, model: Model, outputs: Sequence[str], group: list[Parcel]) -> list[Reply]:
+    def _send(self, model: Model, outputs: Sequence[str], group: list[Payload]) -> list[Reply]:
         wanted: dict[str, Any] = dict.fromkeys([*outputs, "status", *{"info"} & {*model.outputs}])
         rows, arrays = packing.rows(group, model.input["data_type"]), {}
         with ExitStack() as held:
@@ -98,17 +98,17 @@ class Connection:
         arrays |= {name: result.as_numpy(name) for name in wanted if name not in arrays}
         return [
             Reply(
-                {name: arrays[name][row] for name in outputs}, parcel.error or _error(arrays, row)
+                {name: arrays[name][row] for name in outputs}, payload.error or _error(arrays, row)
             )
-            for row, parcel in enumerate(group)
+            for row, payload in enumerate(group)
         ]
 
-    def _answer(self, model: Model, outputs: Sequence[str], group: list[Parcel]) -> list[Reply]:
+    def _answer(self, model: Model, outputs: Sequence[str], group: list[Payload]) -> list[Reply]:
         try:
-            return self._patiently(functools.partial(self._send, model, outputs, group))
+            return self._with_retries(functools.partial(self._send, model, outputs, group))
         except Oversized as limit:
             if len(group) > 1:
-                return [self._answer(model, outputs, [parcel])[0] for parcel in group]
+                return [self._answer(model, outputs, [payload])[0] for payload in group]
             if not (size := len(group[0].data)):
                 raise ServerError(f"{self.url}: {limit}") from None
             reason = f"the file has {size:,} bytes, which the server refuses: {limit}"
@@ -122,9 +122,9 @@ class Connection:
         Each is a request of its own, unless `together` lets small neighbours share one.
         """
         model.require(outputs)
-        parcels = packing.parcels(items, model.max_bytes)
-        groups = packing.groups(parcels, model.max_batch_size if together else 1)
-        window: deque[tuple[list[Parcel], Future[list[Reply]]]] = deque()
+        payloads = packing.payloads(items, model.max_bytes)
+        groups = packing.groups(payloads, model.max_batch_size if together else 1)
+        window: deque[tuple[list[Payload], Future[list[Reply]]]] = deque()
         # More than are in flight, so that one slow image does not idle the other threads at once.
         most = 2 * self.options.in_flight
         try:
@@ -133,7 +133,9 @@ class Connection:
                     window.append((group, self._pool.submit(self._answer, model, outputs, group)))
                 while window and (not group or len(window) >= most or window[0][1].done()):
                     sent, replies = window.popleft()
-                    yield from zip((parcel.item for parcel in sent), replies.result(), strict=True)
+                    yield from zip(
+                        (payload.item for payload in sent), replies.result(), strict=True
+                    )
         finally:
             for _, replies in window:
                 replies.cancel()

@@ -18,30 +18,30 @@ _GROUP_BYTES = 2 << 20  # past this a request's own cost is small, and padding i
 _NOTHING = memoryview(b"")
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     """A file that has its error already goes as an empty one, to get the model's blank outputs."""
 
     item: Any
     data: memoryview
     error: ImageError | None = None
 
-    def refused(self, error: ImageError) -> "Parcel":
-        return Parcel(self.item, _NOTHING, error)
+    def refused(self, error: ImageError) -> "Payload":
+        return Payload(self.item, _NOTHING, error)
 
 
-def parcels(items: Iterable[Encoded | Record], max_bytes: int) -> Iterator[Parcel]:
+def payloads(items: Iterable[Encoded | Record], max_bytes: int) -> Iterator[Payload]:
     for index, item in enumerate(items):
         if isinstance(item, Record):
-            parcel = Parcel(item, memoryview(item.data), item.error)
+            payload = Payload(item, memoryview(item.data), item.error)
         else:
-            parcel = Parcel(item, byte_view(item, index, may_change=True))
-        size = len(parcel.data)
-        if size > max_bytes and (length := unpadded_length(parcel.data)) > max_bytes:
-            parcel = parcel.refused(too_many_bytes(length, max_bytes))
+            payload = Payload(item, byte_view(item, index, may_change=True))
+        size = len(payload.data)
+        if size > max_bytes and (length := unpadded_length(payload.data)) > max_bytes:
+            payload = payload.refused(too_many_bytes(length, max_bytes))
         elif size > _MOST_BYTES:
             reason = f"the file has {size:,} bytes, and a request holds under 2 GiB"
-            parcel = parcel.refused(ImageError("too_large", reason))
-        yield parcel
+            payload = payload.refused(ImageError("too_large", reason))
+        yield payload
 
 
 def _can_be_padded(data: memoryview) -> bool:
@@ -54,16 +54,16 @@ def _can_be_padded(data: memoryview) -> bool:
     )
 
 
-def groups(singles: Iterable[Parcel], most: int) -> Iterator[list[Parcel]]:
+def groups(singles: Iterable[Payload], most: int) -> Iterator[list[Payload]]:
     """Neighbours that can share a request."""
-    group: list[Parcel] = []
+    group: list[Payload] = []
     longest = 0
-    for parcel in singles:
-        size, goes_alone = len(parcel.data), most == 1 or not _can_be_padded(parcel.data)
+    for payload in singles:
+        size, goes_alone = len(payload.data), most == 1 or not _can_be_padded(payload.data)
         if group and (goes_alone or max(longest, size) * (len(group) + 1) > _GROUP_BYTES):
             yield group
             group, longest = [], 0
-        group.append(parcel)
+        group.append(payload)
         longest = max(longest, size)
         if goes_alone or len(group) == most:
             yield group
@@ -72,12 +72,12 @@ def groups(singles: Iterable[Parcel], most: int) -> Iterator[list[Parcel]]:
         yield group
 
 
-def rows(group: Sequence[Parcel], data_type: str) -> NDArray[Any]:
+def rows(group: Sequence[Payload], data_type: str) -> NDArray[Any]:
     if data_type == "TYPE_STRING":
-        return np.array([[parcel.data.tobytes()] for parcel in group], object)
+        return np.array([[payload.data.tobytes()] for payload in group], object)
     if len(group) == 1:
         return np.frombuffer(group[0].data, np.uint8)[None]
-    padded = np.zeros((len(group), max(len(parcel.data) for parcel in group)), np.uint8)
-    for row, parcel in zip(padded, group, strict=True):
-        row[: len(parcel.data)] = parcel.data
+    padded = np.zeros((len(group), max(len(payload.data) for payload in group)), np.uint8)
+    for row, payload in zip(padded, group, strict=True):
+        row[: len(payload.data)] = payload.data
     return padded

@@ -30,7 +30,7 @@ _CHANNEL = [
 _UNREACHED = re.compile(r"failed to connect to all addresses; last error: \w+: (?:ipv\d:\S+ )?")
 _OVERSIZED = re.compile(r"--http-max-input-size|message larger than max|http2 .*status: 413")
 # What a server says when it is stopping or loading, or has restarted since a region was registered.
-_PASSING = re.compile(r"Request for unknown model|Unable to find .*shared memory region")
+_TRANSIENT = re.compile(r"Request for unknown model|Unable to find .*shared memory region")
 _WRONG_PORT = " (is this the port for {}, or one with TLS?)"
 _TOO_LATE = str(grpc.StatusCode.DEADLINE_EXCEEDED)
 _LENGTH = "Inference-Header-Content-Length"
@@ -57,11 +57,11 @@ class Request(NamedTuple):
 def _refusal(url: Url, reason: str, is_unavailable: bool, is_inference: bool) -> ServerError:
     if _OVERSIZED.search(reason):
         return Oversized(reason)
-    is_unavailable |= is_inference and bool(_PASSING.search(reason))
+    is_unavailable |= is_inference and bool(_TRANSIENT.search(reason))
     return (Unavailable if is_unavailable else ServerError)(f"{url}: {reason}")
 
 
-def http_trouble(error: urllib3.exceptions.HTTPError) -> str:
+def describe_http_error(error: urllib3.exceptions.HTTPError) -> str:
     cause = error.__cause__ or error.args[-1]
     if type(cause) is http.client.BadStatusLine:
         return "the answer is not HTTP" + _WRONG_PORT.format("grpc://")
@@ -170,7 +170,7 @@ class Http:
                 raise ServerError(
                     f"{self._url}: no answer in {limit or _QUICK_CALL_S:g} s"
                 ) from None
-            reason = http_trouble(error)
+            reason = describe_http_error(error)
             kind = ServerError if "CERTIFICATE" in reason else Unavailable
             raise kind(f"{self._url}: cannot reach the server: {reason}") from None
         if response.status == 200:

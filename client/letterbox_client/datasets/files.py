@@ -85,7 +85,7 @@ class Files:
     def __init__(self, inputs: Iterable[Input], excluded: Collection[Path] = ()) -> None:
         self._inputs, self._excluded = list(inputs), {_real(folder) for folder in excluded}
         self._excluded_names = {path.name for path in self._excluded}
-        self.passed_over: Counter[str] = Counter()
+        self.skipped: Counter[str] = Counter()
         for given in self._inputs:  # now, and not hours into a run
             for _ in _expand(given):
                 pass
@@ -94,7 +94,7 @@ class Files:
             raise ValueError(f"found no images in {names or 'no inputs'}")
 
     def __iter__(self) -> Iterator[Path]:
-        self.passed_over.clear()
+        self.skipped.clear()
         for given in self._inputs:
             for path, is_named in _expand(given):
                 if is_named and _is_folder(path):
@@ -107,12 +107,12 @@ class Files:
     def _walk(self, path: Path, seen: set[Path]) -> Iterator[Path]:
         """A folder that cannot be listed is yielded, so that it is reported."""
         if not _is_folder(path):
-            is_ours = path.name in self._excluded_names and _real(path) in self._excluded
-            if not path.name.startswith(".") and not is_ours and _holds_images(path):
+            is_excluded = path.name in self._excluded_names and _real(path) in self._excluded
+            if not path.name.startswith(".") and not is_excluded and _holds_images(path):
                 yield path
             elif not _is_an_idx(path):
-                has_room = path.suffix in self.passed_over or len(self.passed_over) < _MOST_SUFFIXES
-                self.passed_over[path.suffix if has_room else ""] += 1
+                has_room = path.suffix in self.skipped or len(self.skipped) < _MOST_SUFFIXES
+                self.skipped[path.suffix if has_room else ""] += 1
         elif (real := _real(path)) not in seen:
             seen.add(real)
             try:

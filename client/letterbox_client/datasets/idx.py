@@ -26,7 +26,7 @@ def _entries(path: Path) -> Iterator[tuple[str, int]]:
                 yield words[0], (last := int(words[1]))
 
 
-class Listing:
+class IdxReader:
     """Read in step with the shard. It is empty if there is no .idx that can be used so."""
 
     def __init__(self, shard: Path) -> None:

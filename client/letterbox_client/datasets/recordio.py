@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from letterbox_client.datasets.idx import Listing
+from letterbox_client.datasets.idx import IdxReader
 from letterbox_client.datasets.record import Record, record_of
 from letterbox_client.datasets.stream import CHUNK, Header, Stream
 from triton_letterbox.core.errors import ImageError, too_many_bytes
@@ -17,7 +17,7 @@ _IMAGE_HEADER = struct.Struct("<IfQQ")  # the count of labels behind it, one lab
 _RANGE = struct.Struct("<8sIfQQff")  # a whole record that has two labels and no image
 _RANGE_START = _MAGIC + struct.pack("<I", _RANGE.size - 8)
 _ROOM_FOR_LABELS = 1 << 20
-_FURTHEST_LOOK = 32 << 20
+_MAX_LOOKAHEAD = 32 << 20
 
 
 def _kind_and_length(head: bytes) -> tuple[int, int]:
@@ -44,7 +44,7 @@ def _has_a_record(stream: Stream, seen: bytes) -> bool:
     while at is not None:
         length = _kind_and_length(seen[at : at + HEADER.size])[1]
         end = at + HEADER.size + length + -length % 4
-        if length <= _FURTHEST_LOOK and stream.peek(len(_MAGIC), end) == _MAGIC:
+        if length <= _MAX_LOOKAHEAD and stream.peek(len(_MAGIC), end) == _MAGIC:
             return True
         at = HEADER.find(seen, at + 1)
     return False
@@ -63,11 +63,11 @@ def _read_part(stream: Stream, length: int, kept: list[bytes] | None) -> ImageEr
         data, following = seen[:size], seen[padded : padded + 4]
         # Bytes that were lost or added leave the records behind them out of alignment.
         if start + size < length and len(seen) >= padded:
-            is_astray = _has_a_record(stream, seen)
+            is_misaligned = _has_a_record(stream, seen)
         else:
             ends_well = following == _MAGIC or len(seen) == padded
-            is_astray = not ends_well and HEADER.find(seen) is not None
-        if is_astray or _has_aligned_magic(seen[:padded]):
+            is_misaligned = not ends_well and HEADER.find(seen) is not None
+        if is_misaligned or _has_aligned_magic(seen[:padded]):
             return stream.damage(HEADER, wrong)
         if not stream.skip(padded):
             return stream.cut(f"inside a record of {length:,} bytes")
@@ -152,20 +152,20 @@ class _IndexRecords:
 
 
 def records(path: Path, stream: Stream, key: str | None, max_bytes: int) -> Iterator[Record]:
-    listing, index_records, index = Listing(path), _IndexRecords(path, stream), 0
+    idx, index_records, index = IdxReader(path), _IndexRecords(path, stream), 0
     while not stream.at_end():
         offset, is_index = stream.offset, index_records.one_is_next()
         data = _next_data(stream, max_bytes)
         name, image = _image(data)
-        listed = listing.key_at(offset)
+        listed = idx.key_at(offset)
         if not is_index:
             yield record_of(path, index, offset, listed or name, image)
         index += 1
-        for lost, at in listing.before(stream.offset):
+        for lost, at in idx.before(stream.offset):
             reason = "the .idx lists a record here, but none starts"
             yield record_of(path, index, at, lost, ImageError("corrupt", reason))
             index += isinstance(data, ImageError)
-    if rest := listing.rest():
+    if rest := idx.rest():
         count, lost, at = rest
         error = stream.cut(f"and its .idx lists {count:,} more records")
         yield record_of(path, index, at, lost, error)

@@ -14,7 +14,7 @@ _TYPE_AT = 156
 _MOST_PADDING = 130 * _BLOCK  # the end marker and a blocking factor of 128, where 20 is usual
 _DAMAGED = "a member's header is damaged"
 _PAX_FIELD = re.compile(rb"(\d{1,9}) ([^=]+)=")
-_ABOUT_THE_NEXT = (
+_EXTENDED_HEADERS = (
     tarfile.GNUTYPE_LONGNAME,
     tarfile.GNUTYPE_LONGLINK,
     tarfile.XHDTYPE,
@@ -57,7 +57,7 @@ def _pax_fields(data: bytes) -> dict[bytes, bytes]:
 def _next_header(stream: Stream) -> tarfile.TarInfo | ImageError:
     """With what the headers before it say of its name and size."""
     fields: dict[bytes, bytes] = {}
-    while (info := _parse(stream.peek(_BLOCK))) and info.type in _ABOUT_THE_NEXT:
+    while (info := _parse(stream.peek(_BLOCK))) and info.type in _EXTENDED_HEADERS:
         data = stream.peek(min(info.size, CHUNK), _BLOCK)
         stream.skip(_BLOCK + _padded(info.size))
         if info.type == tarfile.GNUTYPE_LONGNAME:
@@ -97,7 +97,7 @@ def _next_member(stream: Stream, wants: Wants, max_bytes: int) -> Member | None:
     damage = ImageError("corrupt", _DAMAGED) if isinstance(info, ImageError) else None
     if isinstance(info, ImageError):
         # If that header was only about the next, the member can still be named.
-        is_named = kind in _ABOUT_THE_NEXT and stream.offset == offset + 2 * _BLOCK
+        is_named = kind in _EXTENDED_HEADERS and stream.offset == offset + 2 * _BLOCK
         if not is_named or isinstance(its_own := _next_header(stream), ImageError):
             return Member(offset, None, info)
         info = its_own

@@ -90,7 +90,7 @@ def counted(count: int, thing: str) -> str:
 
 def tally(done: str, bad: int, files: Files, is_complete: bool) -> str:
     line = "Stopped after " * (not is_complete) + f"{done}, {bad:,} bad"
-    if skipped := files.passed_over:
+    if skipped := files.skipped:
         kinds = ", ".join(f"{n:,} {suffix or 'other'}" for suffix, n in skipped.most_common(8))
         line += f", {skipped.total():,} skipped as hidden or not images ({kinds})"
     return printable(line)

@@ -68,7 +68,7 @@ def main(options: argparse.Namespace) -> int:
             is_complete = True
         finally:  # what was found stands, even if the server or the user ends the scan
             facts = summary.facts() | {
-                "skipped": files.passed_over.total(),
+                "skipped": files.skipped.total(),
                 "complete": is_complete,
             }
             if options.json:
