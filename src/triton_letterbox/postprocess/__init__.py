@@ -6,10 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from triton_letterbox.postprocess import anchors, listed, nms, queries, shapes
-from triton_letterbox.postprocess.candidates import Candidates, Found
+from triton_letterbox.postprocess.candidates import Candidates, PaddedDetections
 from triton_letterbox.postprocess.shapes import Outputs
 
-__all__ = ["FORMATS", "Found", "read"]
+__all__ = ["FORMATS", "Found", "PaddedDetections", "read"]
+
+Found = PaddedDetections
 
 
 class Format(NamedTuple):
@@ -39,7 +41,7 @@ def read(
     confidence: float,
     iou: float,
     max_detections: int,
-) -> Found:
+) -> PaddedDetections:
     """The detections that score above `confidence`, from NumPy or CuPy arrays by output name.
 
     Equal scores keep the detector's order, and a box with a NaN or an infinity is left out.
@@ -57,8 +59,8 @@ def read(
     with np.errstate(all="ignore"):
         try:
             found = FORMATS[format].candidates(outputs, canvas_wh, confidence)
-        except shapes.Misfit as misfit:
-            raise ValueError(_explain(misfit, format, outputs, canvas_wh)) from None
+        except shapes.FormatMismatch as mismatch:
+            raise ValueError(_explain(mismatch, format, outputs, canvas_wh)) from None
         if len(found.images):
             found = found.ranked(confidence)
             if found.need_nms:
@@ -67,11 +69,11 @@ def read(
 
 
 def _explain(
-    misfit: shapes.Misfit, format: str, outputs: Outputs, canvas_wh: tuple[int, int]
+    mismatch: shapes.FormatMismatch, format: str, outputs: Outputs, canvas_wh: tuple[int, int]
 ) -> str:
-    likely = misfit.likely or shapes.likely_format(outputs, canvas_wh)
+    likely = mismatch.likely or shapes.likely_format(outputs, canvas_wh)
     hint = f"; this looks like {likely}" if likely and format not in likely.split() else ""
     return (
         f"format {format} expects {FORMATS[format].expects}, "
-        f"but got {shapes.describe(outputs)}: {misfit}{hint}"
+        f"but got {shapes.describe(outputs)}: {mismatch}{hint}"
     )

@@ -10,28 +10,28 @@ from triton_letterbox.postprocess.candidates import (
     Candidates,
     as_float32,
     corners,
-    nothing,
+    no_candidates,
     to_host,
 )
-from triton_letterbox.postprocess.shapes import Misfit, Outputs
+from triton_letterbox.postprocess.shapes import FormatMismatch, Outputs
 
 _LARGEST_UNDECODED = 8  # YOLOX's offsets are in cells, and its sizes are logarithms
 
 
 def yolo(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
-    tensor = shapes.sole(outputs)
+    tensor = shapes.single_tensor(outputs)
     _, channels, anchors = tensor.shape
     if anchors == 6:
         return listed.end_to_end(tensor, canvas_wh, confidence)
     if channels < 5 or not shapes.holds_anchors(anchors, channels, canvas_wh):
-        raise Misfit("the shape does not fit")
+        raise FormatMismatch("the shape does not fit")
     if not len(tensor):
-        return nothing(len(tensor))
+        return no_candidates(len(tensor))
     if values.mostly_within(tensor[:, :4].transpose(0, 2, 1), values.LARGEST_FRACTION):
-        raise Misfit("the boxes are not in pixels")
-    image, anchor = (_highest(tensor[:, 4:]) > confidence).nonzero()
+        raise FormatMismatch("the boxes are not in pixels")
+    image, anchor = (_max_class_score(tensor[:, 4:]) > confidence).nonzero()
     if not len(image):
-        return nothing(len(tensor))
+        return no_candidates(len(tensor))
     rows = as_float32(tensor[image, :, anchor])
     scores, classes = _best_score(rows[:, 4:]), to_host(rows[:, 4:].argmax(axis=1))
     xyxy = corners(to_host(rows[:, :4]))
@@ -43,20 +43,20 @@ def yolov5(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> C
     if tensor.shape[2] == 6 and not shapes.anchors_per_cell(tensor.shape[1], canvas_wh):
         _refuse_class_numbers(to_host(tensor[..., 5]))
     if values.mostly_within(tensor[..., :4], _LARGEST_UNDECODED):
-        raise Misfit("the boxes are not in pixels", "yolox")
-    return _objects(tensor, confidence, None)
+        raise FormatMismatch("the boxes are not in pixels", "yolox")
+    return _objectness_candidates(tensor, confidence, None)
 
 
 def yolox(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
     tensor = _with_objectness(outputs, canvas_wh)
     if tensor.shape[1] != (anchors := shapes.cells(canvas_wh)):
-        raise Misfit(f"a canvas of {canvas_wh[0]} x {canvas_wh[1]} has {anchors} anchors")
+        raise FormatMismatch(f"a canvas of {canvas_wh[0]} x {canvas_wh[1]} has {anchors} anchors")
     if values.mostly_beyond(tensor[..., :4], _LARGEST_UNDECODED):
-        raise Misfit("the boxes are already in pixels", "yolov5")
-    return _objects(tensor, confidence, canvas_wh)
+        raise FormatMismatch("the boxes are already in pixels", "yolov5")
+    return _objectness_candidates(tensor, confidence, canvas_wh)
 
 
-def _highest(scores: Any) -> Any:
+def _max_class_score(scores: Any) -> Any:
     if scores.dtype == np.float16:
         # NumPy is slow to compare halves, and positive ones are in the order of their bits.
         return as_float32(scores.view(np.int16).max(axis=1).view(np.float16))
@@ -64,23 +64,25 @@ def _highest(scores: Any) -> Any:
 
 
 def _with_objectness(outputs: Outputs, canvas_wh: tuple[int, int]) -> Any:
-    tensor = shapes.sole(outputs)
+    tensor = shapes.single_tensor(outputs)
     _, anchors, channels = tensor.shape
     if channels < 6 or not shapes.holds_anchors(anchors, channels, canvas_wh):
-        raise Misfit("the shape does not fit")
+        raise FormatMismatch("the shape does not fit")
     return tensor
 
 
 def _refuse_class_numbers(column: NDArray[Any]) -> None:
     if (column == np.rint(column)).all() and np.isfinite(column).any():
-        raise Misfit("the last column holds class numbers")
+        raise FormatMismatch("the last column holds class numbers")
 
 
-def _objects(tensor: Any, confidence: float, grid_wh: tuple[int, int] | None) -> Candidates:
+def _objectness_candidates(
+    tensor: Any, confidence: float, grid_wh: tuple[int, int] | None
+) -> Candidates:
     """A score is objectness times class, so the one column rules out most anchors."""
     image, anchor = (as_float32(tensor[..., 4]) > confidence).nonzero()
     if not len(image):
-        return nothing(len(tensor))
+        return no_candidates(len(tensor))
     rows = as_float32(tensor[image, anchor])
     scores = _best_score(rows[:, 5:])
     # The product can tie two classes that differ in the last bit, and YOLOv5 takes the first.

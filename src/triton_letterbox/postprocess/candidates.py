@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Found(NamedTuple):
+class PaddedDetections(NamedTuple):
     """Each image's detections, best first, with zeros after `count`."""
 
     boxes: NDArray[np.float32]  # [N, max_detections, 4]: x1 y1 x2 y2 in canvas pixels, unclipped
@@ -32,11 +32,11 @@ class Candidates(NamedTuple):
 
     def ranked(self, confidence: float) -> "Candidates":
         """The finite ones above `confidence`, by image and then best first. Ties keep order."""
-        sound = (self.scores > confidence) & (self.scores < np.inf)
+        valid = (self.scores > confidence) & (self.scores < np.inf)
         finite = np.isfinite(self.xyxy)
         if not finite.all():
-            sound &= finite.all(axis=1)
-        (indices,) = sound.nonzero()
+            valid &= finite.all(axis=1)
+        (indices,) = valid.nonzero()
         # Positive floats are in the order of their bits, and one key sorts faster than two.
         keys = (self.images << 32) - self.scores.view(np.int32)
         return self.take(indices[keys[indices].argsort(kind="stable")])
@@ -50,9 +50,9 @@ class Candidates(NamedTuple):
         starts: NDArray[np.intp] = counts.cumsum() - counts
         return np.arange(len(self.images)) - starts.repeat(counts)
 
-    def padded(self, limit: int) -> Found:
+    def padded(self, limit: int) -> PaddedDetections:
         """The first `limit` of each image."""
-        found = Found(
+        found = PaddedDetections(
             np.zeros((self.batch_size, limit, 4), np.float32),
             np.zeros((self.batch_size, limit), np.float32),
             np.zeros((self.batch_size, limit), np.int32),
@@ -65,7 +65,7 @@ class Candidates(NamedTuple):
         return found
 
 
-def nothing(batch_size: int) -> Candidates:
+def no_candidates(batch_size: int) -> Candidates:
     indices = np.empty(0, np.intp)
     return Candidates(
         batch_size, indices, np.empty((0, 4), np.float32), np.empty(0, np.float32), indices

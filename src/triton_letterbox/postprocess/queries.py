@@ -14,10 +14,10 @@ from triton_letterbox.postprocess.candidates import (
     Candidates,
     as_float32,
     corners_on_canvas,
-    nothing,
+    no_candidates,
     to_host,
 )
-from triton_letterbox.postprocess.shapes import Misfit, Outputs
+from triton_letterbox.postprocess.shapes import FormatMismatch, Outputs
 
 _TRANSFORMERS, _RF_DETR = ("logits", "pred_boxes"), ("labels", "dets")
 
@@ -25,12 +25,12 @@ _TRANSFORMERS, _RF_DETR = ("logits", "pred_boxes"), ("labels", "dets")
 def detr(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
     logits, boxes = _checked(shapes.named(outputs, _TRANSFORMERS), least_logits=2)
     if not logits.size:
-        return nothing(len(logits))
+        return no_candidates(len(logits))
     # A class scores no more than it would with no-object as its only rival.
     lead = logits[..., :-1].max(axis=2) - logits[..., -1]
     image, query = (lead > _lowest_logit(confidence)).nonzero()
     if not len(image):
-        return nothing(len(logits))
+        return no_candidates(len(logits))
     rows = to_host(logits[image, query])
     classes = rows[:, :-1].argmax(axis=1)
     best = rows[np.arange(len(rows)), classes]
@@ -43,7 +43,7 @@ def detr_sigmoid(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float
     flat = logits.ravel()
     (passed,) = (flat > _lowest_logit(confidence)).nonzero()
     if not len(passed):
-        return nothing(len(logits))
+        return no_candidates(len(logits))
     chosen = to_host(flat[passed]).astype(np.float64)
     scores = np.where(chosen < np.inf, 1 / (1 + np.exp(-chosen)), np.nan)
     image, query, classes = np.unravel_index(to_host(passed), logits.shape)
@@ -53,11 +53,11 @@ def detr_sigmoid(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float
 def _checked(tensors: list[Any], least_logits: int) -> tuple[Any, NDArray[Any]]:
     logits, boxes = tensors
     if logits.ndim != 3 or logits.shape[2] < least_logits or boxes.shape != (*logits.shape[:2], 4):
-        raise Misfit("the shapes do not fit")
+        raise FormatMismatch("the shapes do not fit")
     shapes.require_floats(logits, boxes)
     boxes = to_host(boxes)
     if values.mostly_beyond(boxes, values.LARGEST_FRACTION):
-        raise Misfit("the boxes are not fractions of the canvas")
+        raise FormatMismatch("the boxes are not fractions of the canvas")
     return as_float32(logits), boxes
 
 

@@ -9,7 +9,7 @@ STRIDES = (8, 16, 32)
 OTHER_TASK = "a segmentation, pose or oriented-box export, which no format reads"
 
 
-class Misfit(Exception):
+class FormatMismatch(Exception):
     """The outputs are not of the format. `likely` is given where the values tell the right one."""
 
     def __init__(self, reason: str, likely: str | None = None) -> None:
@@ -33,11 +33,11 @@ def holds_anchors(length: int, other_length: int, canvas_wh: tuple[int, int]) ->
     return length > other_length or anchors_per_cell(length, canvas_wh) is not None
 
 
-def sole(outputs: Outputs) -> Any:
+def single_tensor(outputs: Outputs) -> Any:
     """The one tensor of a YOLO. Some exports add their feature maps, which have rank 5."""
     tensors = [tensor for tensor in outputs.values() if tensor.ndim != 5]
     if len(tensors) != 1 or tensors[0].ndim != 3:
-        raise Misfit("there must be exactly one tensor, of rank 3")
+        raise FormatMismatch("there must be exactly one tensor, of rank 3")
     require_floats(*tensors)
     return tensors[0]
 
@@ -46,13 +46,13 @@ def named(outputs: Outputs, *choices: tuple[str, ...]) -> list[Any]:
     """The tensors of the one set of names that is complete. Further outputs are ignored."""
     complete = [names for names in choices if all(name in outputs for name in names)]
     if len(complete) != 1:
-        raise Misfit("the names are ambiguous" if complete else "a tensor is missing")
+        raise FormatMismatch("the names are ambiguous" if complete else "a tensor is missing")
     return [outputs[name] for name in complete[0]]
 
 
 def require_floats(*tensors: Any) -> None:
     if any(tensor.dtype.kind != "f" for tensor in tensors):
-        raise Misfit("boxes and scores must be floating point")
+        raise FormatMismatch("boxes and scores must be floating point")
 
 
 def describe(outputs: Outputs) -> str:

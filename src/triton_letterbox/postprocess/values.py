@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_letterbox.postprocess.candidates import as_float32, to_host
-from triton_letterbox.postprocess.shapes import Misfit
+from triton_letterbox.postprocess.shapes import FormatMismatch
 
 LARGEST_FRACTION = 2  # a box may reach over the edge of the canvas
 _SCORE_SLACK = 0.01  # for approximate and quantised sigmoids
@@ -39,9 +39,9 @@ def _sample(boxes: Any) -> NDArray[np.float32]:
 def require_scores(values: NDArray[Any], likely: str | None = None) -> None:
     wrong = values[abs(values - 0.5) > 0.5 + _SCORE_SLACK]
     if len(wrong) and len(wrong := wrong[np.isfinite(wrong)]):
-        raise Misfit(f"a score is {wrong[0]:g}, outside 0 to 1", likely)
+        raise FormatMismatch(f"a score is {wrong[0]:g}, outside 0 to 1", likely)
 
 
 def require_whole(classes: NDArray[Any], likely: str | None = None) -> None:
     if classes.dtype.kind == "f" and len(wrong := classes[abs(classes - np.rint(classes)) > 0]):
-        raise Misfit(f"a class is {wrong[0]:g}, not a whole number", likely)
+        raise FormatMismatch(f"a class is {wrong[0]:g}, not a whole number", likely)
