@@ -66,7 +66,7 @@ def connected(
         raise ValueError(f"with --url the server's own settings apply: leave out {names}")
     if options.url and given:
         raise ValueError("give either --url or --model-repository")
-    manners = Options(
+    client_options = Options(
         options.in_flight,
         options.timeout_s,
         options.retries,
@@ -80,4 +80,4 @@ def connected(
             chosen = chosen if given else {**(unless_chosen or {}), **chosen}
             server = own_server(given, options.model, chosen, shares_memory)
             url = stack.enter_context(server).url(scheme)
-        yield stack.enter_context(closing(Connection(url, manners)))
+        yield stack.enter_context(closing(Connection(url, client_options)))

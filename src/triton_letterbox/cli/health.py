@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     address = Address(options.host, options.http_port, metrics_port=options.metrics_port)
     try:
-        verdict, status = "healthy: " + ", ".join(probe.check(address, options.timeout_s)), 0
+        line, status = "healthy: " + ", ".join(probe.check(address, options.timeout_s)), 0
     except ServerError as error:
-        verdict, status = f"unhealthy: {error}", 1  # Docker keeps 2 for itself
-    print(printable(verdict))
+        line, status = f"unhealthy: {error}", 1  # Docker keeps 2 for itself
+    print(printable(line))
     return status

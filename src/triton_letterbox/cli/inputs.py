@@ -88,7 +88,7 @@ def counted(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'s' * (count != 1)}"
 
 
-def tally(done: str, bad: int, files: Files, is_complete: bool) -> str:
+def totals_line(done: str, bad: int, files: Files, is_complete: bool) -> str:
     line = "Stopped after " * (not is_complete) + f"{done}, {bad:,} bad"
     if skipped := files.skipped:
         kinds = ", ".join(f"{n:,} {suffix or 'other'}" for suffix, n in skipped.most_common(8))

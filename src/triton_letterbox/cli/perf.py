@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     calling.add_arguments(parser)
 
 
-def _verdict(connection: Connection, model: Model, record: Record) -> ImageError | None:
+def _image_error(connection: Connection, model: Model, record: Record) -> ImageError | None:
     """From a model without `status`, such as an ensemble, which fails the request instead."""
     try:
         if not record.error:
@@ -81,12 +81,12 @@ def _sample(
     """The first good files: perf_analyzer stops at an error. Trying them starts the decoders."""
     records = inputs.records(files, options, model)
     if "status" in model.outputs:
-        verdicts = ((r, reply.error) for r, reply in connection.ask(model, records, ()))
+        outcomes = ((r, reply.error) for r, reply in connection.ask(model, records, ()))
     else:
-        verdicts = ((record, _verdict(connection, model, record)) for record in records)
+        outcomes = ((record, _image_error(connection, model, record)) for record in records)
     good: list[bytes] = []
     bad = size = 0
-    for record, error in verdicts:
+    for record, error in outcomes:
         if error:
             print(f"Left out {inputs.complaint(record, error)}", file=sys.stderr)
             bad += 1
@@ -101,12 +101,16 @@ def _sample(
 
 
 def _arguments(connection: Connection, model: Model) -> list[str]:
-    url, manners = connection.url, connection.options
+    url, client_options = connection.url, connection.options
     address = str(url) if url.scheme == "https" else url.address
     arguments = ["-m", model.name, "-i", "grpc" if url.is_grpc else "http", "-u", address]
-    for name, value in manners.headers.items():
+    for name, value in client_options.headers.items():
         arguments += ["-H", f"{name.lower()}:{value}"]
-    pems = manners.ca_cert, manners.client_cert, manners.client_key or manners.client_cert
+    pems = (
+        client_options.ca_cert,
+        client_options.client_cert,
+        client_options.client_key or client_options.client_cert,
+    )
     for option, file in zip(_TLS_FILES[url.is_grpc], pems, strict=True):
         arguments += [f"--ssl-{option}-file={file}"] * bool(file)
     return arguments + ["--ssl-grpc-use-ssl"] * (url.scheme == "grpcs")

@@ -47,6 +47,6 @@ def main(options: argparse.Namespace) -> int:
         is_complete = True
     finally:
         if good or bad:
-            line = inputs.tally(f"{good:,} done", bad, files, is_complete)
+            line = inputs.totals_line(f"{good:,} done", bad, files, is_complete)
             print(f"{line}: see {printable(out / 'results.jsonl')}")
     return 1 if bad else 0

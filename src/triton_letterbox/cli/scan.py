@@ -75,6 +75,6 @@ def main(options: argparse.Namespace) -> int:
                 print(f'], "summary": {json.dumps(facts)}}}')
             else:
                 done = f"{inputs.counted(facts['records'], 'record')}: {summary.good:,} good"
-                print(inputs.tally(done, facts["bad"], files, is_complete))
+                print(inputs.totals_line(done, facts["bad"], files, is_complete))
                 print("".join(f"{printable(line)}\n" for line in summary.lines()), end="")
     return 1 if summary.codes else 0

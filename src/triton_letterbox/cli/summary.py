@@ -6,7 +6,7 @@ from typing import Any
 _SIDES = (32, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 
-class _Spread:
+class _Statistics:
     def __init__(self) -> None:
         self.count = self.least = self.most = self.total = 0
 
@@ -30,16 +30,16 @@ class Summary:
         self.codes: Counter[str] = Counter()
         self._formats: Counter[str] = Counter()
         self._long_sides: Counter[int | None] = Counter()
-        self._spreads = {name: _Spread() for name in ("width", "height", "bytes")}
+        self._statistics = {name: _Statistics() for name in ("width", "height", "bytes")}
 
     def add(self, length: int, format: str | None, size_wh: list[int] | None) -> None:
         self.good += 1
-        self._spreads["bytes"].add(length)
+        self._statistics["bytes"].add(length)
         if format:
             self._formats[format] += 1
         if size_wh:
-            self._spreads["width"].add(size_wh[0])
-            self._spreads["height"].add(size_wh[1])
+            self._statistics["width"].add(size_wh[0])
+            self._statistics["height"].add(size_wh[1])
             self._long_sides[next((side for side in _SIDES if max(size_wh) <= side), None)] += 1
 
     def facts(self) -> dict[str, Any]:
@@ -51,7 +51,7 @@ class Summary:
             "codes": dict(self.codes.most_common()),
             "formats": dict(self._formats.most_common()),
             "long_side": {name: n for side, name in bands.items() if (n := self._long_sides[side])},
-            **{name: spread.facts() for name, spread in self._spreads.items()},
+            **{name: statistics.facts() for name, statistics in self._statistics.items()},
         }
 
     def lines(self) -> list[str]:

@@ -32,7 +32,7 @@ _LONGEST_S = 120
 _NO_ANSWER = re.compile("failed to find the requested model version|No valid requests recorded")
 
 
-class _TooShort(SetupError):
+class _MeasurementTooShort(SetupError):
     pass
 
 
@@ -58,14 +58,16 @@ class PerfAnalyzer(NamedTuple):
         command += [f"--concurrency-range={concurrency}", "--stability-percentage=999"]
         command += [f"--measurement-interval={max(round(1000 * seconds / _WINDOWS), 1)}"]
         limit_s = _SPARE_S + 4 * seconds + data.stat().st_size / 5e6
-        said = _output(command, self.environment, limit_s)
-        if said is None:
+        output = _output(command, self.environment, limit_s)
+        if output is None:
             raise SetupError(f"perf_analyzer {self.version} gave no result in {limit_s:.0f} s")
         rows = list(csv.DictReader(report.read_text().splitlines())) if report.exists() else []
         if not rows:
-            ending = [line.strip() for line in said.splitlines() if line.strip()][-3:]
-            if _NO_ANSWER.search(said):
-                raise _TooShort(f"no request of {concurrency} was answered within {seconds:.0f} s")
+            ending = [line.strip() for line in output.splitlines() if line.strip()][-3:]
+            if _NO_ANSWER.search(output):
+                raise _MeasurementTooShort(
+                    f"no request of {concurrency} was answered within {seconds:.0f} s"
+                )
             raise SetupError(f"perf_analyzer failed: {' '.join(ending)}")
         p50_ms, p99_ms = (int(rows[0][f"p{n} latency"]) / 1000 for n in (50, 99))
         return Measurement(concurrency, float(rows[0]["Inferences/Second"]), p50_ms, p99_ms)
@@ -82,7 +84,7 @@ class PerfAnalyzer(NamedTuple):
                     if needed_s <= seconds:
                         break
                     seconds = 1.5 * needed_s
-                except _TooShort:
+                except _MeasurementTooShort:
                     if seconds >= _LONGEST_S:
                         raise
                     seconds *= 4
@@ -135,12 +137,12 @@ def find(scratch: Path, named: str | None = None) -> PerfAnalyzer:
     environment, reasons = _with_libraries(scratch), []
     for program in [named] if named else _candidates():
         try:
-            said = _output([program, "--version"], environment, _SPARE_S) or ""
+            output = _output([program, "--version"], environment, _SPARE_S) or ""
         except OSError as error:
-            said = error.strerror or ""
-        if version := re.search(r"Perf Analyzer Version (\S+)", said):
+            output = error.strerror or ""
+        if version := re.search(r"Perf Analyzer Version (\S+)", output):
             return PerfAnalyzer(program, version[1], environment)
-        last = said.strip().rpartition("\n")[2].removeprefix(f"{program}: ")
+        last = output.strip().rpartition("\n")[2].removeprefix(f"{program}: ")
         reasons.append(f"{program!r} does not run ({last})")
     needs = "" if install.extra_folders() else "install the extra 'server', and "
     problem = "; ".join(reasons) or "there is no perf_analyzer"

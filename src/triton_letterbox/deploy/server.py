@@ -34,7 +34,7 @@ HTTP_LIMIT = "--http-max-input-size"
 NO_HTTP_LIMIT = f"{HTTP_LIMIT}={(2 << 30) - 1}"
 
 
-def _claim(address: Address) -> Address:
+def _free_address(address: Address) -> Address:
     """Check that the ports are free, or we might mistake another server for ours."""
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     ports = []
@@ -82,7 +82,7 @@ def needs_shell_quoting(path: Path | str) -> bool:
     return re.search(r"[^\w@%+=:,./\x80-\U0010ffff-]", str(path)) is not None
 
 
-def _plain_path(models: Path, scratch: Path) -> Path:
+def _shell_safe_path(models: Path, scratch: Path) -> Path:
     """A name for the repository that a shell reads as one word."""
     path = models.resolve()
     if needs_shell_quoting(path):
@@ -109,7 +109,7 @@ class Server:
         log: IO[bytes] | None = None,
         shares_memory: bool = False,
     ) -> None:
-        self.address = _claim(address)
+        self.address = _free_address(address)
         self._region_prefix = f"triton_letterbox_{uuid.uuid4().hex}_"
         self._scratch = tempfile.TemporaryDirectory(prefix="triton-letterbox-")
         command, environment = install.server_command(Path(self._scratch.name))

@@ -19,15 +19,15 @@ log = logging.getLogger(__name__)
 
 LETTERBOX, DETECT, ENSEMBLE = "letterbox", "detect", "ensemble"
 _MAPPING_BACK = ("shift", "scale", "source_size")
-_VERDICT = ("status", "info")
-_OWN = frozenset(each.name for each in fields(Settings))
+_STATUS_OUTPUTS = ("status", "info")
+_LETTERBOX_SETTINGS = frozenset(each.name for each in fields(Settings))
 
 Files = dict[Path, str]
 
 
-def _own(chosen: Mapping[str, Any]) -> dict[str, Any]:
+def _letterbox_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
     """Without the settings that only `detect` has."""
-    return {name: value for name, value in chosen.items() if name in _OWN}
+    return {name: value for name, value in chosen.items() if name in _LETTERBOX_SETTINGS}
 
 
 def _model(folder: Path, settings: Settings, text: str) -> Files:
@@ -58,13 +58,13 @@ def write(
         names = config.DALI_OUTPUTS + (config.USUAL_OUTPUTS if for_our_client else ())
         if settings.on_error == "mark":
             names += ("status",)
-        outputs, input_name = templates.ours(settings, names), config.DALI_INPUT
+        outputs, input_name = templates.select_outputs(settings, names), config.DALI_INPUT
     text = templates.config_text(chosen, outputs=outputs, input_name=input_name)
     _store(_model(repository / name, settings, text))
     return repository / name
 
 
-def _before_a_detector(
+def _settings_for_detector(
     repository: Path, chosen: Mapping[str, Any], *names: str
 ) -> tuple[dict[str, Any], DetectSettings, detector.Declared]:
     """The settings, with the canvas and dtype that the detector fixes."""
@@ -77,14 +77,16 @@ def _before_a_detector(
 
 
 def write_detect(repository: Path, chosen: Mapping[str, Any], name: str = DETECT) -> Path:
-    chosen, settings, found = _before_a_detector(repository, chosen, name)
+    chosen, settings, found = _settings_for_detector(repository, chosen, name)
     if "detector_format" not in chosen:
         detector.require_a_format(found, settings.detector)
     called = detector.check(found, settings)
     if settings.is_raw:
         outputs = detector.own_outputs(found, called.name) | config.FACTS
     else:
-        outputs = templates.ours(settings, ("boxes", "scores", "classes", "count", *_VERDICT))
+        outputs = templates.select_outputs(
+            settings, ("boxes", "scores", "classes", "count", *_STATUS_OUTPUTS)
+        )
     _store(_model(repository / name, settings, templates.config_text(chosen, outputs=outputs)))
     detector.warn_of_pixels(settings.detector_format, chosen)
     if not (repository / called.name).is_dir():
@@ -105,9 +107,9 @@ def write_ensemble(repository: Path, chosen: Mapping[str, Any], name: str = ENSE
     """The letterbox model, and an ensemble of it and the detector."""
     if name == LETTERBOX:
         raise ValueError(f"the ensemble's first step is named {name!r}: give another --name")
-    if idle := sorted(chosen.keys() - _OWN - {"detector", "detector_input"}):
-        raise ValueError(f"an ensemble returns the detector's own outputs: leave out {idle[0]}")
-    chosen, settings, found = _before_a_detector(repository, chosen, name, LETTERBOX)
+    if unused := sorted(chosen.keys() - _LETTERBOX_SETTINGS - {"detector", "detector_input"}):
+        raise ValueError(f"an ensemble returns the detector's own outputs: leave out {unused[0]}")
+    chosen, settings, found = _settings_for_detector(repository, chosen, name, LETTERBOX)
     called, its_outputs = (
         detector.check(found, settings),
         detector.own_outputs(found, settings.detector),
@@ -117,9 +119,9 @@ def write_ensemble(repository: Path, chosen: Mapping[str, Any], name: str = ENSE
             "an ensemble needs a detector with one input and a max_batch_size over 0: leave out "
             "--ensemble"
         )
-    verdict = _VERDICT if settings.on_error == "mark" else ()
-    facts = templates.ours(settings, (*_MAPPING_BACK, *verdict))
-    own = _own(chosen)
+    status_outputs = _STATUS_OUTPUTS if settings.on_error == "mark" else ()
+    facts = templates.select_outputs(settings, (*_MAPPING_BACK, *status_outputs))
+    own = _letterbox_settings(chosen)
     files = _model(repository / LETTERBOX, Settings.parse(own), templates.config_text(own))
     text = templates.ensemble_text(LETTERBOX, facts, called, its_outputs)
     # Triton wants a version's folder, and git would not keep an empty one.
@@ -169,7 +171,7 @@ def overlay(
     for name, model in models.items():
         (target / name).mkdir(parents=True)
         is_spared = detects and "detector" not in model.parameters
-        text = _with_settings(model, _own(chosen) if is_spared else chosen)
+        text = _with_settings(model, _letterbox_settings(chosen) if is_spared else chosen)
         (target / name / "config.pbtxt").write_text(text)
         entries += (repository / name).iterdir()
     for entry in entries:

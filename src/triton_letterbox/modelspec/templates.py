@@ -76,13 +76,13 @@ def placement(settings: Settings) -> str:
     return f"kind: {kind}" + ("" if index is None else f" gpus: [ {index} ]")
 
 
-def ours(settings: Settings, names: Collection[str]) -> Tensors:
+def select_outputs(settings: Settings, names: Collection[str]) -> Tensors:
     """Those of these outputs that the settings allow."""
     known = config.outputs(settings)
     return {name: known[name] for name in names if name in known}
 
 
-def _rule(settings: Settings, outputs: Tensors) -> str:
+def _outputs_comment(settings: Settings, outputs: Tensors) -> str:
     if not isinstance(settings, DetectSettings):
         name = next(name for name in outputs if config.PICTURES.get(name) == "images")
         return f'The type and dims of "{name}" must agree with dtype, height and width below.'
@@ -100,11 +100,11 @@ def config_text(
     """config.pbtxt for these settings. The others are left out, and so follow their defaults."""
     settings = kind_for(chosen).parse(chosen)
     colours.warn_of_units(settings)
-    outputs = outputs or ours(settings, config.USUAL_OUTPUTS)
+    outputs = outputs or select_outputs(settings, config.USUAL_OUTPUTS)
     names = [*_ALWAYS_WRITTEN, *(_WRITTEN_FOR_DETECT if "detector" in chosen else ()), *chosen]
     return _CONFIG.format(
         input=input_name,
-        rule=_rule(settings, outputs),
+        rule=_outputs_comment(settings, outputs),
         outputs=tensor_lines(outputs),
         instances=instances,
         batch=MAX_BATCH_SIZE,

@@ -16,7 +16,7 @@ from triton_letterbox.modelspec import config, pbtxt, repository
 from triton_letterbox.triton import workarounds
 
 
-def _as_triton_gives_it(model: Any) -> dict[str, Any]:
+def _as_triton_config(model: Any) -> dict[str, Any]:
     """Less what Triton would complete, and what is checked here with a better fix."""
     given: dict[str, Any] = json_format.MessageToDict(model, preserving_proto_field_name=True)
     for side in "input", "output":
@@ -48,7 +48,7 @@ def _instances(model: Any, settings: Settings) -> Iterator[Finding]:
         yield warn(f"decoder_threads is cut to {most} here", f"set it to {most} or fewer")
 
 
-def _hazards(model: Any, settings: Settings, pool_is_off: bool | None) -> Iterator[Finding]:
+def _unsafe_settings(model: Any, settings: Settings, pool_is_off: bool | None) -> Iterator[Finding]:
     kinds = {i.WhichOneof("input_data_type") for s in model.model_warmup for i in s.inputs.values()}
     if kinds & {"zero_data", "random_data"}:
         fact = "a warm-up sample is no image, which fails the load and can crash the server"
@@ -69,41 +69,45 @@ def _consumers(name: str, model: Any, others: Mapping[str, Any]) -> Iterator[str
         yield from (step.model_name for step in steps if pictures & {*step.input_map.values()})
 
 
-def _ours(name: str, models: Mapping[str, Any], pool_is_off: bool | None) -> Iterator[Finding]:
+def _check_model(
+    name: str, models: Mapping[str, Any], pool_is_off: bool | None
+) -> Iterator[Finding]:
     model = models[name]
     try:
         kind = kind_for(pbtxt.parameters(model))
-        settings = config.ModelConfig.parse(_as_triton_gives_it(model), kind).settings
+        settings = config.ModelConfig.parse(_as_triton_config(model), kind).settings
     except ValueError as error:
         yield fail("it will not load", str(error))
         return
     yield from _batching(model)
     yield from _instances(model, settings)
-    yield from _hazards(model, settings, pool_is_off)
+    yield from _unsafe_settings(model, settings, pool_is_off)
     for consumer in sorted({*_consumers(name, model, models)} & models.keys()):
-        its = models[consumer]
-        copies = pbtxt.parameters(its).get("FORCE_CPU_ONLY_INPUT_TENSORS") != "no"
-        if its.backend == "python" and copies:
+        consumer_config = models[consumer]
+        copies = pbtxt.parameters(consumer_config).get("FORCE_CPU_ONLY_INPUT_TENSORS") != "no"
+        if consumer_config.backend == "python" and copies:
             fix = 'if it can take GPU tensors, set its FORCE_CPU_ONLY_INPUT_TENSORS to "no"'
             yield warn(f"Triton copies its tensor to the host for {consumer!r}", fix)
 
 
 def check(folder: Path, pool_is_off: bool | None = None) -> Iterator[Finding]:
     """`pool_is_off` is None if no server is known."""
-    models, ours = {}, repository.our_models(folder)
+    models, our_names = {}, repository.our_models(folder)
     for path in sorted(folder.glob("*/config.pbtxt")):
         try:
             models[path.parent.name] = pbtxt.read(path.parent)
         except SetupError as error:
-            yield (fail if path.parent.name in ours else warn)(str(error), "correct that line")
-    if any(needs_shell_quoting(folder.absolute() / name) for name in ours):
+            yield (fail if path.parent.name in our_names else warn)(str(error), "correct that line")
+    if any(needs_shell_quoting(folder.absolute() / name) for name in our_names):
         fact = "a model's path has a space or the like, at which Triton 24.10 hangs"
         yield warn(fact, "rename it; `triton-letterbox serve` copes with all but the model's name")
-    if not ours:
+    if not our_names:
         yield fail("it has no letterbox or detect model", "add one with `triton-letterbox init`")
-    for name in ours:
+    for name in our_names:
         if name in models:
-            findings = list(_ours(name, models, pool_is_off)) or [ok("its configuration is sound")]
+            findings = list(_check_model(name, models, pool_is_off)) or [
+                ok("its configuration is sound")
+            ]
             yield from (each._replace(fact=f"{name}: {each.fact}") for each in findings)
         elif not (folder / name / "config.pbtxt").exists():
             yield fail(f"{name}: it has no config.pbtxt", "write one with `triton-letterbox init`")

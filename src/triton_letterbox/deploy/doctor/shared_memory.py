@@ -16,7 +16,7 @@ _LEAST_BYTES = 512 * MB  # at the defaults, two instances' outputs and files of 
 _REGIONS = ("triton_python_backend_shm_region_*", "triton_letterbox_*")
 
 
-def _left_behind() -> list[Path]:
+def _stale_regions() -> list[Path]:
     """A region's name is among its instance's arguments."""
     regions = [path for pattern in _REGIONS for path in FOLDER.glob(pattern)]
     in_use = set()
@@ -35,7 +35,7 @@ def check() -> Iterator[Finding]:
         return
     fact = f"{FOLDER} has {free // MB:,} MB free"
     yield ok(fact) if free >= _LEAST_BYTES else fail(f"{fact}, too little for full batches", fix)
-    if stale := _left_behind():
+    if stale := _stale_regions():
         yield warn(
             f"{len(stale)} of Triton's files in {FOLDER} belong to no server that is seen from "
             f"here, such as {stale[0].name}",

@@ -17,7 +17,7 @@ from triton_letterbox.gpu import cuda
 
 _SIDE = 64
 _ON_A_GPU = {"JPEG": "cuda_jpeg", "PNG": "cpu", "JPEG2000": "nvimgcodec", "TIFF": "nvimgcodec"}
-_AS_IT_IS = {"width": str(_SIDE), "height": str(_SIDE), "dtype": "uint8"}
+_IDENTITY_SETTINGS = {"width": str(_SIDE), "height": str(_SIDE), "dtype": "uint8"}
 
 
 def _file(format: str) -> bytes:
@@ -27,7 +27,7 @@ def _file(format: str) -> bytes:
     return file.getvalue()
 
 
-def _verdicts(connection: Connection) -> Iterator[Finding]:
+def _check_formats(connection: Connection) -> Iterator[Finding]:
     files, model = map(_file, _ON_A_GPU), connection.model("letterbox")
     replies = connection.ask(model, files, ("images", "info"))
     for (format, usual), (file, (arrays, error)) in zip(_ON_A_GPU.items(), replies, strict=True):
@@ -45,9 +45,9 @@ def _verdicts(connection: Connection) -> Iterator[Finding]:
 def check() -> Iterator[Finding]:
     try:
         with (
-            own_server(None, "letterbox", _AS_IT_IS) as address,
+            own_server(None, "letterbox", _IDENTITY_SETTINGS) as address,
             closing(Connection(address.url("grpc"))) as connection,
         ):
-            yield from _verdicts(connection)
+            yield from _check_formats(connection)
     except (SetupError, ServerError) as error:
         yield from_error("FAIL", error)
