@@ -33,14 +33,14 @@ class Channel:
             self._end.setsockopt(socket.SOL_SOCKET, option, interval)
 
     def send(self, message: object, tick: Callable[[], None] = lambda: None) -> None:
-        apart: list[memoryview] = []
+        buffers: list[memoryview] = []
 
-        def in_the_pickle(buffer: pickle.PickleBuffer) -> bool:
-            apart.append(buffer.raw())
-            return len(apart) > 1
+        def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+            buffers.append(buffer.raw())
+            return len(buffers) > 1
 
-        text = pickle.dumps(message, protocol=5, buffer_callback=in_the_pickle)
-        bulk = apart[0] if apart else memoryview(b"")
+        text = pickle.dumps(message, protocol=5, buffer_callback=is_in_band)
+        bulk = buffers[0] if buffers else memoryview(b"")
         for part in (memoryview(_SIZES.pack(len(text), len(bulk)) + text), bulk):
             while part:
                 with contextlib.suppress(BlockingIOError):

@@ -44,21 +44,21 @@ def _python() -> str:
 
 
 def _parent_thread(
-    ours: socket.socket,
-    theirs: socket.socket,
+    parent_end: socket.socket,
+    child_end: socket.socket,
     descriptors: Sequence[int],
     started: "Future[subprocess.Popen[bytes]]",
 ) -> None:
     """Lives as long as the worker, which the kernel kills when the thread that made it ends."""
     try:
-        with theirs:
-            arguments = [str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]
+        with child_end:
+            arguments = [str(child_end.fileno()), str(os.getpid()), *map(str, sys.path)]
             popen = subprocess.Popen(
                 [_python(), "-c", _BOOTSTRAP, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 env=os.environ | _ENVIRONMENT,
-                pass_fds=[theirs.fileno(), *descriptors],
+                pass_fds=[child_end.fileno(), *descriptors],
                 start_new_session=True,  # so that Ctrl-C does not count as a crash
             )
     except Exception as error:
@@ -67,7 +67,7 @@ def _parent_thread(
     started.set_result(popen)
     popen.wait()
     with contextlib.suppress(OSError):
-        ours.shutdown(socket.SHUT_RDWR)  # a fork of ours may hold the worker's end open
+        parent_end.shutdown(socket.SHUT_RDWR)  # a fork of ours may hold the worker's end open
 
 
 def _kill(popen: "subprocess.Popen[bytes]", end: socket.socket, owner_pid: int) -> None:
@@ -81,16 +81,16 @@ class Process:
 
     def __init__(self, descriptors: Sequence[int]) -> None:
         """The worker inherits `descriptors`. Raises OSError if it cannot be started."""
-        ours, theirs = socket.socketpair()
-        self.channel = Channel(ours)
+        parent_end, child_end = socket.socketpair()
+        self.channel = Channel(parent_end)
         started: Future[subprocess.Popen[bytes]] = Future()
-        arguments = ours, theirs, descriptors, started
+        arguments = parent_end, child_end, descriptors, started
         self._thread = threading.Thread(
             target=_parent_thread, args=arguments, name="letterbox-worker", daemon=True
         )
         self._thread.start()
         self._popen = started.result()
-        self._kill = weakref.finalize(self, _kill, self._popen, ours, os.getpid())
+        self._kill = weakref.finalize(self, _kill, self._popen, parent_end, os.getpid())
         self.pid = self._popen.pid
 
     @property

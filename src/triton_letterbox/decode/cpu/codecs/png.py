@@ -30,7 +30,7 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
     transparency = next(_checked(data, {b"tRNS"}), None) if with_alpha else None
     samples = None
     if bits == 8 and kind in _USUAL_CHANNELS and methods == _NOT_INTERLACED:
-        samples = _usual(data, header, kind)
+        samples = _by_libdeflate(data, header, kind)
     if samples is None:
         is_transparent = transparency is not None or kind in (_GREY_ALPHA, _RGBA)
         samples = _by_opencv(data, kind, with_alpha and is_transparent)
@@ -61,7 +61,7 @@ def _chunk(kind: bytes, payload: bytes) -> bytes:
     return b"".join((struct.pack(">I", len(payload)), body, _checksum(body)))
 
 
-def _usual(data: memoryview, header: Header, kind: int) -> NDArray[Any] | None:
+def _by_libdeflate(data: memoryview, header: Header, kind: int) -> NDArray[Any] | None:
     """The samples, or None if anything is amiss, so that libpng has the last word."""
     height, width, channels = header.height, header.width, _USUAL_CHANNELS[kind]
     stream = joined((chunk[8:-4] for chunk in _checked(data, {b"IDAT"})), len(data))
