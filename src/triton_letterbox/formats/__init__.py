@@ -1,4 +1,9 @@
-"""Format, size and orientation from a file's bytes, without decoding it."""
+"""Reading an image's format, size and orientation from its bytes, without decoding it.
+
+`peek` is the entry point. It calls the `read(data, length, max_pixels)` of the format's module,
+where `data` is the file with any zero padding and `length` is its size in bytes without trailing
+zeros. A reader returns a `Header` or raises ImageError.
+"""
 
 import struct
 from collections.abc import Callable
@@ -27,12 +32,12 @@ _READERS: dict[str, Callable[[memoryview, int, int], Header]] = {
 
 
 def peek(data: memoryview, max_pixels: int, max_bytes: int) -> Header:
-    """Read the header of a file that zeros may follow.
+    """Return the header of an encoded image, which may be followed by zero padding.
 
     Raises ImageError for a file that is over a limit, or whose structure shows that it cannot be
     decoded whole.
     """
-    # Padding is as long as the row's longest neighbour, so it must not count against the file.
+    # A request pads its files to the length of the longest, so padding must not count as size.
     length = len(data) if data and data[-1] else unpadded_length(data)
     if length == 0:
         raise ImageError("empty", "the file has no bytes, or only zeros")

@@ -1,4 +1,4 @@
-"""BMP: the size, and whether all the rows are there."""
+"""Reading a BMP's size, and checking that all its rows are present."""
 
 import struct
 
@@ -10,6 +10,7 @@ _UNCOMPRESSED = {0, 3, 6}
 
 
 def read(data: memoryview, length: int, max_pixels: int) -> Header:
+    """Return the header of a BMP. Raises ImageError if it is too large or lacks rows."""
     pixels_at, header_bytes = struct.unpack_from("<II", data, 10)
     if header_bytes == _OS2_HEADER_BYTES:
         width, height, bits = struct.unpack_from("<HH2xH", data, 18)

@@ -8,7 +8,10 @@ from triton_letterbox.formats.limits import Steps
 
 
 def boxes(data: memoryview, at: int, end: int, steps: Steps) -> Iterator[tuple[bytes, int, int]]:
-    """Type, start and end of each box's payload. The last box may claim to reach past `end`."""
+    """Yield the type, payload start and payload end of each box from byte `at` to `end`.
+
+    The last box may claim to reach past `end`.
+    """
     while at + 8 <= end:
         steps.take()
         size, kind = struct.unpack_from(">I4s", data, at)
@@ -23,7 +26,7 @@ def boxes(data: memoryview, at: int, end: int, steps: Steps) -> Iterator[tuple[b
 
 
 def children(payload: memoryview, steps: Steps) -> Iterator[tuple[bytes, memoryview]]:
-    """Type and payload of each box inside another."""
+    """Yield the type and payload of each box inside another box's payload."""
     for kind, start, end in boxes(payload, 0, len(payload), steps):
         if end > len(payload) or not kind[3]:
             raise ImageError("corrupt", f"bad {steps.name} box {kind!r}")
@@ -31,23 +34,27 @@ def children(payload: memoryview, steps: Steps) -> Iterator[tuple[bytes, memoryv
 
 
 class Fields:
-    """Reads big-endian numbers one after another. Raises struct.error past the end."""
+    """A cursor that reads big-endian fields in turn. Raises struct.error past the end."""
 
     def __init__(self, data: memoryview) -> None:
         self._data = data
         self.at = 0
 
     def take(self, size: int) -> memoryview:
+        """Return the next `size` bytes."""
         self.at += size
         if self.at > len(self._data):
             raise struct.error("a field lies outside its box")
         return self._data[self.at - size : self.at]
 
     def number(self, size: int) -> int:
+        """Return the next `size` bytes as an unsigned integer."""
         return int.from_bytes(self.take(size), "big")
 
     def version_and_flags(self) -> tuple[int, int]:
+        """Return the version and the flags with which a full box starts."""
         return self.number(1), self.number(3)
 
     def rest(self) -> memoryview:
+        """Return the unread bytes, without moving the cursor."""
         return self._data[self.at :]

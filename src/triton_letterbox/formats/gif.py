@@ -1,4 +1,4 @@
-"""GIF: the screen and first frame, and whether the blocks reach the trailer."""
+"""Reading the size of a GIF's screen and first frame, and checking that it has its trailer."""
 
 import struct
 
@@ -14,6 +14,7 @@ def _palette_bytes(flags: int) -> int:
 
 
 def read(data: memoryview, length: int, max_pixels: int) -> Header:
+    """Return the header of a GIF. Its size covers both the screen and the first frame."""
     width, height, flags = struct.unpack_from("<6xHHB", data)
     if width and height:
         check_size("GIF", width, height, max_pixels)

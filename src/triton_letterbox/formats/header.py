@@ -8,17 +8,17 @@ from triton_letterbox.core.errors import ImageError
 
 _STEP = 1 << 16
 
-# An 8-bit sequential Huffman JPEG that has all its components in one scan:
-# - where the frame header's list of components starts, and where the coded data does;
+# The layout of an 8-bit sequential Huffman JPEG that has all its components in one scan:
+# - the byte offsets of the frame header's list of components, and of the coded data;
 # - an MCU's blocks across and down, of Y and then of Cb or Cr, which are 0 for grey;
 # - the MCUs between restart markers, or 0;
-# - whether the components are R, G and B instead.
+# - whether the components are R, G and B instead of Y, Cb and Cr.
 Scan = tuple[int, int, tuple[int, int, int, int], int, bool]
 
 
 @dataclass(slots=True)
 class Header:
-    """The facts of one file.
+    """What is known of an image file before it is decoded.
 
     Attributes:
         width, height: the stored size, before orientation.
@@ -27,10 +27,10 @@ class Header:
         ordinary: the file is complete and of a plain 8-bit grey or colour kind, on whose pixels
             decoders agree. The others need the rules of the CPU decoder.
         channels: stored samples per pixel, with alpha. A palette index is one.
-        bits: of the deepest sample.
+        bits: the bit depth of the deepest sample.
         scratch: bytes that the file's structure makes a decoder hold besides the picture.
         chroma: for an ordinary JPEG, the pixels per chroma sample, across and down. Grey is (0, 0).
-        scan: for a JPEG of the kind that `cuda_jpeg` reads.
+        scan: the scan's layout, if this is a JPEG of the kind that `cuda_jpeg` decodes.
         crop: for an AVIF or HEIC that shows only a part of its frame, the (left, top) of that part
             before orientation. `width` and `height` are the part's.
     """
@@ -50,11 +50,15 @@ class Header:
 
     @property
     def upright_size(self) -> tuple[int, int]:
+        """The (width, height) in pixels once the orientation is applied."""
         return (self.height, self.width) if self.orientation > 4 else (self.width, self.height)
 
 
 def unpadded_length(data: memoryview) -> int:
-    """The length without trailing zeros. Valid files end in zeros too: never cut one here."""
+    """Return the length of `data` without its trailing zeros.
+
+    Valid files can end in zeros too, so never cut a file at this length.
+    """
     end = len(data)
     while end:
         start = max(0, end - _STEP)
@@ -66,12 +70,14 @@ def unpadded_length(data: memoryview) -> int:
 
 
 def kept_length(data: memoryview, end: int) -> int:
-    """For a format with no end marker, whose last known part ends at `end`.
+    """Return how many bytes to give the decoder, for a format that has no end marker.
 
-    Some zeros after that may be the file's own. The rest are padding, and must cost it nothing.
+    `end` is where the file's last known part ends. Some zeros after that may belong to the file, so
+    up to 1 MiB is kept. The rest is padding, which must not add to the file's cost.
     """
     return min(len(data), end + (1 << 20))
 
 
 def cut_short(name: str, length: int, missing: str) -> ImageError:
+    """Return the `truncated` error for a file of format `name` that ends before `missing`."""
     return ImageError("truncated", f"{name} data ends at byte {length}, before {missing}")

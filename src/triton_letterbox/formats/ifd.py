@@ -1,4 +1,4 @@
-"""The tag directory that TIFF files and EXIF blocks share."""
+"""Reading the image file directory (IFD), the table of tags that TIFF and EXIF share."""
 
 import struct
 from collections.abc import Collection
@@ -21,7 +21,7 @@ _VALUE_BYTES = dict(enumerate((1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4, 0, 0, 8, 8
 def read_tags(
     data: memoryview, wanted: Collection[int]
 ) -> dict[int, NDArray[np.unsignedinteger[Any]]]:
-    """The wanted whole-number tags of the first directory, in classic TIFF or BigTIFF.
+    """Return the `wanted` integer tags of the first directory of a TIFF or BigTIFF, by number.
 
     The values are views of `data`. Raises struct.error or OverflowError where the directory or a
     value lies outside it.
@@ -66,12 +66,13 @@ def read_tags(
 
 
 def orientation_of(tags: dict[int, NDArray[np.unsignedinteger[Any]]]) -> int:
+    """Return the EXIF orientation, 1 to 8, in `tags`. A missing or invalid one is 1."""
     value = int(tags[ORIENTATION][0]) if ORIENTATION in tags else 1
     return value if 1 <= value <= 8 else 1
 
 
 def exif_orientation(block: memoryview) -> int:
-    """The orientation in an EXIF block. A missing or unreadable one is 1, as in OpenCV."""
+    """Return the orientation in an EXIF block, or as OpenCV does 1 if it is missing or unreadable."""
     if block[:6] == b"Exif\0\0":
         block = block[6:]
     if block[:2] not in (b"II", b"MM"):

@@ -1,4 +1,4 @@
-"""JPEG (ITU-T T.81): the frame header, EXIF, and whether the file reaches its end."""
+"""Reading a JPEG's frame header and EXIF, and checking that it is complete (ITU-T T.81)."""
 
 import itertools
 import struct
@@ -30,8 +30,9 @@ _ORDINARY_SAMPLING = {
     b"\x12\x11\x11": (1, 2),
 }
 _NARROWEST_ORDINARY = 5  # narrower chroma planes have not been compared on the JPEG engines
-# For `Scan`: the same five kinds, with any factors of 1 and 2 that give them. One
-# component alone has an MCU of one block, whatever its factors.
+# Maps sampling factors to the MCU shape that a `Scan` holds. It covers the five kinds above, with
+# any factors of 1 and 2 that give them. A lone component has an MCU of one block, whatever its
+# factors.
 _SCAN_SAMPLING = {bytes([x << 4 | y]): (1, 1, 0, 0) for x in range(1, 5) for y in range(1, 5)} | {
     bytes([x << 4 | y, *[across << 4 | down] * 2]): (x, y, across, down)
     for x, y, across, down in itertools.product((1, 2), repeat=4)
@@ -52,9 +53,11 @@ _NO_MORE = 0, 0, 0
 def _next_segment(
     data: memoryview, at: int, length: int, steps: Iterator[int], unread: frozenset[int] = _UNREAD
 ) -> tuple[int, int, int]:
-    """Marker, start and end of the next payload of interest, past scan data and stray bytes.
+    """Return the marker, payload start and payload end of the next segment not in `unread`.
 
-    `steps` is a bare iterator because a call for each segment would slow every photograph.
+    Scan data and stray bytes are skipped. The marker is 0 if no whole segment is left. `steps`
+    limits the work, and is a bare iterator because a call for each segment would slow every
+    photograph.
     """
     for _ in steps:
         try:
@@ -83,6 +86,10 @@ def _next_segment(
 def segments(
     data: memoryview, at: int, length: int, unread: frozenset[int] = _UNREAD
 ) -> Iterator[tuple[int, int, int]]:
+    """Yield the marker, payload start and payload end of each segment from byte `at` to EOI.
+
+    Segments whose marker is in `unread` are skipped.
+    """
     marker, steps = 0, iter(_STEPS)
     while marker != _EOI:
         marker, start, at = _next_segment(data, at, length, steps, unread)
@@ -92,6 +99,7 @@ def segments(
 
 
 def read(data: memoryview, length: int, max_pixels: int) -> Header:
+    """Return the header of a JPEG. Raises ImageError if it is damaged, cut short or too large."""
     process = orientation = interval_mcus = 0
     transform = None
     steps = iter(_STEPS)
@@ -146,7 +154,7 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
 
 
 def _coefficient_bytes(width: int, height: int, factors: bytes) -> int:
-    """With several scans, libjpeg keeps 64 coefficients of 2 bytes for every block."""
+    """Return the bytes that libjpeg holds for a multi-scan JPEG: 64 coefficients of 2 a block."""
     across, down = [factor >> 4 for factor in factors], [factor & 15 for factor in factors]
     if 0 in across + down:
         raise ImageError("corrupt", "the JPEG gives a sampling factor of 0")
@@ -155,7 +163,10 @@ def _coefficient_bytes(width: int, height: int, factors: bytes) -> int:
 
 
 def _has_jfif(data: memoryview, length: int) -> bool:
-    """To libjpeg this means YCbCr, whatever an Adobe segment or the components' names say."""
+    """Return whether the file has a JFIF segment.
+
+    To libjpeg that means YCbCr, whatever an Adobe segment or the components' names say.
+    """
     return any(
         marker == _APP0 and end - start >= 14 and data[start : start + 5] == b"JFIF\0"
         for marker, start, end in segments(data, 2, length, _UNREAD - {_APP0})
@@ -165,7 +176,10 @@ def _has_jfif(data: memoryview, length: int) -> bool:
 def _follow_scans(
     data: memoryview, at: int, length: int, process: int, ids: bytes
 ) -> tuple[int, bool]:
-    """The picture's length, and whether it has every coefficient and an end marker."""
+    """Walk the scans from byte `at`, and return the image's length and whether it is whole.
+
+    The length is in bytes. A whole image has every coefficient and an end marker.
+    """
     finished = dict.fromkeys(ids, 0)  # per component, a bit for each coefficient that is complete
     ended, scans = False, 0
     for marker, start, end in segments(data, at, length):

@@ -1,4 +1,4 @@
-"""JPEG 2000 (ITU-T T.800), as a JP2 file or a raw codestream."""
+"""Reading the header of a JPEG 2000 (ITU-T T.800), as a JP2 file or a raw codestream."""
 
 import struct
 
@@ -12,7 +12,7 @@ _COD, _SOT, _EOC = 0xFF52, 0xFF90, b"\xff\xd9"
 _SIZ = struct.Struct(">4sH2x8IH").unpack_from
 _SIGNED = 0x80
 _TILE_BYTES, _TILE_COMPONENT_BYTES = 10_000, 1_100  # OpenJPEG's records, kept for every tile
-_BLOCK_BYTES = 600  # and for a code-block with its precinct
+_BLOCK_BYTES = 600  # OpenJPEG's record of a code-block with its precinct
 _USUAL_BLOCK_LOG2 = 10  # 32 x 32; the records of larger ones are small beside the samples
 _PLAIN_COMPONENT = b"\x07\x01\x01"  # 8 bits, unsigned, not subsampled
 _PLAIN_COLOUR = {1: b"\x01\0\0\0\0\0\x11", 3: b"\x01\0\0\0\0\0\x10"}  # enumerated grey and sRGB
@@ -25,7 +25,7 @@ def _tiles_along(start: int, end: int, tile_start: int, tile_size: int) -> int:
 
 
 def _small_blocks(style: memoryview, samples: int) -> int:
-    """How many unusually small code-blocks a COD segment cuts a tile's samples into."""
+    """Return how many unusually small code-blocks a COD segment cuts a tile's samples into."""
     has_precincts, levels, across, down = struct.unpack_from("B4xBBB", style)
     precincts = style[10 : 11 + levels][::-1] if has_precincts & 1 else b"\xff"
     blocks = 0
@@ -37,7 +37,7 @@ def _small_blocks(style: memoryview, samples: int) -> int:
 
 
 def _walk(data: memoryview, start: int, length: int, tiles: int) -> tuple[int, memoryview]:
-    """Hop over the main header and the tile-parts. Gives the end, and the COD segment."""
+    """Walk the main header and tile-parts. Return the codestream's end and the COD payload."""
     at, style = start + 2, None
     seen: set[int] = set()
     steps = Steps("JPEG 2000", "segments and tile-parts", max_data_parts(length))
@@ -66,6 +66,7 @@ def _walk(data: memoryview, start: int, length: int, tiles: int) -> tuple[int, m
 
 
 def read(data: memoryview, length: int, max_pixels: int) -> Header:
+    """Return the header of a JPEG 2000, after checking that it holds all its tiles."""
     start, end = 0, length
     description = None
     if data[:4] != _START:

@@ -6,13 +6,13 @@ import numpy as np
 
 # Any marker but a restart; FF 00 is a data byte, and FF FF is fill.
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]").search
-_SHORT = 1 << 20  # the pattern alone is quickest, and this much cannot keep it long
+_SHORT = 1 << 20  # up to this many bytes, the regex alone is quickest and never slow
 _NEAR, _STEP = 1 << 10, 1 << 15
 _USUAL_FF = _STEP // 32  # coded data has one in about 256 bytes
 
 
 def next_marker(data: memoryview, at: int, length: int) -> int:
-    """Where the first marker from `at` on starts, or `length` if there is none."""
+    """Return the offset of the first marker at or after `at`, or `length` if there is none."""
     near = length if length - at <= _SHORT else at + _NEAR
     if found := _MARKER(data, at, near):
         return found.start()

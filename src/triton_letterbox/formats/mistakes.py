@@ -1,4 +1,4 @@
-"""Names what was sent in place of an image. It only looks at bytes: nothing is opened."""
+"""Naming what was sent in place of an image. Only the bytes are examined: nothing is opened."""
 
 import re
 
@@ -77,7 +77,10 @@ def _first_match(patterns: dict[str, bytes], head: bytes, flags: int = 0) -> str
 
 
 def recognise(head: bytes, subject: str) -> ImageError | None:
-    """The error for data of a known kind, from its first `HEAD_BYTES`. `subject` starts it."""
+    """Return an error that names the kind of data, or None if the kind is unknown.
+
+    `head` is the data's first `HEAD_BYTES`. `subject` starts the message, as in "this is".
+    """
     if name := _first_match(_OTHER_IMAGES, head):
         return ImageError("unsupported", f"{subject} {name}, not one of {', '.join(FORMATS)}")
     text = head.rstrip(b"\0")[opening_length(head) :].rstrip()
@@ -88,12 +91,13 @@ def recognise(head: bytes, subject: str) -> ImageError | None:
 
 
 def opening_length(head: bytes) -> int:
+    """Return how many bytes of byte order mark, space and quotes precede the text in `head`."""
     opening = _OPENING.match(head)
     return opening.end() if opening else 0
 
 
 def refusal(head: bytes, subject: str) -> ImageError:
-    """Why data that announces none of the listed formats is refused."""
+    """Return the error for data in no supported format. The arguments are as for `recognise`."""
     if known := recognise(head, subject):
         return known
     if _MAY_HOLD_A_SECRET(head, opening_length(head)):

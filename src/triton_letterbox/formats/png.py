@@ -1,4 +1,4 @@
-"""PNG: the IHDR and eXIf chunks, and whether the chunks reach the end of the picture."""
+"""Reading a PNG's IHDR and eXIf chunks, and checking that its chunks reach IEND."""
 
 import struct
 from collections.abc import Iterator
@@ -14,7 +14,10 @@ _CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by colour type
 
 
 def chunks(data: memoryview) -> Iterator[tuple[bytes, int, int]]:
-    """Type, start and end of each whole chunk, with its length and checksum, up to IEND."""
+    """Yield the type, start and end of each whole chunk, up to IEND.
+
+    The range includes the chunk's length field and checksum.
+    """
     at, kind = len(SIGNATURE), b""
     while at + 12 <= len(data) and kind != b"IEND":
         size, kind = struct.unpack_from(">I4s", data, at)
@@ -26,6 +29,7 @@ def chunks(data: memoryview) -> Iterator[tuple[bytes, int, int]]:
 
 
 def read(data: memoryview, length: int, max_pixels: int) -> Header:
+    """Return the header of a PNG. Raises ImageError if it is damaged, cut short or too large."""
     if length < 30:
         raise cut_short("PNG", length, "the end of its header")
     signature, kind, width, height, bits, colour = struct.unpack_from(">8s4x4sIIBB", data)

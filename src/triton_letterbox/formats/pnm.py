@@ -1,4 +1,4 @@
-"""PBM, PGM and PPM, in binary or as text: the size, and whether all the samples are there."""
+"""Reading the size of a binary or text PBM, PGM or PPM, and checking that no sample is missing."""
 
 import re
 from collections.abc import Iterator
@@ -16,17 +16,19 @@ _SPACE_OR_X = bytes(b" x"[not bytes([byte]).isspace()] for byte in range(256))
 
 
 class Layout(NamedTuple):
+    """The fields of a PNM header."""
+
     width: int
     height: int
     channels: int
     maxval: int
     is_bitmap: bool
     is_text: bool
-    start: int  # of the samples
+    start: int  # the byte offset of the first sample
 
 
 def layout(data: memoryview, length: int) -> Layout:
-    """What the header says, in a file that has `length` bytes without its padding."""
+    """Parse the header of a PNM that has `length` bytes without its padding."""
     kind = data[1] - ord("0")
     is_bitmap, is_text = kind in (1, 4), kind < 4
     numbers, end = _numbers(data, length, 2 if is_bitmap else 3)
@@ -42,7 +44,7 @@ def layout(data: memoryview, length: int) -> Layout:
 
 
 def _numbers(data: memoryview, length: int, count: int) -> tuple[list[int], int]:
-    """The header's numbers, and where the last one ends."""
+    """Return the header's first `count` numbers, and the offset at which the last one ends."""
     steps = Steps("PNM", "comments")
     end = min(length, _MAX_HEADER_BYTES)
     numbers = []
@@ -72,6 +74,7 @@ def _between_comments(data: memoryview, at: int, length: int) -> Iterator[tuple[
 
 
 def _check_text(data: memoryview, length: int, file: Layout) -> None:
+    """Raise ImageError if a text PNM has too few samples, or its last may be cut short."""
     missing = file.width * file.height * file.channels
     for start, end in _between_comments(data, file.start, length):
         for at in range(start, end, _STEP):
@@ -89,6 +92,7 @@ def _check_text(data: memoryview, length: int, file: Layout) -> None:
 
 
 def read(data: memoryview, length: int, max_pixels: int) -> Header:
+    """Return the header of a PNM. Raises ImageError if it is damaged, cut short or too large."""
     file = layout(data, length)
     check_size("PNM", file.width, file.height, max_pixels)
     bits = file.maxval.bit_length()

@@ -1,4 +1,4 @@
-"""Which of the listed formats a file's first bytes announce."""
+"""Recognising the supported formats by a file's first bytes."""
 
 import re
 
@@ -24,6 +24,9 @@ _SIGNATURE = re.compile(b"|".join(b"(%s)" % pattern for pattern in _SIGNATURES.v
 
 
 def sniff(data: bytes | memoryview) -> str | None:
-    """The image format that the first `SIGNATURE_BYTES` announce, if any."""
+    """Return the name of the format whose signature starts `data`, or None.
+
+    Only the first `SIGNATURE_BYTES` are read.
+    """
     match = _SIGNATURE.match(data, 0, SIGNATURE_BYTES)
     return FORMATS[match.lastindex - 1] if match and match.lastindex else None

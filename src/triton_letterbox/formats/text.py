@@ -1,4 +1,4 @@
-"""Images sent as base64 text or as a data URI."""
+"""Decoding images that were sent as base64 text or as a data URI."""
 
 import binascii
 import re
@@ -22,7 +22,7 @@ _ESCAPES = {rb"\n": b"\n", rb"\r": b"\r", rb"\/": b"/", rb"\u003d": b"=", rb"\u0
 
 
 def unwrap(data: memoryview) -> memoryview | None:
-    """The image file in base64 text or a data URI, or None if `data` is neither.
+    """Return the image file inside base64 text or a data URI, or None if `data` is neither.
 
     Raises ImageError if the text is damaged, or holds something else than a listed format.
     """
@@ -77,7 +77,7 @@ def _unquote(text: bytes) -> bytes:
 
 
 def _unescape(text: bytes) -> bytes:
-    """Undo what a Python or JSON string, or a URL, makes of base64."""
+    """Undo the escapes that a Python string, a JSON string or a URL adds to base64."""
     if cut := _CUT_ESCAPE.search(text, max(len(text) - 5, 0)):
         text = text[: cut.start()]
     if b"\\" in text:
@@ -95,7 +95,10 @@ def _decode(digits: bytes) -> bytes:
 
 
 def _decode_whole(text: bytes) -> bytes:
-    """Strictly, since one character skipped shifts every later bit, and a JPEG may still decode."""
+    """Decode base64 strictly.
+
+    One skipped character shifts every later bit, and a JPEG may still decode after that.
+    """
     if b" " in text and b"A A" in text.translate(_DIGITS_AS_A):
         raise ImageError("corrupt", "the base64 text has a space inside a line, perhaps once a +")
     digits = _digits(text)

@@ -1,4 +1,4 @@
-"""TIFF and BigTIFF: the first page's size, orientation and layout."""
+"""Reading the size, orientation and layout of the first page of a TIFF or BigTIFF."""
 
 import struct
 from typing import Any
@@ -44,13 +44,17 @@ def _check_kind(tags: _Tags) -> None:
 
 
 def _piece_size(tags: _Tags, width: int, height: int) -> tuple[int, int]:
+    """Return the (width, height) in pixels of one strip or tile."""
     if _TILE_WIDTH in tags:
         return tags.first(_TILE_WIDTH), tags.first(_TILE_HEIGHT)
     return width, min(tags.first(_STRIP_HEIGHT, height), height)
 
 
 def _check_pieces(tags: _Tags, width: int, height: int, length: int) -> int:
-    """Where they end. They must cover the picture, since decoders leave the rest as it was."""
+    """Check the strips or tiles, and return the byte offset at which the last ends.
+
+    They must cover the picture, since decoders leave uncovered pixels unwritten.
+    """
     tiled = _TILE_WIDTH in tags
     offsets, counts = (tags.get(tag) for tag in (_TILES if _TILES[0] in tags else _STRIPS))
     piece_width, piece_height = _piece_size(tags, width, height)
@@ -85,6 +89,7 @@ def _check_pieces(tags: _Tags, width: int, height: int, length: int) -> int:
 
 
 def read(data: memoryview, length: int, max_pixels: int) -> Header:
+    """Return the header of a TIFF's first page, after checking its strips or tiles."""
     try:
         tags = _Tags(read_tags(data, _WANTED))
     except (struct.error, OverflowError):

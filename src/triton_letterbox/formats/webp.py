@@ -1,4 +1,4 @@
-"""WebP: the size in the first RIFF chunk, and the EXIF chunk."""
+"""Reading a WebP's size from its first RIFF chunk, and its orientation from the EXIF chunk."""
 
 import struct
 
@@ -9,6 +9,7 @@ from triton_letterbox.formats.limits import Steps, check_size, max_data_parts
 
 
 def read(data: memoryview, length: int, max_pixels: int) -> Header:
+    """Return the header of a WebP. Raises ImageError if it is damaged, cut short or too large."""
     riff_size, kind = struct.unpack_from("<4xI4x4s", data)
     if kind == b"VP8 ":
         alpha = 0

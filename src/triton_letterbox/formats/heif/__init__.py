@@ -1,4 +1,4 @@
-"""AVIF and HEIC, which share the HEIF container (ISO/IEC 23008-12)."""
+"""Reading the headers of AVIF and HEIC, which share the HEIF container (ISO/IEC 23008-12)."""
 
 import struct
 
@@ -20,7 +20,11 @@ _NEEDED = (b"meta", b"moov", b"mdat")
 
 
 def read(name: str, data: memoryview, length: int, max_pixels: int) -> Header:
-    """`name` is what the brands announce. The result is named after the picture's codec."""
+    """Return the header of an AVIF or HEIC.
+
+    `name` is the format that the file's brands announce. The header's `format` follows the
+    picture's codec, which may differ.
+    """
     steps = Steps(name, "boxes, table entries and coded units", _MAX_STEPS)
     top: dict[bytes, memoryview] = {}
     claimed = 0  # how far the boxes reach
@@ -55,14 +59,20 @@ def read(name: str, data: memoryview, length: int, max_pixels: int) -> Header:
 
 
 def _ends_in_associations(meta: memoryview, steps: Steps) -> bool:
-    """Zeros there would read as "no property", and so drop a turn or a crop unnoticed."""
+    """Return whether the `meta` box ends with the table that links items to properties.
+
+    Zero padding there would read as "no property", and so drop a rotation or a crop unnoticed.
+    """
     return [kind for kind, _ in children(meta[4:], steps)][-1] == b"iprp"
 
 
 def _pictures(
     data: memoryview, top: dict[bytes, memoryview], steps: Steps, max_pixels: int
 ) -> list[Picture]:
-    """A file may hold items and tracks. libavif prefers tracks, and libheif items."""
+    """Return the colour picture, followed by its alpha if it has any.
+
+    A file may hold both items and tracks. libavif prefers tracks, and libheif items.
+    """
     prefers_tracks = steps.name == "AVIF" and data[8:12] != b"avif"
     if b"moov" in top and (prefers_tracks or b"meta" not in top):
         return tracks.pictures(top[b"moov"], steps)
@@ -72,6 +82,7 @@ def _pictures(
 def _describe(
     data: memoryview, length: int, pictures: list[Picture], steps: Steps, max_pixels: int
 ) -> Header:
+    """Check the coded frames of `pictures`, and return the header that they add up to."""
     name, colour = steps.name, pictures[0]
     check_size(name, colour.width, colour.height, max_pixels)
     corner, (width, height), orientation = transforms.view(name, colour)

@@ -1,4 +1,4 @@
-"""AV1 and HEVC frames: the size that a decoder will allocate, and whether the data is whole."""
+"""Reading AV1 and HEVC frames for the size that a decoder will allocate, and where they end."""
 
 import struct
 from collections.abc import Iterator
@@ -15,10 +15,12 @@ _SIZE_WITHIN_BYTES = 512
 
 
 class Frame(NamedTuple):
+    """The pixel count, channel count and bit depth of one coded frame."""
+
     pixels: int
     channels: int
     bits: int
-    end: int  # of the last unit that holds pixels
+    end: int  # the offset in the coded data at which the last unit with pixels ends
 
 
 class _Bits:
@@ -37,6 +39,7 @@ class _Bits:
 
 
 def av1(data: memoryview, properties: Properties, steps: Steps) -> Frame:
+    """Describe the AV1 frame in `data`, from its units and its `av1C` property."""
     (flags,) = struct.unpack_from("2xB", find(properties, b"av1C"))
     pixels = end = 0
     fields = Fields(data)
@@ -64,7 +67,7 @@ def _leb128(fields: Fields) -> int:
 
 
 def _av1_pixels(bits: _Bits, steps: Steps) -> int:
-    """The largest frame of a sequence header (AV1 specification, 5.5)."""
+    """Return the pixels of the largest frame that a sequence header allows (AV1, section 5.5)."""
     if bits.take(5) & 1:  # the reduced header of a still picture
         bits.take(5)
     else:
@@ -89,6 +92,7 @@ def _av1_pixels(bits: _Bits, steps: Steps) -> int:
 
 
 def hevc(data: memoryview, properties: Properties, steps: Steps) -> Frame:
+    """Describe the HEVC frame in `data`, from its units and its `hvcC` property."""
     record = Fields(find(properties, b"hvcC"))
     fixed = record.take(22)
     pixels = max((_hevc_pixels(unit, steps) for unit in _parameter_sets(record, steps)), default=0)
@@ -114,7 +118,7 @@ def _parameter_sets(record: Fields, steps: Steps) -> Iterator[memoryview]:
 
 
 def _hevc_pixels(unit: memoryview, steps: Steps) -> int:
-    """The frame of the base layer's sequence parameter set (H.265, 7.3.2.2), or 0."""
+    """Return the frame's pixels if `unit` is the base layer's SPS (H.265, 7.3.2.2), or else 0."""
     if len(unit) < 2 or unit[0] != _SPS << 1 or unit[1] >> 3:
         return 0
     steps.take(4)  # it takes as long as several boxes

@@ -1,4 +1,4 @@
-"""The primary picture and its alpha, from the tables of a `meta` box."""
+"""Finding the primary picture and its alpha in the tables of a `meta` box."""
 
 import struct
 from collections.abc import Iterator
@@ -13,7 +13,10 @@ _IN_FILE, _IN_IDAT = 0, 1
 
 
 class Items:
-    """Raises KeyError for a missing box or item, and struct.error for a short box."""
+    """The item tables of a HEIF file.
+
+    Parsing raises KeyError for a missing box or item, and struct.error for a short box.
+    """
 
     def __init__(self, data: memoryview, meta: memoryview, steps: Steps, max_pixels: int) -> None:
         self._data, self._steps, self._max_pixels = data, steps, max_pixels
@@ -29,7 +32,7 @@ class Items:
         self._references = dict(self._read_references())
 
     def pictures(self) -> list[Picture]:
-        """The primary picture, and then its alpha if it has any."""
+        """Return the primary picture, followed by its alpha if it has any."""
         for (kind, item), targets in self._references.items():
             if kind == b"auxl" and self._primary in targets:
                 role = dict(self._properties(item)).get(b"auxC")
@@ -84,7 +87,7 @@ class Items:
         return [self._known[number - 1] for number in numbers if number]
 
     def _read_links(self, iprp: Properties) -> Iterator[tuple[int, tuple[int, memoryview]]]:
-        """Each item's property numbers, still packed, and the bytes that one takes."""
+        """Yield each item's id, with the bytes per property number and the packed numbers."""
         for fields in (Fields(payload) for kind, payload in iprp if kind == b"ipma"):
             version, flags = fields.version_and_flags()
             size = 2 if flags & 1 else 1

@@ -1,4 +1,4 @@
-"""What a HEIF item and a track's first sample have in common."""
+"""The description of a picture, whether it comes from a HEIF item or a track's first sample."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class Coded:
 
 @dataclass(slots=True)
 class Picture:
-    """Colour or alpha, with its size before any crop or turn."""
+    """A colour or alpha picture, with its size in pixels before any crop or rotation."""
 
     width: int
     height: int
@@ -26,7 +26,7 @@ class Picture:
 
 
 def find(properties: Properties, kind: bytes) -> memoryview:
-    """The first payload of this type. Raises KeyError if there is none."""
+    """Return the payload of the first property of type `kind`. Raises KeyError if there is none."""
     for name, payload in properties:
         if name == kind:
             return payload

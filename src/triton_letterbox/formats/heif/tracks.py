@@ -1,4 +1,4 @@
-"""The first picture of an image sequence and its alpha, from a `moov` box."""
+"""Finding the first picture of an image sequence, and its alpha, in a `moov` box."""
 
 import struct
 
@@ -11,7 +11,10 @@ _SAMPLE_ENTRY_BYTES = 78
 
 
 def pictures(moov: memoryview, steps: Steps) -> list[Picture]:
-    """Raises KeyError for a missing box, and struct.error for a short one."""
+    """Return the first colour track's first picture, followed by its alpha if it has any.
+
+    Raises KeyError for a missing box, and struct.error for a short one.
+    """
     colours: dict[bytes, Picture] = {}
     alphas: dict[bytes, Picture] = {}
     for kind, payload in children(moov, steps):

@@ -1,4 +1,4 @@
-"""A picture's crop, turn and mirror properties, as one rectangle and an EXIF orientation."""
+"""Reducing a picture's crop, rotation and mirror properties to a rectangle and an orientation."""
 
 import math
 import struct
@@ -8,7 +8,7 @@ from triton_letterbox.core.errors import ImageError
 from triton_letterbox.formats.boxes import Fields
 from triton_letterbox.formats.heif.picture import Picture
 
-# By whether the stored x and y are reversed, and whether the axes are then swapped.
+# The EXIF orientation, by whether the stored x and y are reversed and the axes then swapped.
 _ORIENTATIONS = {
     (False, False, False): 1,
     (True, False, False): 2,
@@ -23,7 +23,10 @@ _MAX_CROPS = 4
 
 
 def view(name: str, picture: Picture) -> tuple[tuple[int, int], tuple[int, int], int]:
-    """The corner and size of what is shown, in stored pixels, and its orientation."""
+    """Return the shown part's (left, top), its (width, height) and its EXIF orientation.
+
+    The rectangle is in stored pixels, before the orientation is applied.
+    """
     corner, size = [0, 0], [picture.width, picture.height]
     reverse = [False, False]
     x, y = 0, 1  # the stored axes that run across and down so far
