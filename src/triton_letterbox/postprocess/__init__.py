@@ -1,4 +1,8 @@
-"""A detector's output tensors in, boxes on the canvas out."""
+"""Turning a detector's output tensors into boxes on the canvas.
+
+`read` is the entry point. In shapes, N is the batch size, Q the number of queries and K a number of
+boxes.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,6 +19,12 @@ Found = PaddedDetections
 
 
 class Format(NamedTuple):
+    """How to read one family of detectors.
+
+    `candidates(outputs, canvas_wh, confidence)` returns the boxes that may pass the threshold, or
+    raises FormatMismatch. `expects` describes the format's tensors for error messages.
+    """
+
     candidates: Callable[[Outputs, tuple[int, int], float], Candidates]
     expects: str
 
@@ -42,7 +52,9 @@ def read(
     iou: float,
     max_detections: int,
 ) -> PaddedDetections:
-    """The detections that score above `confidence`, from NumPy or CuPy arrays by output name.
+    """Return each image's detections that score above `confidence`, in canvas pixels.
+
+    `outputs` holds the detector's NumPy or CuPy arrays by name.
 
     Equal scores keep the detector's order, and a box with a NaN or an infinity is left out.
     `iou` matters only where the format needs NMS. Raises ValueError if the outputs do not fit.

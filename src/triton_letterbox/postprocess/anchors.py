@@ -1,4 +1,7 @@
-"""The YOLOs that score every anchor. Their tensors are large, and are sifted where they lie."""
+"""Readers for the YOLO formats that score every anchor.
+
+Their tensors are large, so they are filtered on their own device before a copy to the host.
+"""
 
 from typing import Any
 
@@ -19,6 +22,10 @@ _LARGEST_UNDECODED = 8  # YOLOX's offsets are in cells, and its sizes are logari
 
 
 def yolo(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
+    """Read a tensor [N, 4 + classes, anchors] with boxes as centre and size in pixels.
+
+    A tensor [N, K, 6] is read as an end-to-end export.
+    """
     tensor = shapes.single_tensor(outputs)
     _, channels, anchors = tensor.shape
     if anchors == 6:
@@ -39,6 +46,7 @@ def yolo(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Can
 
 
 def yolov5(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
+    """Read a tensor [N, anchors, 5 + classes] with boxes as centre and size in pixels."""
     tensor = _with_objectness(outputs, canvas_wh)
     if tensor.shape[2] == 6 and not shapes.anchors_per_cell(tensor.shape[1], canvas_wh):
         _refuse_class_numbers(to_host(tensor[..., 5]))
@@ -48,6 +56,7 @@ def yolov5(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> C
 
 
 def yolox(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
+    """Read a tensor [N, anchors, 5 + classes] with boxes still relative to their grid cells."""
     tensor = _with_objectness(outputs, canvas_wh)
     if tensor.shape[1] != (anchors := shapes.cells(canvas_wh)):
         raise FormatMismatch(f"a canvas of {canvas_wh[0]} x {canvas_wh[1]} has {anchors} anchors")
@@ -57,6 +66,7 @@ def yolox(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Ca
 
 
 def _max_class_score(scores: Any) -> Any:
+    """Reduce scores [N, classes, anchors] to each anchor's highest, as float32 [N, anchors]."""
     if scores.dtype == np.float16:
         # NumPy is slow to compare halves, and positive ones are in the order of their bits.
         return as_float32(scores.view(np.int16).max(axis=1).view(np.float16))
@@ -79,7 +89,11 @@ def _refuse_class_numbers(column: NDArray[Any]) -> None:
 def _objectness_candidates(
     tensor: Any, confidence: float, grid_wh: tuple[int, int] | None
 ) -> Candidates:
-    """A score is objectness times class, so the one column rules out most anchors."""
+    """Return the anchors of [N, anchors, 5 + classes] whose objectness is above `confidence`.
+
+    A score is objectness times class score, so that one column rules out most anchors. `grid_wh` is
+    the canvas size if the boxes are YOLOX's offsets, and otherwise None.
+    """
     image, anchor = (as_float32(tensor[..., 4]) > confidence).nonzero()
     if not len(image):
         return no_candidates(len(tensor))
@@ -97,7 +111,11 @@ def _objectness_candidates(
 
 
 def _best_score(scores: Any) -> NDArray[np.float32]:
-    """Keypoints, angles and mask coefficients give themselves away by leaving 0 to 1."""
+    """Return the highest of each row of class scores [K, classes], on the host.
+
+    Raises FormatMismatch for a value outside 0 to 1, which reveals key points, angles or mask
+    coefficients.
+    """
     highest = to_host(scores.max(axis=1))
     values.require_scores(highest, shapes.OTHER_TASK)
     values.require_scores(to_host(scores.min(axis=1)), shapes.OTHER_TASK)
@@ -107,7 +125,10 @@ def _best_score(scores: Any) -> NDArray[np.float32]:
 def _decoded(
     offsets: NDArray[np.float32], anchors: NDArray[np.intp], canvas_wh: tuple[int, int]
 ) -> NDArray[np.float32]:
-    """Anchors run along the rows of each grid, the finest grid first."""
+    """Convert YOLOX's offsets [K, 4] at these anchor indices to centre and size in pixels.
+
+    Anchors are numbered along the rows of each grid, the finest grid first.
+    """
     starts = np.cumsum([0] + [shapes.cells(canvas_wh, (stride,)) for stride in shapes.STRIDES])
     levels = starts.searchsorted(anchors, side="right") - 1
     strides = np.take(shapes.STRIDES, levels)

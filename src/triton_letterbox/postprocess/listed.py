@@ -1,4 +1,7 @@
-"""Detectors that list their final boxes. The lists are small, so they are fetched whole."""
+"""Readers for detectors that list their final boxes.
+
+The lists are small, so they are copied to the host whole.
+"""
 
 from typing import Any
 
@@ -16,6 +19,7 @@ from triton_letterbox.postprocess.shapes import FormatMismatch, Outputs
 
 
 def end_to_end(tensor: Any, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
+    """Read a YOLO tensor [N, K, 6] of x1, y1, x2, y2 in pixels, score and class."""
     rows = _rows_of_six(tensor, canvas_wh)
     if values.mostly_within(rows[..., :4], values.LARGEST_FRACTION):
         raise FormatMismatch("the boxes are not in pixels", "ultralytics_rtdetr")
@@ -25,6 +29,7 @@ def end_to_end(tensor: Any, canvas_wh: tuple[int, int], confidence: float) -> Ca
 def ultralytics_rtdetr(
     outputs: Outputs, canvas_wh: tuple[int, int], confidence: float
 ) -> Candidates:
+    """Read a tensor [N, K, 6] of centre and size in canvas fractions, score and class."""
     rows = _rows_of_six(shapes.single_tensor(outputs), canvas_wh)
     if values.mostly_beyond(rows[..., :4], values.LARGEST_FRACTION):
         raise FormatMismatch("the boxes are not fractions of the canvas", "yolo")
@@ -33,6 +38,7 @@ def ultralytics_rtdetr(
 
 
 def rtdetr(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
+    """Read `labels` [N, K], `scores` [N, K], and `boxes` [N, K, 4] as corners in pixels."""
     labels, boxes, scores = shapes.named(outputs, ("labels", "boxes", "scores"))
     if scores.ndim != 2 or labels.shape != scores.shape or boxes.shape != (*scores.shape, 4):
         raise FormatMismatch("the shapes do not fit")

@@ -8,7 +8,7 @@ import numpy as np
 
 from triton_letterbox.postprocess.candidates import Candidates
 
-MAX_CANDIDATES = 30_000  # of one image, as Ultralytics' max_nms
+MAX_CANDIDATES = 30_000  # for each image, like Ultralytics' max_nms
 # Ultralytics moves each class this far from the last. Classes are kept apart here without that,
 # but the float32 rounding of the moved corners decides the overlaps that are near the threshold.
 _CLASS_OFFSET = 7680
@@ -16,6 +16,8 @@ _CLASS_OFFSET = 7680
 
 def suppress(ranked: Candidates, iou: float, max_detections: int) -> Candidates:
     """Drop each box that overlaps a better, kept one of its image and class by more than `iou`.
+
+    `ranked` and the result are in the order of `Candidates.ranked`.
 
     No box depends on a worse one, so an image's worst are looked at only if its best fall short.
     """
@@ -30,9 +32,10 @@ def suppress(ranked: Candidates, iou: float, max_detections: int) -> Candidates:
 
 
 def _survivors(ranked: Candidates, iou: float, max_detections: int) -> Candidates:
-    """A round keeps the best box left of every image and class, and drops its duplicates.
+    """Return the boxes that NMS keeps, at most `max_detections` for each image and class.
 
-    So Python's share grows with the detections of the fullest class, and not with the batch.
+    Each round keeps the best remaining box of every image and class, and drops its duplicates. So
+    the Python loop grows with the detections of the fullest class, and not with the batch.
     """
     groups = (ranked.images << 32) + ranked.classes
     left = groups.argsort(kind="stable")

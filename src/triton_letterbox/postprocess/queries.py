@@ -1,6 +1,7 @@
-"""The DETRs that give logits for every query.
+"""Readers for the DETR formats that give logits for every query.
 
-The logits are sifted where they lie, and only those that may pass become scores on the host.
+The logits are filtered on their own device, and only those that may pass the threshold become
+scores on the host.
 """
 
 import math
@@ -23,6 +24,10 @@ _TRANSFORMERS, _RF_DETR = ("logits", "pred_boxes"), ("labels", "dets")
 
 
 def detr(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
+    """Read softmax logits [N, Q, classes + 1], whose last class means no object.
+
+    The boxes [N, Q, 4] are centre and size in canvas fractions. A query gives at most one box.
+    """
     logits, boxes = _checked(shapes.named(outputs, _TRANSFORMERS), least_logits=2)
     if not logits.size:
         return no_candidates(len(logits))
@@ -39,6 +44,10 @@ def detr(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Can
 
 
 def detr_sigmoid(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
+    """Read sigmoid logits [N, Q, classes], where a query gives a box for each class that passes.
+
+    The boxes [N, Q, 4] are centre and size in canvas fractions.
+    """
     logits, boxes = _checked(shapes.named(outputs, _TRANSFORMERS, _RF_DETR), least_logits=1)
     flat = logits.ravel()
     (passed,) = (flat > _lowest_logit(confidence)).nonzero()
@@ -62,7 +71,10 @@ def _checked(tensors: list[Any], least_logits: int) -> tuple[Any, NDArray[Any]]:
 
 
 def _lowest_logit(confidence: float) -> float:
-    """A little low, so that rounding here never decides what the score should."""
+    """Return a logit a little below the one that scores `confidence`.
+
+    The margin keeps rounding here from dropping a box that its score would keep.
+    """
     lower = confidence * 0.999
     return math.log(lower / (1 - lower)) if lower else -math.inf
 

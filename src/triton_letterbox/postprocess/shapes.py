@@ -1,4 +1,4 @@
-"""Picking a format's tensors by name and shape, and naming the format that others suggest."""
+"""Picking a format's tensors by name and shape, and guessing the format of outputs that differ."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,10 @@ OTHER_TASK = "a segmentation, pose or oriented-box export, which no format reads
 
 
 class FormatMismatch(Exception):
-    """The outputs are not of the format. `likely` is given where the values tell the right one."""
+    """The detector's outputs are not of the chosen format.
+
+    `likely` names the right format where the values reveal it.
+    """
 
     def __init__(self, reason: str, likely: str | None = None) -> None:
         super().__init__(reason)
@@ -18,23 +21,27 @@ class FormatMismatch(Exception):
 
 
 def cells(canvas_wh: tuple[int, int], strides: tuple[int, ...] = STRIDES) -> int:
+    """Return the total number of grid cells on the canvas, over all `strides`."""
     width, height = canvas_wh
     return sum((width // stride) * (height // stride) for stride in strides)
 
 
 def anchors_per_cell(anchors: int, canvas_wh: tuple[int, int]) -> int | None:
-    """1 or 3 if a usual YOLO head has this many anchors on the canvas."""
+    """Return 1 or 3 if a usual YOLO head has this many anchors on the canvas, or else None."""
     usual = cells(canvas_wh), cells(canvas_wh, (*STRIDES, 64))
     return next((each for each in (1, 3) for total in usual if anchors == each * total), None)
 
 
 def holds_anchors(length: int, other_length: int, canvas_wh: tuple[int, int]) -> bool:
-    """Whether an axis can be the anchors. It is the shorter only on a very small canvas."""
+    """Return whether an axis of `length` can be the anchors, beside one of `other_length`.
+
+    The anchors are the shorter axis only on a very small canvas.
+    """
     return length > other_length or anchors_per_cell(length, canvas_wh) is not None
 
 
 def single_tensor(outputs: Outputs) -> Any:
-    """The one tensor of a YOLO. Some exports add their feature maps, which have rank 5."""
+    """Return a YOLO's one tensor, of rank 3. Feature maps of rank 5 in an export are ignored."""
     tensors = [tensor for tensor in outputs.values() if tensor.ndim != 5]
     if len(tensors) != 1 or tensors[0].ndim != 3:
         raise FormatMismatch("there must be exactly one tensor, of rank 3")
@@ -43,7 +50,10 @@ def single_tensor(outputs: Outputs) -> Any:
 
 
 def named(outputs: Outputs, *choices: tuple[str, ...]) -> list[Any]:
-    """The tensors of the one set of names that is complete. Further outputs are ignored."""
+    """Return the tensors of the one set of names in `choices` that `outputs` has in full.
+
+    Further outputs are ignored.
+    """
     complete = [names for names in choices if all(name in outputs for name in names)]
     if len(complete) != 1:
         raise FormatMismatch("the names are ambiguous" if complete else "a tensor is missing")
@@ -51,17 +61,19 @@ def named(outputs: Outputs, *choices: tuple[str, ...]) -> list[Any]:
 
 
 def require_floats(*tensors: Any) -> None:
+    """Raise FormatMismatch unless every tensor is floating point."""
     if any(tensor.dtype.kind != "f" for tensor in tensors):
         raise FormatMismatch("boxes and scores must be floating point")
 
 
 def describe(outputs: Outputs) -> str:
+    """Return the outputs' names, types and shapes, for an error message."""
     parts = (f"{name!r} {tensor.dtype} {list(tensor.shape)}" for name, tensor in outputs.items())
     return ", ".join(parts) or "no outputs"
 
 
 def by_names(outputs: Outputs) -> str | None:
-    """The DETR family's formats, which need no sizes to be told."""
+    """Return the DETR-family format that the outputs' names and ranks suggest, or None."""
     if {"logits", "pred_boxes"} <= outputs.keys():
         return "detr or detr_sigmoid"
     if {"labels", "boxes", "scores"} <= outputs.keys():
@@ -72,6 +84,7 @@ def by_names(outputs: Outputs) -> str | None:
 
 
 def likely_format(outputs: Outputs, canvas_wh: tuple[int, int]) -> str | None:
+    """Return words for the format that the outputs' names and shapes suggest, or None."""
     if named_so := by_names(outputs):
         return named_so
     shapes = sorted((tensor.shape for tensor in outputs.values() if tensor.ndim != 5), key=len)

@@ -1,6 +1,6 @@
 """Telling formats of the same shape apart by their values.
 
-NaN and infinity are evidence of nothing, so that an image that has them fails no other.
+NaN and infinity are ignored, so that one image that has them does not fail the whole batch.
 """
 
 from typing import Any
@@ -17,31 +17,37 @@ _SAMPLES = 16
 
 
 def mostly_within(boxes: Any, limit: float) -> bool:
-    """Whether some image's boxes [N, K, 4] are too small for pixels. Zero rows are padding."""
+    """Return whether most of some image's boxes [N, K, 4] have no coordinate over `limit`.
+
+    Such boxes are too small to be in pixels. Rows of zeros are padding, and are not counted as
+    small.
+    """
     sizes = _sample(boxes)
     return bool((((sizes > 0) & (sizes <= limit)).sum(axis=1) > 0.75 * sizes.shape[1]).any())
 
 
 def mostly_beyond(boxes: Any, limit: float) -> bool:
-    """Whether some image's boxes [N, K, 4] are in pixels."""
+    """Return whether most of some image's boxes [N, K, 4] exceed `limit`, and so are in pixels."""
     sizes = _sample(boxes)
     beyond = ((sizes > limit) & (sizes < np.inf)).sum(axis=1)
     return bool((2 * beyond > (sizes != 0).sum(axis=1)).any())
 
 
 def _sample(boxes: Any) -> NDArray[np.float32]:
-    """The largest coordinate of a few boxes, whatever their scores."""
+    """Return the largest absolute coordinate of a few boxes of each image, whatever their scores."""
     spread = to_host(boxes[:, :: boxes.shape[1] // _SAMPLES or 1])
     sizes: NDArray[np.float32] = abs(as_float32(spread)).max(axis=2)
     return sizes
 
 
 def require_scores(values: NDArray[Any], likely: str | None = None) -> None:
+    """Raise FormatMismatch, suggesting `likely`, if a finite value is clearly outside 0 to 1."""
     wrong = values[abs(values - 0.5) > 0.5 + _SCORE_SLACK]
     if len(wrong) and len(wrong := wrong[np.isfinite(wrong)]):
         raise FormatMismatch(f"a score is {wrong[0]:g}, outside 0 to 1", likely)
 
 
 def require_whole(classes: NDArray[Any], likely: str | None = None) -> None:
+    """Raise FormatMismatch, suggesting `likely`, if a class is not a whole number."""
     if classes.dtype.kind == "f" and len(wrong := classes[abs(classes - np.rint(classes)) > 0]):
         raise FormatMismatch(f"a class is {wrong[0]:g}, not a whole number", likely)
