@@ -1,4 +1,4 @@
-"""AVIF, by Pillow's libavif, which neither crops nor turns."""
+"""Decoding AVIF with Pillow's libavif, which neither crops nor rotates the picture."""
 
 from PIL import AvifImagePlugin
 
@@ -10,6 +10,7 @@ AvifImagePlugin.DEFAULT_MAX_THREADS = 1
 
 
 def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
+    """Decode an AVIF, and crop it as the header says. Alpha is kept only `with_alpha`."""
     image = open_as(AvifImagePlugin.AvifImageFile, data, header)
     box = None if header.crop is None else (*header.crop, header.width, header.height)
     return raster_of(image, with_alpha, box)

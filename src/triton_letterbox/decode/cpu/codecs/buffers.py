@@ -6,7 +6,10 @@ import numpy as np
 
 
 def joined(pieces: Iterable[bytes | memoryview], capacity: int) -> memoryview:
-    """Like bytes.join, which would hold an object for each of millions of tiny pieces."""
+    """Concatenate `pieces`, which must total at most `capacity` bytes.
+
+    bytes.join would hold an object for each piece, and a file can have millions of tiny ones.
+    """
     buffer, end = np.empty(capacity, np.uint8).data, 0
     for piece in pieces:
         start, end = end, end + len(piece)

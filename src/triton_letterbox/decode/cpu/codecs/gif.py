@@ -1,4 +1,4 @@
-"""GIF: the first frame, by Pillow, at its place on the screen."""
+"""Decoding the first frame of a GIF with Pillow."""
 
 from typing import Any
 
@@ -14,6 +14,7 @@ _GLOBAL_PALETTE_AT = 13
 
 
 def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
+    """Return the first frame as RGBA, at its place on the GIF's logical screen."""
     image = open_as(GifImagePlugin.GifImageFile, data, header)
     left, top, right, bottom = image.tile[0].extents
     colours = np.zeros((256, 4), np.uint8)
@@ -36,7 +37,10 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
 
 
 def _screen_colour(data: memoryview) -> bytes:
-    """The background that the file names, or black. Pillow would paint the first colour."""
+    """Return the RGB background that the file names, or black.
+
+    Pillow would use the first colour.
+    """
     flags, index = data[10:12]
     if not flags & 0x80 or index >= 2 << (flags & 7):
         return bytes(3)

@@ -1,4 +1,4 @@
-"""HEIC, by libheif, which crops and turns the picture itself."""
+"""Decoding HEIC with libheif, which crops and rotates the picture itself."""
 
 from typing import Any
 
@@ -10,11 +10,12 @@ from triton_letterbox.core.errors import ImageError
 from triton_letterbox.decode.cpu.codecs.raster import Banded, Raster, plain
 from triton_letterbox.formats import Header
 
-pi_heif.options.DECODE_THREADS = 0  # none but the caller's
+pi_heif.options.DECODE_THREADS = 0  # decode on the calling thread only
 pi_heif.options.THUMBNAILS = pi_heif.options.DEPTH_IMAGES = pi_heif.options.AUX_IMAGES = False
 
 
 def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
+    """Return a HEIC's primary picture, already cropped and upright."""
     file = pi_heif.open_heif(bytes(data), convert_hdr_to_8bit=True)
     image = file[file.primary_index]
     if image.size != header.upright_size:

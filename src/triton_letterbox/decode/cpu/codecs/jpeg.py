@@ -1,4 +1,7 @@
-"""JPEG, by libjpeg-turbo: strictly, because a lenient decoder paints what a cut file lacks."""
+"""Decoding JPEG with libjpeg-turbo.
+
+Decoding is strict, because a lenient decoder invents the pixels that a truncated file lacks.
+"""
 
 import zlib
 from contextlib import suppress
@@ -22,6 +25,7 @@ _COLOUR_SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 
 
 def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
+    """Return a JPEG's grey, RGB or CMYK samples. Raises ImageError if it is cut or damaged."""
     if header.channels not in _COLOUR_SPACES:
         raise NotImplementedError(f"{header.channels} components")
     if data[-2:] != END_MARKER and jpeg_edits.is_arithmetic(data):
@@ -37,7 +41,11 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
 
 
 def _unended_arithmetic(data: memoryview, header: Header) -> NDArray[Any]:
-    """The decoder reads zeros past the end without complaint, but after a cut it reads many."""
+    """Decode an arithmetic-coded JPEG that has no end marker, unless it is truncated.
+
+    The decoder reads zeros past the end without an error. It reads many only after a cut, so only
+    then does noise in their place change the picture.
+    """
     noisy = _digest(_lenient(jpeg_edits.with_noise_beyond(data)))
     with suppress(ImageError):  # those zeros may also form a bad code
         samples = _samples(data, header)
@@ -47,7 +55,10 @@ def _unended_arithmetic(data: memoryview, header: Header) -> NDArray[Any]:
 
 
 def _ending_in_zero(data: memoryview, header: Header) -> NDArray[Any]:
-    """The zero may be padding or data. Encoders fill up with ones, so all of it counts if data."""
+    """Decode a JPEG whose last byte is a zero that may be either padding or data.
+
+    Encoders fill the last byte up with ones, so a zero that is data matters to its last bit.
+    """
     with suppress(ImageError):
         return _samples(data[:-1], header)
     with_one = None
@@ -60,6 +71,7 @@ def _ending_in_zero(data: memoryview, header: Header) -> NDArray[Any]:
 
 
 def _samples(data: memoryview, header: Header) -> NDArray[Any]:
+    """Decode with the strict decoder if possible, or else leniently after a check for cuts."""
     colour_space = _COLOUR_SPACES[header.channels]
     if header.bits == 8:
         pixels = _strict(jpeg_edits.ended(data), colour_space, data)
@@ -76,12 +88,12 @@ def _samples(data: memoryview, header: Header) -> NDArray[Any]:
 
 
 def _digest(samples: NDArray[Any]) -> int:
-    """For comparing two pictures without holding both."""
+    """Return a checksum with which two pictures can be compared without holding both."""
     return zlib.crc32(samples.data)
 
 
 def _strict(file: memoryview, colour_space: str, original: memoryview) -> NDArray[Any] | None:
-    """The pixels, or None if something other than damage stopped the decoder."""
+    """Return the pixels, or None if something other than damage stopped the decoder."""
     try:
         pixels: NDArray[Any] = simplejpeg.decode_jpeg(file, colour_space, strict=True)
         return pixels

@@ -1,4 +1,4 @@
-"""JPEG 2000, by OpenJPEG through imagecodecs, which unlike Pillow keeps every depth."""
+"""Decoding JPEG 2000 with imagecodecs' OpenJPEG, which unlike Pillow keeps every bit depth."""
 
 import struct
 
@@ -16,6 +16,7 @@ _OPACITY, _PREMULTIPLIED = 1, 2
 
 
 def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
+    """Return a JPEG 2000's samples at their stored depth. An ICC profile is not applied."""
     file = bytearray(data)
     description: dict[bytes, memoryview] = {}
     for kind, start, end in _description(data):
@@ -36,7 +37,7 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
 
 
 def _description(data: memoryview) -> list[tuple[bytes, int, int]]:
-    """The boxes in the header box. A raw codestream has none."""
+    """Return the type, start and end of each box in `jp2h`. A raw codestream has none."""
     steps = Steps("JPEG 2000", "boxes")
     found: list[tuple[bytes, int, int]] = []
     if data[4:8] == b"jP  ":
@@ -64,7 +65,10 @@ def _palette_bits(pclr: memoryview) -> int:
 
 
 def _find_alpha(raster: Raster, cdef: memoryview) -> None:
-    """OpenJPEG has moved the colours to the front, by swapping channels as is retraced here."""
+    """Set the raster's alpha channel from the channel definition box.
+
+    OpenJPEG has moved the colours to the front by swapping channels, so the swaps are retraced.
+    """
     definitions = list(struct.iter_unpack(">3H", cdef[2:]))
     order = list(range(raster.samples.shape[2]))
     for channel, meaning, colour in definitions:

@@ -1,4 +1,4 @@
-"""Copies of a JPEG that make libjpeg show whether its coded data is whole."""
+"""Edited copies of a JPEG, with which libjpeg reveals whether the coded data is complete."""
 
 import re
 from collections.abc import Iterator
@@ -17,11 +17,15 @@ Pieces = Iterator[bytes | memoryview]
 
 
 def ended(data: memoryview) -> memoryview:
+    """Return the file, with an end marker appended if it has none."""
     return data if data[-2:] == END_MARKER else joined((data, END_MARKER), len(data) + 2)
 
 
 def _parts(data: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """Each whole segment with its marker, and each scan's coded data with 0. No stray bytes."""
+    """Yield (marker, whole segment) for each segment, and (0, coded data) for each scan.
+
+    Stray bytes are left out.
+    """
     scan = None
     for marker, start, end in segments(data, 2, len(data), frozenset()):
         start -= 2 if marker == _EOI else 4
@@ -35,11 +39,12 @@ def _parts(data: memoryview) -> Iterator[tuple[int, memoryview]]:
 
 
 def is_arithmetic(data: memoryview) -> bool:
+    """Return whether the JPEG uses arithmetic coding instead of Huffman coding."""
     return next(marker for marker, _ in _parts(data) if marker in FRAMES) >= _FIRST_ARITHMETIC
 
 
 def tidied(data: memoryview) -> memoryview:
-    """The same coded data without stray bytes and metadata, and labelled as 8-bit.
+    """Return a copy with the same coded data, without stray bytes or metadata, labelled 8-bit.
 
     Its pixels are of no use, but precision does not change how the codes are read.
     """
@@ -57,7 +62,10 @@ def tidied(data: memoryview) -> memoryview:
 
 
 def with_noise(data: memoryview) -> memoryview:
-    """Noise before each marker, which changes the picture only where Huffman data had run out."""
+    """Return a copy with noise before the markers that end its scans and restart intervals.
+
+    The noise changes the picture only where the Huffman data had run out.
+    """
 
     def pieces() -> Pieces:
         yield data[:2]
@@ -84,7 +92,10 @@ def _noisy_scan(scan: memoryview, intervals: Iterator[int]) -> Pieces:
 
 
 def with_noise_beyond(data: memoryview) -> memoryview:
-    """Noise after the two zeros that may be left off the end of whole arithmetic-coded data."""
+    """Return a copy with two zeros and then noise at its end.
+
+    Complete arithmetic-coded data may leave off two final zeros, so the noise comes after them.
+    """
     pieces = _without_fill(data), bytes(2), _NOISE, END_MARKER
     return joined(pieces, sum(map(len, pieces)))
 

@@ -1,4 +1,4 @@
-"""WebP and BMP, and what the other formats that Pillow reads have in common."""
+"""Decoding WebP and BMP with Pillow, and helpers for the other codecs that use Pillow."""
 
 import io
 from typing import Any
@@ -18,11 +18,15 @@ _MODES = {"1", "L", "LA", "P", "PA", "RGB", "RGBA", "RGBX", "CMYK"}
 
 
 def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
+    """Decode a WebP or a BMP. Alpha is kept only `with_alpha`."""
     return raster_of(open_as(_READERS[header.format], data, header), with_alpha)
 
 
 def open_as(reader: Any, data: memoryview, header: Header) -> Any:
-    """The file, unread. The reader is named outright, so that no other plug-in sees the bytes."""
+    """Open the file with the Pillow class `reader`, and return the image, not yet decoded.
+
+    Naming the class keeps every other plug-in from seeing the bytes.
+    """
     try:
         image = reader(io.BytesIO(data))
     except SyntaxError as error:
@@ -36,7 +40,10 @@ def open_as(reader: Any, data: memoryview, header: Header) -> Any:
 def raster_of(
     image: Image.Image, with_alpha: bool, box: tuple[int, int, int, int] | None = None
 ) -> Raster:
-    """`box` is the left, top, width and height of the part to keep."""
+    """Decode a Pillow image to RGB, or `with_alpha` to RGBA if it has transparency.
+
+    `box` is the left, top, width and height of the part to keep.
+    """
     if image.mode not in _MODES:  # Pillow's conversion would clip deep samples
         raise NotImplementedError(f"samples of the type {image.mode}")
     image.load()

@@ -1,4 +1,4 @@
-"""PNG: libdeflate and libspng for the usual kinds, and OpenCV's libpng for the rest."""
+"""Decoding PNG with libdeflate and libspng for the usual kinds, and OpenCV's libpng otherwise."""
 
 import struct
 from collections.abc import Collection, Iterator
@@ -24,6 +24,7 @@ _NOT_INTERLACED = bytes(3)
 
 
 def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
+    """Return a PNG's 8-bit or 16-bit samples. Transparency may be dropped unless `with_alpha`."""
     if max(header.width, header.height) > _LONGEST_SIDE:
         raise ImageError("unsupported", f"PNG with a side of over {_LONGEST_SIDE:,} pixels")
     _, _, bits, kind, methods = _IHDR.unpack(next(_checked(data, {b"IHDR"}))[8:-4])
@@ -44,7 +45,7 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
 
 
 def _checked(data: memoryview, kinds: Collection[bytes]) -> Iterator[memoryview]:
-    """The whole chunks of these kinds."""
+    """Yield each whole chunk whose type is in `kinds`, after verifying its checksum."""
     for kind, start, end in chunks(data):
         if kind in kinds:
             if _checksum(data[start + 4 : end - 4]) != data[end - 4 : end]:
@@ -62,7 +63,10 @@ def _chunk(kind: bytes, payload: bytes) -> bytes:
 
 
 def _by_libdeflate(data: memoryview, header: Header, kind: int) -> NDArray[Any] | None:
-    """The samples, or None if anything is amiss, so that libpng has the last word."""
+    """Return the samples [H, W, channels] of an 8-bit PNG that is not interlaced.
+
+    Returns None if the pixel data is irregular in any way, so that libpng decides.
+    """
     height, width, channels = header.height, header.width, _USUAL_CHANNELS[kind]
     stream = joined((chunk[8:-4] for chunk in _checked(data, {b"IDAT"})), len(data))
     buffer = np.empty(height * (1 + width * channels), np.uint8)
@@ -90,7 +94,10 @@ def _by_libdeflate(data: memoryview, header: Header, kind: int) -> NDArray[Any] 
 
 
 def _unfiltered(band: NDArray[Any], width: int, kind: int) -> NDArray[Any]:
-    """libspng undoes the filters only of a PNG, so give it one that needs no inflating."""
+    """Undo the row filters of `band`, and return its samples [rows, width, channels].
+
+    libspng accepts only a whole PNG, so the rows are wrapped in one that needs no inflating.
+    """
     file = (
         SIGNATURE,
         _chunk(b"IHDR", _IHDR.pack(width, len(band), 8, kind, _NOT_INTERLACED)),
@@ -101,7 +108,7 @@ def _unfiltered(band: NDArray[Any], width: int, kind: int) -> NDArray[Any]:
 
 
 def _by_opencv(data: memoryview, kind: int, with_alpha: bool) -> NDArray[Any]:
-    """Only the pixel chunks are passed on, so that OpenCV neither turns nor animates."""
+    """Decode with OpenCV, which gets only the pixel chunks so that it neither rotates nor animates."""
     kinds = {b"IHDR", b"PLTE", b"IDAT"}
     if with_alpha and kind == _PALETTE:
         kinds.add(b"tRNS")

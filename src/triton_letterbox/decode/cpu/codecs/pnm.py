@@ -1,4 +1,7 @@
-"""PBM, PGM and PPM. OpenCV ignores maxval, and Pillow loops over unusual samples in Python."""
+"""Decoding PBM, PGM and PPM with NumPy.
+
+OpenCV ignores maxval, and Pillow loops over unusual samples in Python.
+"""
 
 import re
 from typing import Any
@@ -17,6 +20,7 @@ _PIECE = re.compile(rb"#[^\r\n]*|([^#]{1,65536}\d{0,16})")
 
 
 def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
+    """Return the samples of a binary or text PNM, whose maxval is their full scale."""
     file = layout(data, len(data))
     shape = file.height, file.width, file.channels
     samples: NDArray[Any] | Banded

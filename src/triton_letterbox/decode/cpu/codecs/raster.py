@@ -19,7 +19,10 @@ _BAND_PIXELS = 1 << 16
 
 @dataclass(slots=True)
 class Banded:
-    """Stands for an array [height, width, channels] of which only one band exists at a time."""
+    """A lazy array [height, width, channels], of which only one band of rows exists at a time.
+
+    `band` returns the samples of a slice of rows.
+    """
 
     shape: tuple[int, int, int]
     band: Callable[[slice], NDArray[Any]]
@@ -30,17 +33,18 @@ class Banded:
 
 @dataclass(slots=True)
 class Raster:
-    """A decoded picture.
+    """A decoded picture, with what is needed to interpret its samples.
 
     Attributes:
-        samples: the model's channels, and then any others.
+        samples: [height, width, channels], the colour model's channels first and then any others.
+        model: the colour model.
         maximum: a sample's full scale.
         inverted: grey counts from white, or CMYK from full ink.
         palette: the 8-bit RGB of each index.
         alpha: the channel that holds opacity.
         premultiplied: colour has already been multiplied by that opacity.
         key: the samples of the one colour that is transparent.
-        orientation: what is left to do, if the library has turned the picture itself.
+        orientation: the EXIF orientation still to apply, if the library has rotated the picture.
     """
 
     samples: NDArray[Any] | Banded
@@ -55,7 +59,7 @@ class Raster:
 
 
 def plain(samples: NDArray[Any] | Banded, maximum: int = 255) -> Raster:
-    """Grey or RGB by the number of channels, of which a second or a fourth is alpha."""
+    """Return a grey raster for 1 or 2 channels, or else an RGB one. A second or fourth is alpha."""
     if isinstance(samples, np.ndarray):
         samples = np.atleast_3d(samples)
     channels = samples.shape[2]
@@ -64,13 +68,13 @@ def plain(samples: NDArray[Any] | Banded, maximum: int = 255) -> Raster:
 
 
 def bands(height: int, width: int) -> Iterator[slice]:
-    """Runs of rows that are short enough to stay in the processor's cache."""
+    """Return slices that cut a picture's rows into bands small enough for the CPU's cache."""
     step = max(1, _BAND_PIXELS // width)
     return (slice(top, min(top + step, height)) for top in range(0, height, step))
 
 
 def to_pixels(raster: Raster, background: Colour | None) -> NDArray[np.uint8]:
-    """C-contiguous bytes [height, width, 3], with alpha dropped or laid over `background`.
+    """Return C-contiguous uint8 [height, width, 3], with alpha dropped or laid over `background`.
 
     Plain grey keeps its one channel, which is cheaper to resize.
     """
@@ -92,7 +96,10 @@ def to_pixels(raster: Raster, background: Colour | None) -> NDArray[np.uint8]:
 
 @functools.lru_cache(maxsize=8)
 def _levels(maximum: int) -> NDArray[np.uint8]:
-    """Deep samples keep their top 8 bits, as in OpenCV. Shallow ones are stretched to 255."""
+    """Return the 8-bit value of each sample value from 0 to `maximum`.
+
+    Deep samples keep their top 8 bits, as in OpenCV. Shallow ones are stretched to 255.
+    """
     values = np.arange(maximum + 1)
     if maximum > 255:
         return (values * 256 // (maximum + 1)).astype(np.uint8)
@@ -124,6 +131,7 @@ def _colour(band: NDArray[Any], raster: Raster) -> NDArray[Any]:
 def _over(
     colour: NDArray[Any], band: NDArray[Any], raster: Raster, background: Colour
 ) -> NDArray[Any]:
+    """Return the RGB `colour` of one band, composited over `background`."""
     if raster.key is not None:
         alpha = (band[..., : len(raster.key)] != raster.key).any(axis=2) * np.uint8(255)
     else:

@@ -1,4 +1,7 @@
-"""TIFF: tifffile, which gives samples as they are stored, and libtiff for fax, JPEG and YCbCr."""
+"""Decoding TIFF with tifffile, or with libtiff for fax, JPEG and YCbCr.
+
+tifffile gives the samples as they are stored.
+"""
 
 import io
 import logging
@@ -35,6 +38,7 @@ _READ_BYTES = 1 << 20
 
 
 def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
+    """Return the samples of a TIFF's first page."""
     # The flags stop it from reading further pages of microscope files.
     flags: dict[str, Any] = {"is_lsm": False, "is_ndpi": False, "is_scanimage": False}
     with tifffile.TiffFile(io.BytesIO(data), **flags) as file:
@@ -47,7 +51,8 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
             if page.subsampling == (1, 1):
                 _stored(page)  # raises on damage, which libtiff's YCbCr reader passes over
     image = open_as(TiffImagePlugin.TiffImageFile, data, header)
-    # Pillow has settled on a turned size by now. With exif=false it must transpose, and we again.
+    # Pillow has already chosen the rotated size. With exif=false, it must therefore transpose the
+    # picture, and the raster's orientation transposes it back.
     is_undone = header.orientation == 1 and image.size != (header.width, header.height)
     # Always set, or Pillow would also ask XMP.
     image.getexif()[ORIENTATION] = _TRANSPOSED if is_undone else header.orientation
@@ -57,7 +62,10 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
 
 
 def _check_ending(data: memoryview, page: Any, variant: Any) -> None:
-    """What the header's reader leaves open: a lost palette, and zeros that stand for lost data."""
+    """Raise ImageError for the truncations that the header's reader does not detect.
+
+    Those are a lost palette, and zero padding in the place of lost data.
+    """
     length = unpadded_length(data)
     (tags,) = struct.unpack_from(variant.tagnoformat, data, page.offset)
     if page.offset + variant.tagnosize + (tags - 1) * variant.tagsize + 4 >= length:
@@ -106,6 +114,7 @@ def _by_tifffile(page: Any) -> Raster:
 
 
 def _stored(page: Any) -> NDArray[Any]:
+    """Return the page's samples as they are stored, [height, width, channels]."""
     if not all(page.dataoffsets) or not all(page.databytecounts):  # tifffile would leave it black
         raise ImageError("corrupt", "a strip or tile of the TIFF has no data")
     planes: NDArray[Any] = page.asarray(squeeze=False, maxworkers=1, buffersize=_READ_BYTES)
