@@ -15,7 +15,7 @@ Encoded = bytes | bytearray | memoryview | NDArray[np.uint8]
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """One row per image, in the order given.
+    """The preprocessed images of one call, with a row for each image in the order given.
 
     A failed image's row holds padding, with shift (0, 0), scale (1, 1) and source size (0, 0).
 
@@ -37,7 +37,7 @@ class Batch:
         return len(self.errors)
 
     def boxes_to_source(self, index: int, xyxy: ArrayLike) -> NDArray[np.float32]:
-        """Canvas boxes [..., 4] of image `index` in its source's pixels, clipped to the source.
+        """Map boxes [..., 4] of image `index` from canvas to source pixels, and clip them.
 
         For 1920 x 1080 on a 640 x 640 canvas, [0, 140, 320, 500] becomes [0, 0, 960, 1080].
         """
@@ -46,21 +46,26 @@ class Batch:
         )
 
     def points_to_source(self, index: int, xy: ArrayLike) -> NDArray[np.float32]:
-        """The same for points [..., 2], such as key points or the corners of a polygon."""
+        """Map points [..., 2] of image `index` from canvas to source pixels, and clip them.
+
+        Use this for key points or the corners of a polygon.
+        """
         return geometry.points_to_source(
             xy, self.shift[index], self.scale[index], self.source_size[index]
         )
 
 
 def require_many(files: object) -> None:
+    """Raise TypeError if `files` is a single file or string instead of a collection."""
     if isinstance(files, bytes | bytearray | memoryview | str):
         raise TypeError(f"expected a list of encoded files, not one {type(files).__name__}")
 
 
 def byte_view(file: Encoded, index: int, may_change: bool) -> memoryview:
-    """A file as flat bytes. Raises TypeError for anything else.
+    """Return an encoded file as contiguous bytes. Raises TypeError, naming `index`, for non-bytes.
 
-    A generator may fill the same buffer again for its next file, which is when it `may_change`.
+    With `may_change`, a mutable buffer is copied. A generator, for example, may fill the same
+    buffer again for its next file.
     """
     try:
         view = memoryview(file)  # type: ignore[arg-type]
@@ -78,6 +83,7 @@ def byte_view(file: Encoded, index: int, may_change: bool) -> memoryview:
 
 
 def byte_views(files: Iterable[Encoded]) -> list[memoryview]:
+    """Return each file as contiguous bytes. Raises TypeError if one is not an encoded file."""
     require_many(files)
     may_change = not isinstance(files, list | tuple)
     return [  # bytes need none of the checks

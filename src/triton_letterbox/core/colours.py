@@ -1,4 +1,4 @@
-"""From a picture's bytes to the values of the tensor, and back."""
+"""Converting between 8-bit pixel values and the normalised values of the tensor."""
 
 import logging
 from typing import Any
@@ -12,17 +12,18 @@ log = logging.getLogger(__name__)
 
 
 def warn_of_units(settings: Settings) -> None:
+    """Log a warning if `std` looks as if it were given in 0 to 1 units instead of 0 to 255."""
     if settings.dtype != "uint8" and max(settings.std) < 1:
         log.warning("mean and std are in 0 to 255 units: multiply those of 0 to 1 by 255")
 
 
 def channels(settings: Settings) -> slice:
-    """Takes R, G and B to the tensor's order, and also back."""
+    """Return the slice that reorders R, G and B to the tensor's channel order, and also back."""
     return slice(None, None, -1 if settings.channel_order == "bgr" else 1)
 
 
 def levels(settings: Settings) -> NDArray[Any]:
-    """The tensor's value for each of its channels and each byte, [3, 256].
+    """Return the tensor's value for each of its channels and each 8-bit level, [3, 256].
 
     Both renderers look values up here, so they cannot round differently.
     """
@@ -34,12 +35,12 @@ def levels(settings: Settings) -> NDArray[Any]:
 
 
 def padding(settings: Settings) -> NDArray[Any]:
-    """The tensor's values where there is no picture, [3]."""
+    """Return the tensor's value for each channel where there is no picture, [3]."""
     return levels(settings)[range(3), settings.fill[channels(settings)]]
 
 
 def picture(settings: Settings, tensor: NDArray[Any]) -> NDArray[np.uint8]:
-    """The RGB picture [H, W, 3] that a tensor [3, H, W] was made from."""
+    """Return the uint8 RGB picture [H, W, 3] that a tensor [3, H, W] was made from."""
     pixels = tensor.transpose(1, 2, 0)
     if tensor.dtype != np.uint8:
         pixels = np.rint(pixels * np.array(settings.std, np.float32) + settings.mean).clip(0, 255)

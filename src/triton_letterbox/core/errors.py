@@ -23,7 +23,7 @@ class ImageError(Exception):
     """Why one image has no result: a `code` for programs and a `message` for people."""
 
     def __init__(self, code: Code | Literal["unreadable"], message: str) -> None:
-        """Only the readers of data sets give `unreadable`."""
+        """The code `unreadable` comes only from the readers of data sets, never from a model."""
         super().__init__(code, message)
         self.code = code
         self.message = message
@@ -37,4 +37,5 @@ class SetupError(RuntimeError):
 
 
 def too_many_bytes(length: int, max_bytes: int) -> ImageError:
+    """Return the `too_large` error for a file of `length` bytes that is over `max_bytes`."""
     return ImageError("too_large", f"the file has {length:,} bytes, and max_bytes is {max_bytes:,}")

@@ -1,4 +1,7 @@
-"""Reading a setting from text or from its own type. A ValueError says what was expected."""
+"""Parsers that read a setting from text or from a value of its own type.
+
+A parser's ValueError holds only what was expected, to follow "NAME must be".
+"""
 
 import math
 import numbers
@@ -18,6 +21,8 @@ _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 
 
 def choice(choices: Collection[str]) -> Parser[str]:
+    """Return a parser for one of `choices`. It ignores case, and reads `-` as `_`."""
+
     def parse(value: object) -> str:
         word = value.strip().lower().replace("-", "_") if isinstance(value, str) else ""
         word = _SPELLINGS.get(word, word)
@@ -29,6 +34,7 @@ def choice(choices: Collection[str]) -> Parser[str]:
 
 
 def flag(value: object) -> bool:
+    """Parse true, yes or 1 as True, and false, no or 0 as False."""
     try:
         return _FLAGS[str(value).strip().lower()]
     except KeyError:
@@ -36,6 +42,8 @@ def flag(value: object) -> bool:
 
 
 def whole(least: int, most: int | None = None) -> Parser[int]:
+    """Return a parser for an integer from `least` to `most`, inclusive."""
+
     def parse(value: object) -> int:
         if isinstance(value, str) and re.fullmatch(r"\s*[0-9]+(_[0-9]+)*\s*", value):
             value = int(value)
@@ -49,6 +57,8 @@ def whole(least: int, most: int | None = None) -> Parser[int]:
 
 
 def real(least: float, most: float, kind: str = "a number") -> Parser[float]:
+    """Return a parser for a float from `least` to `most`. Its error calls the value `kind`."""
+
     def parse(value: object) -> float:
         decimal = r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?\s*"
         if isinstance(value, str) and re.fullmatch(decimal, value):
@@ -63,6 +73,8 @@ def real(least: float, most: float, kind: str = "a number") -> Parser[float]:
 
 
 def optional(parser: Parser[T]) -> Parser[T | None]:
+    """Return a parser that gives None for None or "none", and otherwise calls `parser`."""
+
     def parse(value: object) -> T | None:
         if value is None or (isinstance(value, str) and value.strip().lower() == "none"):
             return None
@@ -75,7 +87,7 @@ def optional(parser: Parser[T]) -> Parser[T | None]:
 
 
 def _three(parser: Parser[T], value: object) -> tuple[T, T, T]:
-    """One value stands for three that are the same."""
+    """Parse three values, or one value that stands for all three."""
     if isinstance(value, list | tuple | np.ndarray):
         parts = list(np.ravel(value) if isinstance(value, np.ndarray) else value)
     else:
@@ -85,6 +97,7 @@ def _three(parser: Parser[T], value: object) -> tuple[T, T, T]:
 
 
 def colour(value: object) -> Colour:
+    """Parse #RRGGBB, one grey level, or three levels into (R, G, B) from 0 to 255."""
     if isinstance(value, str) and re.fullmatch(r"\s*#[0-9a-fA-F]{6}\s*", value):
         value = list(bytes.fromhex(value.strip()[1:]))
     try:
@@ -94,6 +107,8 @@ def colour(value: object) -> Colour:
 
 
 def per_channel(least: float, most: float) -> Parser[PerChannel]:
+    """Return a parser for three floats from `least` to `most`, or one for all channels."""
+
     def parse(value: object) -> PerChannel:
         try:
             return _three(real(least, most), value)
@@ -104,13 +119,14 @@ def per_channel(least: float, most: float) -> Parser[PerChannel]:
 
 
 def model_name(value: object) -> str:
-    """It is also the name of a folder."""
+    """Parse the name of a Triton model, which must also be safe as the name of a folder."""
     if not isinstance(value, str) or not re.fullmatch(r"\s*\w[\w.+@-]*\s*", value):
         raise ValueError("a model's name, of letters, digits and _ . + @ -")
     return value.strip()
 
 
 def tensor_name(value: object) -> str:
+    """Parse the name of a tensor, which may be any printable text."""
     if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
         raise ValueError("a tensor's name")
     return value.strip()

@@ -10,7 +10,10 @@ _BLACK = (0, 0, 0)
 
 
 class Preset(NamedTuple):
-    """`mean` and `std` are in R, G, B order here, whatever the `channel_order`."""
+    """The geometry and colour settings of one convention. The defaults are Ultralytics'.
+
+    `mean` and `std` are in 0 to 255 units, and here in R, G, B order whatever the `channel_order`.
+    """
 
     fit: str = "contain"
     crop_fraction: float = 1

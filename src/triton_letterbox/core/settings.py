@@ -50,6 +50,7 @@ def _decoders(value: object) -> tuple[str, ...]:
 
 
 def setting(default: object, parse: Parser[object], meaning: str) -> Any:
+    """Declare a field of `Settings`, with its parser and its `meaning` for --help."""
     return field(default=default, metadata={"parse": parse, "meaning": meaning})
 
 
@@ -59,9 +60,10 @@ def _one_of(*choices: str) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    """Checked settings. Each value may be given as its own type or as text.
+    """The validated settings of the letterbox model and of `Letterbox`.
 
-    One that a `Preset` has takes the preset's value if it is None.
+    Each value may be given as its own type or as text. A setting that `Preset` also has takes the
+    preset's value if it is None.
     """
 
     preset: str = setting("ultralytics", choice(PRESETS), f"the rules of {', '.join(PRESETS)}")
@@ -128,7 +130,10 @@ class Settings:
 
     @classmethod
     def parse(cls: type[S], values: Mapping[str, Any]) -> S:
-        """Settings by name. An unknown name or a bad value raises ValueError with the choices."""
+        """Build settings from values by name.
+
+        An unknown name or a bad value raises a ValueError that lists the choices.
+        """
         names = [each.name for each in fields(cls)]
         for name in values:
             if name not in names and name in DetectSettings.__dataclass_fields__:
@@ -139,23 +144,23 @@ class Settings:
 
     @property
     def device_kind(self) -> str:
-        """auto, cpu or cuda."""
+        """The `device` without its index: auto, cpu or cuda."""
         return self.device.partition(":")[0]
 
     @property
     def device_index(self) -> int | None:
-        """The N of cuda:N."""
+        """The N of `device=cuda:N`, or None if no GPU is named."""
         index = self.device.partition(":")[2]
         return int(index) if index else None
 
     def text(self, name: str) -> str:
-        """One setting as it is written in config.pbtxt and on the command line."""
+        """Return one setting as it is written in config.pbtxt and on the command line."""
         return _text(getattr(self, name))
 
 
 @dataclass(frozen=True)
 class DetectSettings(Settings):
-    """Those of the model `detect`."""
+    """The settings of the model `detect`, which adds a detector to the letterbox."""
 
     detector: str = setting(None, parsers.model_name, "the model that gets the tensor")
     detector_format: str = setting(
@@ -175,11 +180,12 @@ class DetectSettings(Settings):
 
     @property
     def is_raw(self) -> bool:
+        """Whether the model returns the detector's own outputs instead of boxes."""
         return self.detector_format == "raw"
 
 
 def kind_for(names: Collection[str]) -> type[Settings]:
-    """The class of the settings of a model that has parameters of these names."""
+    """Return the settings class for a model whose parameters have these names."""
     return DetectSettings if "detector" in names else Settings
 
 

@@ -13,10 +13,11 @@ _POLL_S = 0.005
 
 
 class HostBudget:
-    """Safe to call from several threads.
+    """A limit in bytes on the host memory that a model's decodes reserve. It is thread-safe.
 
-    The limit is cut into one part for each instance. An instance holds as many as its running
-    decodes need, so one image may use them all. A part is a name, as a decoder slot is.
+    The limit is cut into equal parts, as many as there are instances. An instance holds as many
+    parts as its running decodes need, so one image may use them all. A part is held by binding a
+    socket name, as a decoder slot is.
     """
 
     def __init__(self, limit: int, owner_pid: int, share: Share) -> None:
@@ -29,7 +30,7 @@ class HostBudget:
     def reset(self) -> None:
         """Start with nothing reserved, as a forked process must."""
         self._used = self._peak = 0
-        self._turn = threading.Lock()  # or small needs could keep a large one waiting for ever
+        self._turn = threading.Lock()  # one waiter at a time, so that large needs do not starve
         self._changed = threading.Condition()
         self._held: list[socket.socket] = []
         # Only one instance collects parts at a time, or two could each wait for the other's.
@@ -58,7 +59,7 @@ class HostBudget:
                 self._changed.notify()
 
     def drain_peak(self) -> int:
-        """The most that was reserved at once since the last call."""
+        """Return the most bytes that were reserved at once since the last call."""
         with self._changed:
             peak, self._peak = self._peak, self._used
         return peak
@@ -67,6 +68,7 @@ class HostBudget:
         return -(-size * self._parts // self.limit) if self._parts > 1 else 0
 
     def _covers(self, size: int) -> bool:
+        """Take free parts as needed, and return whether those held now cover `size` bytes."""
         if size > self.limit:
             return False
         wanted = self._parts_for(size)

@@ -1,4 +1,4 @@
-"""The count of nvImageCodec decoders on a GPU, shared by all processes of one server.
+"""Limiting the number of nvImageCodec decoders on a GPU, across all processes of one server.
 
 A slot is a name in Linux's abstract socket namespace, held by binding to it. Nothing listens or
 connects. The kernel frees the name when its holder closes it or dies, and no file is left behind.
@@ -15,14 +15,14 @@ _LOCK_WAIT_S = 2.0
 
 
 def prefix(owner_pid: int, topic: str) -> str:
-    """The start of the names that everyone with the same owning process shares."""
+    """Return the prefix of the socket names for `topic`, shared by all who name `owner_pid`."""
     # Containers on the host's network share socket names, and their pids repeat.
     pid_namespace = Path("/proc/self/ns/pid").stat().st_ino
     return f"\0triton-letterbox/{pid_namespace}/{owner_pid}/{topic}/"
 
 
 def hold(name: str) -> socket.socket | None:
-    """The name's holder, or None if it has one already."""
+    """Bind a socket to `name` and return it, or return None if the name is already held."""
     holder = socket.socket(socket.AF_UNIX)
     try:
         holder.bind(name)
@@ -35,13 +35,16 @@ def hold(name: str) -> socket.socket | None:
 
 
 class DecoderSlots:
-    """The slots of one GPU, among everyone who names the same owning process."""
+    """The decoder slots of one GPU, shared by all processes that name the same `owner_pid`."""
 
     def __init__(self, owner_pid: int, gpu_uuid: str) -> None:
         self._prefix = prefix(owner_pid, gpu_uuid)
 
     def take(self, cap: int) -> socket.socket | None:
-        """A slot if fewer than `cap` are held. Closing it gives it back."""
+        """Take a slot and return its socket, which gives the slot back when it is closed.
+
+        Returns None if `cap` slots are already held, or if the lock on the slots stays busy.
+        """
         deadline = time.monotonic() + _LOCK_WAIT_S
         while (lock := hold(self._prefix + "lock")) is None:
             if time.monotonic() > deadline:

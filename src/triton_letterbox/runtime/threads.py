@@ -8,7 +8,10 @@ T = TypeVar("T")
 
 
 def submit(pool: ThreadPoolExecutor, work: Callable[[], T]) -> "Future[T]":
-    """Does the work itself once the main thread has returned, when pools refuse any."""
+    """Run `work` in `pool`, and return its future.
+
+    Pools refuse work once the main thread has returned. The calling thread then does the work.
+    """
     try:
         return pool.submit(work)
     except RuntimeError as error:

@@ -10,7 +10,8 @@ _FROM_THE_HEAP = 32 << 20  # allocations up to this size, which is the most that
 _KEPT_FREE = 256 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
-# For the server. Its threads have heaps of 64 MiB, and glibc keeps an empty one only as padding.
+# The variables to start the server with. Its threads have heaps of 64 MiB, and glibc keeps an empty
+# heap only as padding.
 ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(_FROM_THE_HEAP),
     "MALLOC_TRIM_THRESHOLD_": str(_KEPT_FREE),
@@ -19,7 +20,7 @@ ENVIRONMENT = {
 
 
 def keep_freed_memory() -> None:
-    """The same for this process, however its server was started."""
+    """Make glibc keep freed memory in this process, however its server was started."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, _FROM_THE_HEAP)
         mallopt(_M_TRIM_THRESHOLD, _KEPT_FREE)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 
 def unlink_own_region() -> None:
-    """Triton would remove it only in an orderly exit.
+    """Remove the name of this instance's shared memory region from /dev/shm.
 
-    The server and this process have it open by now, and neither looks for its name again.
+    Triton would remove it only in an orderly exit. The server and this process both have the region
+    open by now, and neither looks for its name again.
     """
     with contextlib.suppress(OSError, IndexError):
         # The arguments of Triton's stub are the model's file, the region's name, and more.

@@ -1,4 +1,4 @@
-"""The ways in which Triton itself delivers wrong tensors as a success, or hangs."""
+"""Guards against the ways in which Triton itself delivers wrong tensors as a success."""
 
 import logging
 import os
@@ -29,9 +29,10 @@ def check_numpy(tensor_type: Any) -> None:
 
 
 def values_of(flag: str, arguments: Sequence[str]) -> list[str]:
-    """As in getopt_long, a name may be shortened, and its value may follow it.
+    """Return every value that a server's command line gives for `flag`, in order.
 
-    The server has refused any short name that could mean another flag too.
+    As in getopt_long, a name may be shortened, and its value may be the next argument. The server
+    has already refused any short name that could mean another flag too.
     """
     values = []
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
@@ -42,7 +43,7 @@ def values_of(flag: str, arguments: Sequence[str]) -> list[str]:
 
 
 def pinned_pool_is_off(arguments: Sequence[str]) -> bool:
-    """Whether a server with this command line has no pool of pinned memory."""
+    """Return whether a server with this command line has no pool of pinned memory."""
     return values_of(_PINNED_POOL, arguments)[-1:] == ["0"]
 
 
@@ -54,7 +55,7 @@ def _server_arguments() -> list[str]:
 
 
 def outputs_on_gpu(output_memory: str) -> bool:
-    """Whether an instance on a GPU should hand Triton GPU tensors.
+    """Return whether an instance on a GPU should hand Triton its outputs as GPU tensors.
 
     Once Triton's CUDA pool is full, an ensemble's tensor is placed in pinned memory. The backend
     cannot copy a GPU tensor there, only logs that, and the next step reads stale bytes.

@@ -1,1 +1,1 @@
-"""Processes in which other people's decoders may crash or hang without harm."""
+"""Worker processes, in which third-party decoders may crash or hang without harm to the caller."""

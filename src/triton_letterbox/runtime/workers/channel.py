@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-_SIZES = struct.Struct("<2Q")  # of a pickle, and of the buffer that follows it
+_SIZES = struct.Struct("<2Q")  # the bytes of a pickle, and of the buffer that follows it
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class Channel:
-    """Carries pickles. One array in each goes without being copied first.
+    """One end of a socket that carries pickled messages.
 
-    Raises EOFError or OSError once the other end is gone.
+    The first array in a message is sent without being copied into the pickle. Sending and receiving
+    raise EOFError or OSError once the other end is gone.
     """
 
     def __init__(self, end: socket.socket) -> None:
@@ -24,15 +25,17 @@ class Channel:
         self._end = end
 
     def tick_every(self, seconds: float) -> None:
-        """Call `tick` this often while waiting.
+        """Make `send` and `receive` call their `tick` at this interval while they wait.
 
-        The kernel keeps the time. Python's own would take the GIL again for each 200 KB.
+        The kernel keeps the time. Python's own socket timeout would take the GIL again for each 200
+        KB.
         """
         interval = struct.pack("ll", *divmod(int(seconds * 1e6), 1_000_000))
         for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
             self._end.setsockopt(socket.SOL_SOCKET, option, interval)
 
     def send(self, message: object, tick: Callable[[], None] = lambda: None) -> None:
+        """Send one message. `tick` is called while waiting, and may raise to give up."""
         buffers: list[memoryview] = []
 
         def is_in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -49,6 +52,7 @@ class Channel:
                     tick()
 
     def receive(self, tick: Callable[[], None] = lambda: None) -> Any:
+        """Wait for the next message and return it. `tick` is as for `send`."""
         text_bytes, bulk_bytes = _SIZES.unpack(self._read(_SIZES.size, tick))
         body = self._read(text_bytes + bulk_bytes, tick)
         return pickle.loads(body[:text_bytes], buffers=[body[text_bytes:]])

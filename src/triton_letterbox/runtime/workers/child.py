@@ -25,7 +25,11 @@ def _bind_to_supervisor(pid: int) -> None:
 
 
 def main(descriptor: int, supervisor_pid: int) -> None:
-    """Build the service that the first message names, then answer each call of its methods."""
+    """Build the service that the first message names, then answer each call of its methods.
+
+    The first message is ("module:Class", arguments). Its reply is None, or the error's text if the
+    class cannot be built. Each later message is (method, arguments), and its reply is the result.
+    """
     _bind_to_supervisor(supervisor_pid)
     with contextlib.suppress(RuntimeError):  # there may be no stderr
         faulthandler.enable()

@@ -1,4 +1,4 @@
-"""Workers of one kind, which callers borrow one at a time."""
+"""A pool of workers of one kind, which callers borrow one at a time."""
 
 import logging
 import threading
@@ -15,7 +15,7 @@ _RETRY_START_S = 5.0
 
 
 class WorkerPool:
-    """Safe to call from several threads. A worker starts when those that run are busy."""
+    """A thread-safe pool that starts another worker only when the running ones are busy."""
 
     def __init__(self, workers: list[Worker]) -> None:
         self._workers, self._idle = workers, workers.copy()
@@ -24,13 +24,15 @@ class WorkerPool:
 
     @property
     def alive(self) -> int:
+        """The number of workers whose process is running."""
         return sum(worker.alive for worker in self._workers)
 
     @contextmanager
     def borrowed(self) -> Iterator[Callable[[], Worker]]:
-        """A function that gives the caller's worker, running, or raises SetupError.
+        """Lend a worker for the block, as a function that returns it running or raises SetupError.
 
-        After a failure that is a new process. Another only stands in if that will not start.
+        After a failure, the function restarts the same worker in a new process. It takes another
+        worker only if that process will not start.
         """
         mine: list[Worker] = []
 

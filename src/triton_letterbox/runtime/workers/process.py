@@ -35,7 +35,10 @@ _REAP_WAIT_S = 10
 
 @functools.cache
 def _python() -> str:
-    """This version's interpreter. Under Triton, `sys.executable` is any python3 on the PATH."""
+    """Return the path of an interpreter of this Python version.
+
+    Under Triton, `sys.executable` is any python3 on the PATH.
+    """
     name = "python{}.{}".format(*sys.version_info)
     if Path(sys.executable).resolve().name == name:
         return sys.executable
@@ -49,7 +52,11 @@ def _parent_thread(
     descriptors: Sequence[int],
     started: "Future[subprocess.Popen[bytes]]",
 ) -> None:
-    """Lives as long as the worker, which the kernel kills when the thread that made it ends."""
+    """Start the worker, and wait until it ends.
+
+    This thread must live that long, because the kernel kills a worker when the thread that made it
+    ends.
+    """
     try:
         with child_end:
             arguments = [str(child_end.fileno()), str(os.getpid()), *map(str, sys.path)]
@@ -67,7 +74,9 @@ def _parent_thread(
     started.set_result(popen)
     popen.wait()
     with contextlib.suppress(OSError):
-        parent_end.shutdown(socket.SHUT_RDWR)  # a fork of ours may hold the worker's end open
+        parent_end.shutdown(
+            socket.SHUT_RDWR
+        )  # a fork of this process may hold the worker's end open
 
 
 def _kill(popen: "subprocess.Popen[bytes]", end: socket.socket, owner_pid: int) -> None:
@@ -77,7 +86,10 @@ def _kill(popen: "subprocess.Popen[bytes]", end: socket.socket, owner_pid: int) 
 
 
 class Process:
-    """Ends with `stop`, with this object, or with our own process, however that ends."""
+    """A child process that runs `child.main`, with the `channel` to it.
+
+    It ends on `stop`, when this object is collected, or when the parent process ends in any way.
+    """
 
     def __init__(self, descriptors: Sequence[int]) -> None:
         """The worker inherits `descriptors`. Raises OSError if it cannot be started."""
@@ -95,10 +107,11 @@ class Process:
 
     @property
     def alive(self) -> bool:
+        """Whether the process is running and has not been told to stop."""
         return self._popen.returncode is None and self._kill.alive
 
     def own_bytes(self) -> int:
-        """Its resident memory without mapped files, or 0 where the system does not tell."""
+        """Return the worker's resident bytes without mapped files, or 0 if they are unknown."""
         try:
             _, resident, shared, *_ = Path(f"/proc/{self.pid}/statm").read_bytes().split()
         except (OSError, ValueError):
@@ -106,7 +119,7 @@ class Process:
         return (int(resident) - int(shared)) * mmap.PAGESIZE
 
     def stop(self) -> str:
-        """Kill it if it still runs, wait until it is gone, and say how it ended."""
+        """Kill the worker if it still runs, wait for it, and return its signal or exit status."""
         self._kill()
         self._thread.join(_REAP_WAIT_S)
         status = self._popen.returncode or 0

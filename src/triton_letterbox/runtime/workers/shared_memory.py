@@ -7,7 +7,10 @@ _CLOSE_ON_EXEC = 1
 
 
 def unnamed_file(size: int) -> int:
-    """A descriptor of `size` bytes, of which nothing is left however its holders end."""
+    """Return the descriptor of a new in-memory file of `size` bytes.
+
+    The file has no name, so nothing is left behind however the processes that hold it end.
+    """
     label = "letterbox"
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create(label)
