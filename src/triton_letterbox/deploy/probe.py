@@ -29,7 +29,8 @@ def _get(url: str, path: str) -> urllib3.BaseHTTPResponse:
         with urllib3.connection_from_url(url, retries=False, timeout=_GET_S) as http:
             return http.request("GET", path)
     except urllib3.exceptions.HTTPError as error:
-        raise ServerError(f"{url}: cannot reach the server: {http_trouble(error)}") from None
+        reason = describe_http_error(error)
+        raise ServerError(f"{url}: cannot reach the server: {reason}") from None
 
 
 def _series(address: Address, name: str) -> Series:

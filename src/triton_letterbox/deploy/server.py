@@ -116,7 +116,7 @@ class Server:
         # Newer Tritons refuse HTTP requests over 64 MiB, and clients' shared memory.
         newer = [NO_HTTP_LIMIT, *["--allow-client-shm=true"] * shares_memory]
         command += _known_flags(command, environment, newer)
-        command.append(f"--model-repository={_plain_path(models, Path(self._scratch.name))}")
+        command.append(f"--model-repository={_shell_safe_path(models, Path(self._scratch.name))}")
         command.append(f"--backend-config=python,shm-region-prefix-name={self._region_prefix}")
         for service, port in zip(("http", "grpc", "metrics"), self.address[1:], strict=True):
             host = (

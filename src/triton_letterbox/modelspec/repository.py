@@ -58,7 +58,7 @@ def write(
         names = config.DALI_OUTPUTS + (config.USUAL_OUTPUTS if for_our_client else ())
         if settings.on_error == "mark":
             names += ("status",)
-        outputs, input_name = templates.select_outputs(settings, names), config.DALI_INPUT
+        outputs, input_name = templates.ours(settings, names), config.DALI_INPUT
     text = templates.config_text(chosen, outputs=outputs, input_name=input_name)
     _store(_model(repository / name, settings, text))
     return repository / name
@@ -84,7 +84,7 @@ def write_detect(repository: Path, chosen: Mapping[str, Any], name: str = DETECT
     if settings.is_raw:
         outputs = detector.own_outputs(found, called.name) | config.FACTS
     else:
-        outputs = templates.select_outputs(
+        outputs = templates.ours(
             settings, ("boxes", "scores", "classes", "count", *_STATUS_OUTPUTS)
         )
     _store(_model(repository / name, settings, templates.config_text(chosen, outputs=outputs)))
@@ -120,7 +120,7 @@ def write_ensemble(repository: Path, chosen: Mapping[str, Any], name: str = ENSE
             "--ensemble"
         )
     status_outputs = _STATUS_OUTPUTS if settings.on_error == "mark" else ()
-    facts = templates.select_outputs(settings, (*_MAPPING_BACK, *status_outputs))
+    facts = templates.ours(settings, (*_MAPPING_BACK, *status_outputs))
     own = _letterbox_settings(chosen)
     files = _model(repository / LETTERBOX, Settings.parse(own), templates.config_text(own))
     text = templates.ensemble_text(LETTERBOX, facts, called, its_outputs)

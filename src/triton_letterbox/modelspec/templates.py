@@ -76,7 +76,7 @@ def placement(settings: Settings) -> str:
     return f"kind: {kind}" + ("" if index is None else f" gpus: [ {index} ]")
 
 
-def select_outputs(settings: Settings, names: Collection[str]) -> Tensors:
+def ours(settings: Settings, names: Collection[str]) -> Tensors:
     """Those of these outputs that the settings allow."""
     known = config.outputs(settings)
     return {name: known[name] for name in names if name in known}
@@ -100,7 +100,7 @@ def config_text(
     """config.pbtxt for these settings. The others are left out, and so follow their defaults."""
     settings = kind_for(chosen).parse(chosen)
     colours.warn_of_units(settings)
-    outputs = outputs or select_outputs(settings, config.USUAL_OUTPUTS)
+    outputs = outputs or ours(settings, config.USUAL_OUTPUTS)
     names = [*_ALWAYS_WRITTEN, *(_WRITTEN_FOR_DETECT if "detector" in chosen else ()), *chosen]
     return _CONFIG.format(
         input=input_name,
