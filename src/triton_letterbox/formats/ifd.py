@@ -72,7 +72,7 @@ def orientation_of(tags: dict[int, NDArray[np.unsignedinteger[Any]]]) -> int:
 
 
 def exif_orientation(block: memoryview) -> int:
-    """Return the orientation in an EXIF block, or as OpenCV does 1 if it is missing or unreadable."""
+    """Return an EXIF block's orientation. A missing or unreadable one is 1, as in OpenCV."""
     if block[:6] == b"Exif\0\0":
         block = block[6:]
     if block[:2] not in (b"II", b"MM"):

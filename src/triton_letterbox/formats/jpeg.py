@@ -154,7 +154,10 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
 
 
 def _coefficient_bytes(width: int, height: int, factors: bytes) -> int:
-    """Return the bytes that libjpeg holds for a multi-scan JPEG: 64 coefficients of 2 a block."""
+    """Return the bytes that libjpeg keeps for a JPEG with several scans.
+
+    It keeps 64 coefficients of 2 bytes for every block.
+    """
     across, down = [factor >> 4 for factor in factors], [factor & 15 for factor in factors]
     if 0 in across + down:
         raise ImageError("corrupt", "the JPEG gives a sampling factor of 0")

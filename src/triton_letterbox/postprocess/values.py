@@ -34,7 +34,7 @@ def mostly_beyond(boxes: Any, limit: float) -> bool:
 
 
 def _sample(boxes: Any) -> NDArray[np.float32]:
-    """Return the largest absolute coordinate of a few boxes of each image, whatever their scores."""
+    """Return the largest absolute coordinate of a few boxes per image, whatever their scores."""
     spread = to_host(boxes[:, :: boxes.shape[1] // _SAMPLES or 1])
     sizes: NDArray[np.float32] = abs(as_float32(spread)).max(axis=2)
     return sizes

@@ -108,7 +108,7 @@ def _unfiltered(band: NDArray[Any], width: int, kind: int) -> NDArray[Any]:
 
 
 def _by_opencv(data: memoryview, kind: int, with_alpha: bool) -> NDArray[Any]:
-    """Decode with OpenCV, which gets only the pixel chunks so that it neither rotates nor animates."""
+    """Decode with OpenCV. It gets only the pixel chunks, so it neither rotates nor animates."""
     kinds = {b"IHDR", b"PLTE", b"IDAT"}
     if with_alpha and kind == _PALETTE:
         kinds.add(b"tRNS")
