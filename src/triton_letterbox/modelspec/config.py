@@ -14,18 +14,19 @@ _BACKEND_PARAMETERS = {"EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS"}
 _INPUT_KINDS = (("TYPE_UINT8", [-1]), ("TYPE_STRING", [1]))
 
 
-Tensors = dict[str, tuple[str, list[int]]]  # type and dims, by name
+Tensors = dict[str, tuple[str, list[int]]]  # each tensor's data type and dims, by name
 
 DALI_INPUT = "orig_image_bytes"
 DALI_OUTPUTS = ("letterboxed_image", "detector_input_letterboxed_image", "shift", "scale_ratio")
 USUAL_OUTPUTS = ("images", "shift", "scale", "source_size", "status", "info")
-# The kind of `Canvases` that each is.
+# The outputs that hold pixels, and the kind of output buffer that fills each.
 PICTURES = {
     "images": "images",
     "preview": "preview",
     "letterboxed_image": "bgr",
     "detector_input_letterboxed_image": "images",
 }
+# The outputs that hold batch metadata.
 FACTS: Tensors = {
     "shift": ("TYPE_FP32", [2]),
     "scale": ("TYPE_FP32", [2]),
@@ -42,13 +43,16 @@ _SORTS_AS = {
 
 
 def tensor_of(settings: Settings) -> tuple[str, list[int]]:
-    """What a detector is given."""
+    """Return the data type and dims [3, H, W] of the tensor that a detector is given.
+
+    H and W are -1 under `stride`, where they depend on the images.
+    """
     size = [-1, -1] if settings.stride else [settings.height, settings.width]
     return f"TYPE_{settings.dtype.upper()}", [3, *size]
 
 
 def outputs(settings: Settings) -> Tensors:
-    """Every output that a configuration may declare, besides a raw detector's own."""
+    """Return every output that a configuration may declare, besides a raw detector's own."""
     if isinstance(settings, DetectSettings):
         most = settings.max_detections
         found = {
@@ -66,14 +70,17 @@ def outputs(settings: Settings) -> Tensors:
 
 
 def kinds_of(names: Iterable[str]) -> frozenset[str]:
+    """Return the kinds of output buffer that are needed to fill the outputs of these names."""
     return frozenset(PICTURES[name] for name in names if name in PICTURES)
 
 
 def settings_from(parameters: Mapping[str, str], kind: type[Settings] = Settings) -> Settings:
+    """Parse a model's parameters as settings, ignoring those of the Python backend itself."""
     return kind.parse({k: v for k, v in parameters.items() if k not in _BACKEND_PARAMETERS})
 
 
 def fits(declared: Sequence[int], real: Sequence[int]) -> bool:
+    """Return whether the dims `declared` allow the shape `real`. A -1 allows any size."""
     return len(declared) == len(real) and all(
         wanted in (size, -1) for wanted, size in zip(declared, real, strict=True)
     )
@@ -97,6 +104,8 @@ def _check_outputs(declared: Tensors, settings: Settings) -> None:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The validated configuration of a letterbox or detect model."""
+
     settings: Settings
     input_name: str
     outputs: Tensors  # in the order of a response
@@ -105,9 +114,10 @@ class ModelConfig:
 
     @classmethod
     def parse(cls, config: Mapping[str, Any], kind: type[Settings]) -> "ModelConfig":
-        """Raises ValueError, with the fix, for a configuration that does not describe this model.
+        """Parse the JSON form of a model's configuration, with settings of the class `kind`.
 
-        Triton does not check a response against the configuration, so nothing else would.
+        Raises ValueError, with the fix, for a configuration that does not describe this model.
+        Triton does not check a response against the configuration, so nothing else would notice.
         """
         parameters = config.get("parameters", {})
         texts = {name: value.get("string_value", "") for name, value in parameters.items()}

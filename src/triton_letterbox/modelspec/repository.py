@@ -26,7 +26,7 @@ Files = dict[Path, str]
 
 
 def _letterbox_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the settings that only `detect` has."""
+    """Return `chosen` without the settings that only `detect` has."""
     return {name: value for name, value in chosen.items() if name in _LETTERBOX_SETTINGS}
 
 
@@ -35,7 +35,7 @@ def _model(folder: Path, settings: Settings, text: str) -> Files:
 
 
 def _store(files: Files) -> None:
-    """All of them or none. Never overwrites other content."""
+    """Write the files, or raise SetupError and write none if one exists with other content."""
     for path, text in files.items():
         if path.exists() and path.read_bytes() != text.encode():
             raise SetupError(
@@ -49,7 +49,7 @@ def _store(files: Files) -> None:
 def write(
     repository: Path, chosen: Mapping[str, Any], name: str = LETTERBOX, for_our_client: bool = False
 ) -> Path:
-    """Write the letterbox model, and return its folder.
+    """Write the letterbox model with the `chosen` settings, and return its folder.
 
     Under `preset=dali` it has that pipeline's tensors alone, unless it is also `for_our_client`.
     """
@@ -67,7 +67,11 @@ def write(
 def _settings_for_detector(
     repository: Path, chosen: Mapping[str, Any], *names: str
 ) -> tuple[dict[str, Any], DetectSettings, detector.Declared]:
-    """The settings, with the canvas and dtype that the detector fixes."""
+    """Complete `chosen` with the canvas and dtype that the detector's configuration fixes.
+
+    Returns the completed values, their parsed settings, and what the detector declares. `names` are
+    the models about to be written, none of which may have the detector's name.
+    """
     folder = repository / DetectSettings(detector=chosen["detector"]).detector
     if folder.name in names:
         raise ValueError(f"the detector is named {folder.name!r} too: give another --name")
@@ -77,6 +81,7 @@ def _settings_for_detector(
 
 
 def write_detect(repository: Path, chosen: Mapping[str, Any], name: str = DETECT) -> Path:
+    """Write the detect model in front of the detector in `chosen`, and return its folder."""
     chosen, settings, found = _settings_for_detector(repository, chosen, name)
     if "detector_format" not in chosen:
         detector.require_a_format(found, settings.detector)
@@ -104,7 +109,7 @@ def write_detect(repository: Path, chosen: Mapping[str, Any], name: str = DETECT
 
 
 def write_ensemble(repository: Path, chosen: Mapping[str, Any], name: str = ENSEMBLE) -> Path:
-    """The letterbox model, and an ensemble of it and the detector."""
+    """Write the letterbox model and its ensemble with the detector. Return the latter's folder."""
     if name == LETTERBOX:
         raise ValueError(f"the ensemble's first step is named {name!r}: give another --name")
     if unused := sorted(chosen.keys() - _LETTERBOX_SETTINGS - {"detector", "detector_input"}):
@@ -132,6 +137,7 @@ def write_ensemble(repository: Path, chosen: Mapping[str, Any], name: str = ENSE
 
 
 def _with_settings(model: Any, chosen: Mapping[str, Any]) -> str:
+    """Apply `chosen` to a ModelConfig message, and return its text for config.pbtxt."""
     stored = pbtxt.parameters(model)
     settings = config.settings_from({**stored, **chosen}, kind_for(stored))
     for name in chosen.keys() - {"device"}:
@@ -149,13 +155,14 @@ def _with_settings(model: Any, chosen: Mapping[str, Any]) -> str:
 
 
 def our_models(repository: Path) -> list[str]:
+    """Return the sorted names of the models whose model.py imports this package's models."""
     programs = repository.glob("*/*/model.py")
     ours = (p.parts[-3] for p in programs if b"from triton_letterbox.triton." in p.read_bytes())
     return sorted(set(ours))
 
 
 def _to_overlay(repository: Path) -> list[str]:
-    """Our models under their usual names, or else under any."""
+    """Return the models that settings apply to: ours under their usual names, or else any."""
     usual = [name for name in (LETTERBOX, DETECT) if (repository / name).is_dir()]
     return usual or our_models(repository) or [LETTERBOX]
 
@@ -163,7 +170,11 @@ def _to_overlay(repository: Path) -> list[str]:
 def overlay(
     repository: Path, chosen: Mapping[str, Any], target: Path, only: str | None = None
 ) -> None:
-    """Make `target` a view of a repository, with other settings in `only` or in our models."""
+    """Fill `target` with links to a repository, and with configurations that have `chosen`.
+
+    The settings apply to the model `only`, or by default to the letterbox and detect models. The
+    repository itself is not changed.
+    """
     names = [only] if only else _to_overlay(repository)
     models = {name: pbtxt.read(repository / name) for name in names}
     detects = any("detector" in model.parameters for model in models.values())
@@ -181,7 +192,7 @@ def overlay(
 
 
 def _image_bytes(model: Any) -> int:
-    """Of what it hands to Triton for one image, with 4 for each value of a tensor."""
+    """Return the bytes that a model hands Triton for one image, at 4 for each tensor value."""
     stored = pbtxt.parameters(model)
     try:
         canvas = Settings(**{k: stored[k] for k in ("width", "height") if k in stored})  # type: ignore[arg-type]
@@ -197,19 +208,19 @@ def _image_bytes(model: Any) -> int:
 
 
 def _configs(repository: Path) -> Iterator[Any]:
-    """Triton reports those that cannot be read."""
+    """Yield each configuration that can be read. Triton itself reports the others."""
     for path in repository.glob("*/config.pbtxt"):
         with contextlib.suppress(SetupError):
             yield pbtxt.read(path.parent)
 
 
 def chains_models(repository: Path) -> bool:
-    """Whether a request may go from one of its models to another."""
+    """Return whether a request may pass from one of the repository's models to another."""
     return any(m.platform == "ensemble" or "detector" in m.parameters for m in _configs(repository))
 
 
 def largest_batch_bytes(repository: Path, gpu: int) -> int:
-    """The size of the largest full batch of tensors that any model makes on one GPU."""
+    """Return the bytes of the largest full batch of tensors that any model makes on `gpu`."""
     largest = 0
     for model in _configs(repository):
         groups = model.instance_group or [model.instance_group.add()]

@@ -64,20 +64,21 @@ _WRITTEN_FOR_DETECT = ("detector", "detector_format", "confidence", "iou", "max_
 
 
 def model_py(settings: Settings) -> str:
-    """Stored repositories hold these imports, so they must keep working."""
+    """Return the text of model.py. Stored repositories hold its imports, so those must last."""
     if isinstance(settings, DetectSettings):
         return _MODEL_PY.format(name="detect", module="detect", model="DetectModel")
     return _MODEL_PY.format(name="letterbox", module="model", model="LetterboxModel")
 
 
 def placement(settings: Settings) -> str:
+    """Return the fields of an `instance_group` that place the model on its `device`."""
     kind = {"auto": "KIND_AUTO", "cpu": "KIND_CPU", "cuda": "KIND_GPU"}[settings.device_kind]
     index = settings.device_index
     return f"kind: {kind}" + ("" if index is None else f" gpus: [ {index} ]")
 
 
 def ours(settings: Settings, names: Collection[str]) -> Tensors:
-    """Those of these outputs that the settings allow."""
+    """Return the data type and dims of each output in `names` that these settings allow."""
     known = config.outputs(settings)
     return {name: known[name] for name in names if name in known}
 
@@ -97,7 +98,10 @@ def config_text(
     outputs: Tensors | None = None,
     input_name: str = USUAL_INPUT,
 ) -> str:
-    """config.pbtxt for these settings. The others are left out, and so follow their defaults."""
+    """Return config.pbtxt for the `chosen` settings.
+
+    Apart from a few main ones, other settings are left out, and so follow their defaults.
+    """
     settings = kind_for(chosen).parse(chosen)
     colours.warn_of_units(settings)
     outputs = outputs or ours(settings, config.USUAL_OUTPUTS)
@@ -125,7 +129,10 @@ def _step(model: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> 
 
 
 def ensemble_text(first: str, facts: Tensors, detector: Detector, its_outputs: Tensors) -> str:
-    """The model `first`, and then the detector."""
+    """Return config.pbtxt for an ensemble of the letterbox model `first` and the detector.
+
+    The ensemble returns the detector's outputs `its_outputs` and the first model's `facts`.
+    """
     between = "letterboxed_tensor"
     passed_on = {"images": between, **{name: name for name in facts}}
     return _ENSEMBLE.format(
