@@ -11,6 +11,7 @@ from triton_letterbox.core.errors import SetupError
 
 
 def prepend(environment: dict[str, str], name: str, *folders: Path) -> None:
+    """Put `folders` at the front of the search path `environment[name]`."""
     environment[name] = os.pathsep.join(filter(None, [*map(str, folders), environment.get(name)]))
 
 
@@ -28,11 +29,12 @@ def _libpython_folder(version: str) -> Path:
 
 
 def installed_server() -> str | None:
+    """Return the path of a tritonserver on the PATH or in NVIDIA's container, or None."""
     return shutil.which("tritonserver") or shutil.which("/opt/tritonserver/bin/tritonserver")
 
 
 def extra_folders() -> tuple[Path, Path] | None:
-    """The `server` extra's Triton and its libraries, if that is installed."""
+    """Return the folders of the `server` extra's Triton and its libraries, or None without it."""
     package = importlib.util.find_spec("pytriton")
     if package is None or package.origin is None:
         return None
@@ -41,7 +43,10 @@ def extra_folders() -> tuple[Path, Path] | None:
 
 
 def server_command(scratch: Path) -> tuple[list[str], dict[str, str]]:
-    """The command and environment that run Triton with this Python's packages."""
+    """Return the command and environment that run Triton with this Python's packages.
+
+    The folder `scratch` must last as long as the server. Raises SetupError if Triton cannot run.
+    """
     environment = dict(os.environ)
     prepend(environment, "PATH", Path(sys.executable).parent)  # how the backend picks its Python
     if installed := installed_server():

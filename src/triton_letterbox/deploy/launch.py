@@ -20,7 +20,10 @@ _LOAD_FAILURE = re.compile(r"failed to load .*? version \d+: (?:\w+: )+(.*?)(?:\
 
 
 def _for_this_machine(chosen: dict[str, str]) -> dict[str, str]:
-    """Keep Triton from placing the model on a GPU that we cannot use."""
+    """Return `chosen`, with `device=cpu` if `auto` would pick a GPU that cannot be used.
+
+    Raises SetupError if the settings demand such a GPU.
+    """
     settings = Settings.parse(chosen)
     if not cuda.wants_gpu(settings):
         return chosen
@@ -33,7 +36,11 @@ def _for_this_machine(chosen: dict[str, str]) -> dict[str, str]:
 def models_to_serve(
     given: Path | None, chosen: dict[str, str], scratch: Path, only: str | None = None
 ) -> Path:
-    """A repository with these settings: the one `given`, or else the letterbox model alone."""
+    """Return the path of a model repository that has the `chosen` settings.
+
+    It holds the models of `given`, or if that is None the letterbox model alone. Any files are
+    written to `scratch`. With `only`, the settings apply to just that model of `given`.
+    """
     if given is None:
         repository.write(scratch, _for_this_machine(chosen), for_our_client=True)
     elif not given.is_dir():
@@ -49,7 +56,12 @@ def models_to_serve(
 def own_server(
     given: Path | None, model: str, chosen: dict[str, str], shares_memory: bool = False
 ) -> Iterator[Address]:
-    """Start Triton. Of its log, only what the user must know is shown."""
+    """Run Triton on free local ports for the block, and yield its address once it is ready.
+
+    It serves `model` with the `chosen` settings, from the repository `given` if there is one.
+    `shares_memory` lets clients register shared memory. Of Triton's log, only the models' warnings
+    are shown, or in a SetupError the reason why it did not start.
+    """
     if model != repository.LETTERBOX and given is None:
         raise ValueError(f"say where {model!r} is, with --model-repository or --url")
     if given and given.is_dir() and not (given / model).is_dir():

@@ -25,7 +25,7 @@ INSTALL = shlex.join(
     [sys.executable, "-m", "pip", "install", "--no-deps", f"--target={FOLDER}", WHEEL]
 )
 _LIBRARIES = {"libb64.so.0d": "libb64-*", "libcudart.so.12": "libcudart-*.so.12*"}
-_WINDOWS = 3  # it ends once so many agree, and any do under our tolerance
+_WINDOWS = 3  # perf_analyzer ends once this many windows agree, as any do at our tolerance
 _SPARE_S = 20
 _CLEAR_UP_S = 5
 _LONGEST_S = 120
@@ -33,10 +33,12 @@ _NO_ANSWER = re.compile("failed to find the requested model version|No valid req
 
 
 class _MeasurementTooShort(SetupError):
-    pass
+    """No request was answered within the time of the measurement."""
 
 
 class Measurement(NamedTuple):
+    """The throughput and latency at one number of requests in flight."""
+
     concurrency: int
     images_per_s: float
     p50_ms: float
@@ -44,6 +46,8 @@ class Measurement(NamedTuple):
 
 
 class PerfAnalyzer(NamedTuple):
+    """A perf_analyzer program that runs here, with the environment that it needs."""
+
     program: str
     version: str
     environment: dict[str, str]
@@ -51,7 +55,10 @@ class PerfAnalyzer(NamedTuple):
     def measure(
         self, arguments: Sequence[str], data: Path, concurrency: int, seconds: float
     ) -> Measurement:
-        """Raises SetupError if there is no result. `data` is from `write_inputs`."""
+        """Measure one level of concurrency for about `seconds`.
+
+        `data` is a file from `write_inputs`. Raises SetupError if there is no result.
+        """
         report = data.with_suffix(".csv")
         report.unlink(missing_ok=True)
         command = [self.program, *arguments, f"--input-data={data}", "-f", str(report)]
@@ -75,7 +82,10 @@ class PerfAnalyzer(NamedTuple):
     def sweep(
         self, arguments: Sequence[str], data: Path, levels: Iterable[int], seconds: float
     ) -> Iterator[Measurement]:
-        """A measurement that is short beside the latency is taken again, for longer."""
+        """Yield a measurement for each level of concurrency.
+
+        A measurement that is short compared with the latency is taken again, for longer.
+        """
         for level in levels:
             while True:
                 try:
@@ -92,7 +102,10 @@ class PerfAnalyzer(NamedTuple):
 
 
 def _output(command: list[str], environment: dict[str, str], limit_s: float) -> str | None:
-    """None if it took too long. It may be a wrapper, so its whole process group is ended."""
+    """Run a command and return what it prints, or None if it takes over `limit_s` seconds.
+
+    The command may be a wrapper, so its whole process group is ended.
+    """
     with subprocess.Popen(
         command,
         env=environment,
@@ -120,7 +133,10 @@ def _candidates() -> list[str]:
 
 
 def _with_libraries(scratch: Path) -> dict[str, str]:
-    """It needs two that the `server` extra has under other names."""
+    """Return an environment in which perf_analyzer finds two libraries that it needs.
+
+    The `server` extra has them under other names, so they are linked into `scratch`.
+    """
     environment = dict(os.environ)
     if folders := install.extra_folders():
         _, bundled = folders
@@ -133,7 +149,11 @@ def _with_libraries(scratch: Path) -> dict[str, str]:
 
 
 def find(scratch: Path, named: str | None = None) -> PerfAnalyzer:
-    """The first that runs, which it does for as long as `scratch` lasts."""
+    """Return the perf_analyzer `named`, or else the first that runs. Raises SetupError if none
+    does.
+
+    The result works for as long as the folder `scratch` lasts.
+    """
     environment, reasons = _with_libraries(scratch), []
     for program in [named] if named else _candidates():
         try:
@@ -150,7 +170,10 @@ def find(scratch: Path, named: str | None = None) -> PerfAnalyzer:
 
 
 def write_inputs(path: Path, name: str, data_type: str, files: Iterable[bytes]) -> None:
-    """One request for each file, since files of different lengths cannot share one."""
+    """Write perf_analyzer's JSON input data, with the files as values of the input `name`.
+
+    Each file is a request of its own, since files of different lengths cannot share one.
+    """
     with path.open("w") as out:
         out.write('{"data": [')
         for index, file in enumerate(files):

@@ -1,4 +1,4 @@
-"""Asking our models how they are, since Triton's health endpoints do not know."""
+"""Checking that the letterbox and detect models work, which Triton's health endpoints do not."""
 
 import time
 from collections import Counter
@@ -18,7 +18,7 @@ from triton_letterbox.deploy import processes
 from triton_letterbox.deploy.address import Address
 from triton_letterbox.modelspec.config import PICTURES
 
-Series = dict[tuple[str, str], float]  # by model and pid
+Series = dict[tuple[str, str], float]  # a metric's value for each instance, by model and pid
 
 _GET_S = 5
 _HAND_OVER_S = 0.2  # from the end of a batch until its tensors are queued for the next model
@@ -34,7 +34,7 @@ def _get(url: str, path: str) -> urllib3.BaseHTTPResponse:
 
 
 def _series(address: Address, name: str) -> Series:
-    """Summed over any labels of their own."""
+    """Return the metric `letterbox_<name>` for each instance, summed over its other labels."""
     text = _get(address.url("metrics"), "/metrics").data.decode(errors="replace")
     ours = "\n".join(line for line in text.split("\n") if line.startswith(f"letterbox_{name}{{"))
     sums: Series = {}
@@ -52,7 +52,10 @@ def _send_an_image(connection: Connection, name: str) -> None:
 
 
 def check(address: Address, timeout_s: float) -> list[str]:
-    """The names of our models. Raises ServerError, with the reason, unless all are well."""
+    """Check every letterbox and detect model of a server, and return their names.
+
+    Raises ServerError, with the reason, unless all are healthy.
+    """
     url = address.url("http")
     if _get(url, "/v2/health/ready").status != 200:
         raise ServerError("the server is not ready")
@@ -76,7 +79,7 @@ def check(address: Address, timeout_s: float) -> list[str]:
 
 
 def flush(address: Address, most_s: float) -> None:
-    """Wait until the requests that our models hold now have left them.
+    """Wait up to `most_s` seconds for the requests now in our models to leave them.
 
     Triton 2.51 stops all models at once, so a gRPC request that has yet to reach its detector
     fails. The queue is first in, first out: once an image of ours is answered, older requests are

@@ -6,11 +6,13 @@ import psutil
 
 
 def servers() -> list[psutil.Process]:
+    """Return the tritonserver processes that are running."""
     found = psutil.process_iter(["name", "status"])
     return [p for p in found if p.info["name"] == "tritonserver" and p.info["status"] != "zombie"]
 
 
 def listening_on(port: int) -> psutil.Process | None:
+    """Return the tritonserver process that listens on `port`, or None if none is visible."""
     for server in servers():
         with contextlib.suppress(psutil.Error):
             if any(c.status == "LISTEN" and c.laddr.port == port for c in server.net_connections()):
@@ -19,7 +21,10 @@ def listening_on(port: int) -> psutil.Process | None:
 
 
 def dead_instances(server: psutil.Process) -> list[int]:
-    """Triton neither restarts nor reaps a Python model's process, so it stays as a zombie."""
+    """Return the pids of the server's Python model processes that have died.
+
+    Triton neither restarts nor reaps such a process, so it stays as a zombie.
+    """
     dead = []
     for child in server.children():
         with contextlib.suppress(psutil.Error):

@@ -35,7 +35,10 @@ NO_HTTP_LIMIT = f"{HTTP_LIMIT}={(2 << 30) - 1}"
 
 
 def _free_address(address: Address) -> Address:
-    """Check that the ports are free, or we might mistake another server for ours."""
+    """Return `address` with each port 0 replaced by a free one. Raises SetupError if one is taken.
+
+    Without this check, another server on those ports could be mistaken for the new one.
+    """
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     ports = []
     with contextlib.ExitStack() as held:
@@ -51,23 +54,24 @@ def _free_address(address: Address) -> Address:
 
 
 def pool_bytes(batch_bytes: int) -> int:
-    """A CUDA pool for a few batches, past which Triton is slow but right."""
+    """Return the size of a CUDA pool for a few batches. Beyond it Triton is slow but correct."""
     least, most = _POOL_BYTES
     return min(max(_BATCHES_IN_POOL * batch_bytes, least), most)
 
 
 def pool_flag(gpu: int, size: int) -> str:
+    """Return the server flag that gives GPU number `gpu` a CUDA pool of `size` bytes."""
     return f"--cuda-memory-pool-byte-size={gpu}:{size}"
 
 
 def safe_flags(models: Path) -> list[str]:
-    """No pinned pool, and a CUDA pool on each GPU."""
+    """Return the flags that turn the pinned pool off, and size each GPU's pool for `models`."""
     pools = (pool_bytes(repository.largest_batch_bytes(models, n)) for n in range(cuda.gpu_count()))
     return [workarounds.SAFE_FLAG, *(pool_flag(gpu, size) for gpu, size in enumerate(pools))]
 
 
 def _known_flags(command: list[str], environment: dict[str, str], flags: list[str]) -> list[str]:
-    """Those that this Triton has."""
+    """Return those of `flags` that this Triton's --help lists."""
     usage = subprocess.run([*command, "--help"], env=environment, capture_output=True, check=False)
     text = usage.stdout + usage.stderr
     return [flag for flag in flags if flag.partition("=")[0].encode() in text]
@@ -83,7 +87,7 @@ def needs_shell_quoting(path: Path | str) -> bool:
 
 
 def _shell_safe_path(models: Path, scratch: Path) -> Path:
-    """A name for the repository that a shell reads as one word."""
+    """Return a path to the repository that a shell reads as one word, by a link if need be."""
     path = models.resolve()
     if needs_shell_quoting(path):
         path = scratch / "models"
@@ -133,7 +137,7 @@ class Server:
         )
 
     def wait_until_ready(self) -> bool:
-        """True once every model has loaded, and False if the server exits first."""
+        """Return True once every model has loaded, or False if the server exits first."""
         # The pool closes its connection: Triton waits 30 s for an open one before it stops.
         with urllib3.connection_from_url(self.address.url("http"), retries=0, timeout=2) as http:
             while self.process.poll() is None:
@@ -144,6 +148,7 @@ class Server:
         return False
 
     def stop(self) -> None:
+        """Stop Triton, killing it if it takes too long, and remove the files that it leaves."""
         self.process.terminate()
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -18,7 +18,7 @@ _SIZE_LIMIT = "NVIMGCODEC_MAX_IMAGE_SIZE"
 
 
 def _driver() -> tuple[int, tuple[int, int]]:
-    """The newest major CUDA that it runs, and the first GPU's compute capability."""
+    """Return the driver's newest major CUDA version, and the first GPU's compute capability."""
     driver = ctypes.CDLL(DRIVER)
     version, major, minor = (ctypes.c_int() for _ in range(3))
     driver.cuDriverGetVersion(ctypes.byref(version))
@@ -32,7 +32,7 @@ def _has_a_device_file() -> bool:
 
 
 def _packages(best: int) -> Iterator[Finding]:
-    """`best` is the major CUDA to install for."""
+    """Check CuPy and nvImageCodec. `best` is the major CUDA version to recommend."""
     fix = f"pip install '.[cu{best}]' in the project's folder"
     cupys = {n: found for n in (12, 13) if (found := version_of(f"cupy-cuda{n}x"))}
     afresh = f"pip uninstall {' '.join(f'cupy-cuda{n}x' for n in cupys)}, then {fix}"
@@ -58,6 +58,7 @@ def _packages(best: int) -> Iterator[Finding]:
 
 
 def check() -> Iterator[Finding]:
+    """Yield findings on the driver, the CUDA packages, and whether the first GPU opens."""
     if _SIZE_LIMIT in os.environ:
         fact = f"{_SIZE_LIMIT} does not limit this model, and other code reads it as 1 byte"
         yield warn(fact, "unset it, and set max_pixels")

@@ -17,7 +17,10 @@ from triton_letterbox.triton import workarounds
 
 
 def _as_triton_config(model: Any) -> dict[str, Any]:
-    """Less what Triton would complete, and what is checked here with a better fix."""
+    """Return a ModelConfig message in the JSON form that Triton hands to a model.
+
+    What Triton would complete, and what this module checks with a better fix, is neutralised.
+    """
     given: dict[str, Any] = json_format.MessageToDict(model, preserving_proto_field_name=True)
     for side in "input", "output":
         given[side] = [
@@ -49,6 +52,7 @@ def _instances(model: Any, settings: Settings) -> Iterator[Finding]:
 
 
 def _unsafe_settings(model: Any, settings: Settings, pool_is_off: bool | None) -> Iterator[Finding]:
+    """Yield findings on settings that can crash the server or give wrong pixels."""
     kinds = {i.WhichOneof("input_data_type") for s in model.model_warmup for i in s.inputs.values()}
     if kinds & {"zero_data", "random_data"}:
         fact = "a warm-up sample is no image, which fails the load and can crash the server"
@@ -60,7 +64,7 @@ def _unsafe_settings(model: Any, settings: Settings, pool_is_off: bool | None) -
 
 
 def _consumers(name: str, model: Any, others: Mapping[str, Any]) -> Iterator[str]:
-    """The models that get its tensor."""
+    """Yield the names of the models that receive the image tensor of the model `name`."""
     if "detector" in model.parameters:
         yield model.parameters["detector"].string_value
     for steps in (other.ensemble_scheduling.step for other in others.values()):
@@ -72,6 +76,7 @@ def _consumers(name: str, model: Any, others: Mapping[str, Any]) -> Iterator[str
 def _check_model(
     name: str, models: Mapping[str, Any], pool_is_off: bool | None
 ) -> Iterator[Finding]:
+    """Yield the problems in the configuration of one letterbox or detect model."""
     model = models[name]
     try:
         kind = kind_for(pbtxt.parameters(model))
@@ -91,7 +96,10 @@ def _check_model(
 
 
 def check(folder: Path, pool_is_off: bool | None = None) -> Iterator[Finding]:
-    """`pool_is_off` is None if no server is known."""
+    """Yield findings on the letterbox and detect models in the repository `folder`.
+
+    `pool_is_off` says whether their server has no pinned pool, and is None if no server is known.
+    """
     models, our_names = {}, repository.our_models(folder)
     for path in sorted(folder.glob("*/config.pbtxt")):
         try:

@@ -19,6 +19,7 @@ _FIRST_WITH_NUMPY_2 = "24.11"
 
 
 def version_of(package: str) -> str | None:
+    """Return the installed version of a package, or None if it is not installed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -26,7 +27,7 @@ def version_of(package: str) -> str | None:
 
 
 def _bundled() -> Iterator[Finding]:
-    """The Triton of the `server` extra."""
+    """Yield the problems of the Triton that comes with the `server` extra."""
     if (found := version_of("nvidia-pytriton")) != _PYTRITON:
         fix = f"pip install nvidia-pytriton=={_PYTRITON} 'numpy<2'"
         yield fail(f"nvidia-pytriton is {found}, which has another Triton than the tested one", fix)
@@ -48,6 +49,7 @@ def _python_on_the_path() -> Iterator[Finding]:
 
 
 def server() -> Iterator[Finding]:
+    """Yield findings on the Triton that `serve` would run, and on its Python and numpy."""
     installed = install.installed_server()
     try:
         with tempfile.TemporaryDirectory(prefix="triton-letterbox-") as scratch:
@@ -71,6 +73,7 @@ def server() -> Iterator[Finding]:
 
 
 def load_tester() -> Iterator[Finding]:
+    """Yield a finding on the perf_analyzer that `perf` would run."""
     with tempfile.TemporaryDirectory(prefix="triton-letterbox-") as scratch:
         try:
             found = perf_analyzer.find(Path(scratch))

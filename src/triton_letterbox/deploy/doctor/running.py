@@ -19,7 +19,10 @@ _FIRST_WITH_AN_HTTP_LIMIT = "25.06"
 
 
 def repositories(process: psutil.Process) -> list[Path]:
-    """Those that hold a model of ours, also if the server is in a container."""
+    """Return the server's repositories that hold a letterbox or detect model.
+
+    The paths go through /proc, so that they also work for a server in a container.
+    """
     arguments, cwd = process.cmdline(), process.cwd()
     given = [
         workarounds.values_of(flag, arguments) for flag in ("--model-repository", "--model-store")
@@ -66,7 +69,10 @@ def _environment(process: psutil.Process) -> Iterator[Finding]:
 
 
 def check(process: psutil.Process, folders: list[Path]) -> Iterator[Finding]:
-    """Raises psutil.Error if it ends meanwhile."""
+    """Yield findings on a server's instances, flags, environment and repositories `folders`.
+
+    Raises psutil.Error if the server ends meanwhile.
+    """
     for pid in processes.dead_instances(process):
         fact = f"the process {pid} of a Python model has died, though Triton calls itself ready"
         yield fail(fact, "restart the server, and make `triton-letterbox health` its probe")

@@ -17,7 +17,10 @@ _REGIONS = ("triton_python_backend_shm_region_*", "triton_letterbox_*")
 
 
 def _stale_regions() -> list[Path]:
-    """A region's name is among its instance's arguments."""
+    """Return Triton's files in /dev/shm that no visible server uses.
+
+    A region that is in use is named in the command line of its instance.
+    """
     regions = [path for pattern in _REGIONS for path in FOLDER.glob(pattern)]
     in_use = set()
     for server in processes.servers():
@@ -27,6 +30,7 @@ def _stale_regions() -> list[Path]:
 
 
 def check() -> Iterator[Finding]:
+    """Yield findings on the free space in /dev/shm, and on files that crashed servers left."""
     fix = "give Docker --shm-size=2g, or a pod a memory-backed /dev/shm; `plan` gives the size"
     try:
         free = shutil.disk_usage(FOLDER).free

@@ -1,4 +1,4 @@
-"""The check that stands for all the others: real files through a real server."""
+"""The end-to-end check, which sends real files through a real server."""
 
 import io
 import json
@@ -43,6 +43,7 @@ def _check_formats(connection: Connection) -> Iterator[Finding]:
 
 
 def check() -> Iterator[Finding]:
+    """Start a server, and yield a finding on the pixels and the decoder of each of four formats."""
     try:
         with (
             own_server(None, "letterbox", _IDENTITY_SETTINGS) as address,
