@@ -15,7 +15,10 @@ _COMMANDS = ("serve", "run", "scan", "perf", "init", "plan", "doctor", "health")
 
 
 def _parser(first: str | None) -> argparse.ArgumentParser:
-    """Imports only the command that is named, so that a probe loads no codec."""
+    """Build the parser. If `first` names a command, import only that one.
+
+    This keeps a health probe from loading any codec.
+    """
     parser = argparse.ArgumentParser(
         prog="triton-letterbox",
         description="Encoded images in, detector-ready tensors out, served by Triton.",
@@ -56,7 +59,11 @@ def _run(arguments: Sequence[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 0 for success, 1 if some images were bad, and 2 if the command could not work."""
+    """Run the command that `arguments` name, and return its exit status.
+
+    The status is 0 for success, 1 if some images were bad, 2 if the command could not work, and 130
+    after a signal.
+    """
     try:
         return _run(sys.argv[1:] if arguments is None else arguments)
     except KeyboardInterrupt:

@@ -21,7 +21,7 @@ def _header(text: str) -> tuple[str, str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Comes last, since the settings are many."""
+    """Add the options that choose and reach a server. Call this last: the settings are many."""
     add = parser.add_argument_group("server").add_argument
     add(
         "--url",
@@ -59,7 +59,12 @@ def connected(
     unless_chosen: Mapping[str, str] | None = None,
     shares_memory: bool = False,
 ) -> Iterator[Connection]:
-    """All but `options` are for a server that is started here."""
+    """Yield a connection to the server at --url, or else to one that runs for the block.
+
+    The other arguments apply only to a server that is started here. `scheme` is its protocol,
+    `unless_chosen` holds default settings for use without --model-repository, and `shares_memory`
+    lets clients register shared memory.
+    """
     chosen, given = chosen_settings(options), options.model_repository
     if options.url and chosen.keys() - {"max_bytes"}:
         names = ", ".join(sorted(chosen.keys() - {"max_bytes"}))

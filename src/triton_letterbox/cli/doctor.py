@@ -15,6 +15,7 @@ from triton_letterbox.deploy.doctor.finding import Finding, warn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `doctor` to its parser."""
     parser.add_argument(
         "--model-repository",
         metavar="DIR",
@@ -35,6 +36,7 @@ def _servers() -> Iterator[tuple[str, list[Finding]]]:
 
 
 def main(options: argparse.Namespace) -> int:
+    """Print every check's findings. Return 1 if one failed, and otherwise 0."""
     given, counts = options.model_repository, Counter[str]()
     if given and not given.is_dir():
         raise ValueError(f"{str(given)!r} is not a folder")

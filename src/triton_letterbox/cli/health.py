@@ -9,6 +9,7 @@ from triton_letterbox.deploy.address import Address
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `health` to its parser."""
     for option, metavar, kind, default in (
         ("--host", "HOST", str, "127.0.0.1"),
         ("--http-port", "PORT", int, 8000),
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    """Print whether the server is healthy. Return 0 if it is, and otherwise 1."""
     address = Address(options.host, options.http_port, metrics_port=options.metrics_port)
     try:
         line, status = "healthy: " + ", ".join(probe.check(address, options.timeout_s)), 0

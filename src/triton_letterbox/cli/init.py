@@ -10,6 +10,7 @@ from triton_letterbox.modelspec import repository
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `init` to its parser."""
     parser.add_argument("directory", metavar="DIR", type=Path, help="a new or existing repository")
     parser.add_argument(
         "--name", help="of the model (default: letterbox; with --detector, detect or ensemble)"
@@ -30,6 +31,7 @@ def _name(given: str | None, default: str) -> str:
 
 
 def main(options: argparse.Namespace) -> int:
+    """Write the models that the options ask for, and return 0."""
     chosen, folder = chosen_settings(options), options.directory
     if options.ensemble and "detector" not in chosen:
         raise ValueError("--ensemble needs --detector NAME")

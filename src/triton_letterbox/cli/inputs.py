@@ -19,6 +19,7 @@ _LINE_EVERY_S = 10
 
 
 def add_key(parser: argparse.ArgumentParser) -> None:
+    """Add --key, which picks the image within a shard's record."""
     parser.add_argument(
         "--key",
         metavar="NAME",
@@ -28,6 +29,7 @@ def add_key(parser: argparse.ArgumentParser) -> None:
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:
+    """Add the INPUT arguments and --key."""
     parser.add_argument(
         "inputs",
         metavar="INPUT",
@@ -38,13 +40,16 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
 
 
 def records(files: Files, options: argparse.Namespace, model: Model) -> Iterator[Record]:
-    """No file over `--max-bytes` is read, or by default over the model's limit."""
+    """Return the records of all `files`, read lazily.
+
+    An image over `--max-bytes`, or by default over the model's limit, is not read and has an error.
+    """
     max_bytes = Settings(max_bytes=options.max_bytes or min(model.max_bytes, 1 << 31)).max_bytes
     return (record for path in files for record in records_in(path, options.key, max_bytes))
 
 
 def _total(files: Files) -> int | None:
-    """Unknown if there may be shards, which would have to be read."""
+    """Return the number of images, or None if they are too many or there may be shards."""
     count = 0
     for count, path in enumerate(files, start=1):
         if count > _MOST_COUNTED or not IMAGE_SUFFIX.search(path.name):
@@ -53,7 +58,7 @@ def _total(files: Files) -> int | None:
 
 
 class Progress:
-    """A bar on a terminal, and otherwise a line now and then."""
+    """Shows progress on stderr, as a bar on a terminal and otherwise as an occasional line."""
 
     def __init__(self, files: Files) -> None:
         self._total, self._count = _total(files), 0
@@ -66,6 +71,7 @@ class Progress:
         print(f"Images: {self._count}{of_total} in {elapsed:.0f} s", file=sys.stderr)
 
     def step(self) -> None:
+        """Count one more image."""
         self._count += 1
         if self._bar is not None:
             self._bar.update()
@@ -73,6 +79,7 @@ class Progress:
             self._print_line()
 
     def say(self, line: str, file: TextIO) -> None:
+        """Print a line to `file` without breaking the bar."""
         tqdm.write(line, file)
         file.flush()
 
@@ -81,14 +88,17 @@ class Progress:
 
 
 def complaint(record: Record, error: ImageError) -> str:
+    """Return the line that says where a bad image is and what is wrong with it."""
     return f"{record}: {printable(error)}"
 
 
 def counted(count: int, thing: str) -> str:
+    """Return a count with its noun, as in "1 image" or "2,000 images"."""
     return f"{count:,} {thing}{'s' * (count != 1)}"
 
 
 def totals_line(done: str, bad: int, files: Files, is_complete: bool) -> str:
+    """Return a command's last line: what was `done`, and how many were bad or skipped."""
     line = "Stopped after " * (not is_complete) + f"{done}, {bad:,} bad"
     if skipped := files.skipped:
         kinds = ", ".join(f"{n:,} {suffix or 'other'}" for suffix, n in skipped.most_common(8))

@@ -7,7 +7,7 @@ _STRUCTURED = re.compile(r"""\A\s*(\{|\[\s*["'])|^names:|^\s*0: """, re.M)  # JS
 
 
 def read_labels(path: Path) -> list[str]:
-    """Line n names class n, counting from 0."""
+    """Return the class names in a text file, in which line n names class n, counting from 0."""
     try:
         text = path.read_text("utf-8-sig").rstrip()
     except UnicodeDecodeError:

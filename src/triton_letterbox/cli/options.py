@@ -9,18 +9,21 @@ from triton_letterbox.core.settings import DetectSettings, Settings
 
 
 def count(text: str) -> int:
+    """Parse an option's value as an integer from 1 to 65536, for argparse's `type`."""
     if not text.isdecimal() or not 0 < int(text) <= 65536:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 to 65536, not {text!r}")
     return int(text)
 
 
 def make_folder(out: Path) -> None:
+    """Create the folder for --out if need be. Raises ValueError if it is a file."""
     if out.exists() and not out.is_dir():
         raise ValueError(f"--out must be a folder, and {str(out)!r} is a file")
     out.mkdir(parents=True, exist_ok=True)
 
 
 def add_settings(parser: argparse.ArgumentParser, kind: type[Settings] = Settings) -> None:
+    """Add an option for each setting of the class `kind`."""
     group = parser.add_argument_group("settings")
     defaults = DetectSettings(detector="any")
     for setting in fields(kind):
@@ -34,7 +37,7 @@ def add_settings(parser: argparse.ArgumentParser, kind: type[Settings] = Setting
 
 
 def chosen_settings(options: argparse.Namespace) -> dict[str, str]:
-    """The settings that were given. Raises ValueError for a bad one."""
+    """Return the settings that were given, as text by name. Raises ValueError for a bad one."""
     given = {
         setting.name: getattr(options, setting.name, None) for setting in fields(DetectSettings)
     }

@@ -44,6 +44,7 @@ def _levels(text: str) -> list[int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `perf` to its parser."""
     inputs.add_inputs(parser)
     add, default = parser.add_argument, " (default: %(default)s)"
     levels = "requests in flight, for each measurement" + default
@@ -64,7 +65,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _image_error(connection: Connection, model: Model, record: Record) -> ImageError | None:
-    """From a model without `status`, such as an ensemble, which fails the request instead."""
+    """Send one record, and return its image's error or None.
+
+    This is for a model without `status`, such as an ensemble, where a bad image fails the request.
+    """
     try:
         if not record.error:
             connection.call(model, record.data, [*model.outputs][-1:])
@@ -78,7 +82,10 @@ def _image_error(connection: Connection, model: Model, record: Record) -> ImageE
 def _sample(
     connection: Connection, model: Model, files: Files, options: argparse.Namespace
 ) -> list[bytes]:
-    """The first good files: perf_analyzer stops at an error. Trying them starts the decoders."""
+    """Return the first files that the model can decode, since perf_analyzer stops at an error.
+
+    Trying them also starts the decoders before the measurement.
+    """
     records = inputs.records(files, options, model)
     if "status" in model.outputs:
         outcomes = ((r, reply.error) for r, reply in connection.ask(model, records, ()))
@@ -158,6 +165,7 @@ def _save(folder: Path, title: str, results: list[Measurement]) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    """Measure each level of concurrency, print and save the results, and return 0."""
     if options.url and options.protocol:
         raise ValueError(f"the URL says which protocol: leave out --protocol {options.protocol}")
     if options.url and options.shared_memory:
@@ -180,7 +188,7 @@ def main(options: argparse.Namespace) -> int:
             for result in analyzer.sweep(arguments, data, options.concurrency, options.seconds):
                 results.append(result)
                 print("{:>9} {:>10,.1f} {:>9.1f} {:>9.1f}".format(*result), flush=True)
-        finally:  # a level that fails does not cost the others
+        finally:  # if a level fails, the earlier levels are still saved
             if results:
                 _save(options.out, title, results)
     return 0

@@ -1,4 +1,4 @@
-"""The picture that `perf` draws."""
+"""The chart that `perf` draws."""
 
 from collections.abc import Sequence
 from pathlib import Path

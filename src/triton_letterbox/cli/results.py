@@ -19,9 +19,9 @@ FOLDERS = ("tensors", "previews")
 
 
 class _Folder:
-    """results.jsonl has a line per input, and names its files relative to the folder."""
+    """The output folder. Its results.jsonl has a line per input, with paths relative to it."""
 
-    outputs: tuple[str, ...]  # of the model
+    outputs: tuple[str, ...]  # the model's outputs to request
     _KEYS: tuple[str, ...]
     _FOLDERS: tuple[str, ...]
 
@@ -38,7 +38,7 @@ class _Folder:
         return f"{self._count:06}-" + re.sub(r"[^\w.-]", "_", label)[-48:]
 
     def _write_line(self, source: Record, **values: Any) -> None:
-        # Opened late, so that a server that fails at once does not cost an earlier run's results.
+        # The file is opened late, so that an earlier run's results survive a server that fails.
         self._lines = self._lines or (self._folder / "results.jsonl").open("w", buffering=1)
         blank = dict.fromkeys((*self._KEYS, "error"))
         place: dict[str, Any] = {"input": str(source.file)}
@@ -48,6 +48,7 @@ class _Folder:
         self._count += 1
 
     def add_failure(self, source: Record, error: ImageError) -> None:
+        """Write the line of an image that has no result."""
         self._write_line(source, error={"code": error.code, "message": error.message})
 
     def close(self) -> None:
@@ -56,6 +57,8 @@ class _Folder:
 
 
 class Tensors(_Folder):
+    """The output folder for a letterbox model, with a .npy tensor and a preview per image."""
+
     outputs, _KEYS, _FOLDERS = BATCH_OUTPUTS, ("tensor", "preview", *BATCH_OUTPUTS[1:]), FOLDERS
 
     def __init__(self, folder: Path, settings: Settings) -> None:
@@ -63,6 +66,7 @@ class Tensors(_Folder):
         self._settings = settings
 
     def add(self, source: Record, reply: Reply) -> None:
+        """Write one image's tensor, preview and line."""
         name, image = self._name(source), reply.arrays["images"]
         tensor, preview = f"tensors/{name}.npy", f"previews/{name}.png"
         np.save(self._folder / tensor, image)
@@ -73,6 +77,8 @@ class Tensors(_Folder):
 
 
 class Boxes(_Folder):
+    """The output folder for a detect model, with a preview that shows each image's boxes."""
+
     outputs, _FOLDERS = DETECTION_OUTPUTS, ("previews",)
     _KEYS = ("preview", "boxes", "scores", "classes", "labels")
 
@@ -81,6 +87,7 @@ class Boxes(_Folder):
         self._painter, self._labels = Painter(settings), dict(enumerate(labels))
 
     def add(self, source: Record, reply: Reply) -> None:
+        """Write one image's line, and its preview if that can be drawn."""
         found = detections_of([reply])
         boxes, scores, classes = (x[0].tolist() for x in (found.boxes, found.scores, found.classes))
         labels = [self._labels.get(number) or str(number) for number in classes]
@@ -98,7 +105,10 @@ class Boxes(_Folder):
 
 
 def folder_for(model: Model, folder: Path, labels: list[str]) -> Tensors | Boxes:
-    """Changes nothing unless the model can fill it."""
+    """Create and return the output folder that suits `model`.
+
+    If the model lacks the outputs to fill it, this raises before anything is changed.
+    """
     settings = model.settings()
     if isinstance(settings, DetectSettings):
         model.require(Boxes.outputs)

@@ -13,6 +13,7 @@ from triton_letterbox.cli.options import make_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `run` to its parser."""
     inputs.add_inputs(parser)
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to write")
     parser.add_argument(
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    """Write every image's results to --out. Return 1 if some were bad, and otherwise 0."""
     labels = read_labels(options.labels) if options.labels else []
     out: Path = options.out
     files = Files(options.inputs, excluded=[out / name for name in results.FOLDERS])

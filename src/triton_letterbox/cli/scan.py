@@ -18,6 +18,7 @@ _SMALL_CANVAS = {"width": "32", "height": "32"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `scan` to its parser."""
     inputs.add_inputs(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
     calling.add_arguments(parser)
@@ -52,6 +53,7 @@ def _scan(
 
 
 def main(options: argparse.Namespace) -> int:
+    """Print each bad image and then a summary. Return 1 if some were bad, and otherwise 0."""
     files, summary, is_complete = Files(options.inputs), Summary(), False
     canvas = {} if options.width or options.height or options.stride else _SMALL_CANVAS
 

@@ -21,6 +21,7 @@ _FLUSH_S = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `serve` to its parser."""
     parser.add_argument(
         "--model-repository",
         metavar="DIR",
@@ -38,7 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _serve(server: Server, models: Path) -> bool:
-    """False once Triton ends by itself, and True after a signal. A second cuts the wait short."""
+    """Wait while Triton serves. Return True after a signal, or False if it ends by itself.
+
+    After a signal, requests between two models get time to finish. A second signal cuts that short.
+    """
     if server.wait_until_ready():
         urls = server.address.url("http"), server.address.url("grpc")
         print("Ready at {} and {}".format(*urls), flush=True)
@@ -52,6 +56,7 @@ def _serve(server: Server, models: Path) -> bool:
 
 
 def main(options: argparse.Namespace) -> int:
+    """Serve until a signal comes, and return 0. Raises SetupError if Triton fails."""
     address = Address(options.host, options.http_port, options.grpc_port, options.metrics_port)
     was_asked = True
     with tempfile.TemporaryDirectory(prefix="triton-letterbox-") as scratch:

@@ -7,6 +7,8 @@ _SIDES = (32, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 
 class _Statistics:
+    """The running minimum, mean and maximum of some integers."""
+
     def __init__(self) -> None:
         self.count = self.least = self.most = self.total = 0
 
@@ -23,7 +25,10 @@ class _Statistics:
 
 
 class Summary:
-    """Formats and sizes are those of the good images."""
+    """The totals of a scan. Formats and sizes are those of the good images only.
+
+    The caller counts each bad image in `codes`, by its error code.
+    """
 
     def __init__(self) -> None:
         self.good = 0
@@ -33,6 +38,7 @@ class Summary:
         self._statistics = {name: _Statistics() for name in ("width", "height", "bytes")}
 
     def add(self, length: int, format: str | None, size_wh: list[int] | None) -> None:
+        """Count a good image of `length` bytes. Its format and size are None if unknown."""
         self.good += 1
         self._statistics["bytes"].add(length)
         if format:
@@ -43,6 +49,7 @@ class Summary:
             self._long_sides[next((side for side in _SIDES if max(size_wh) <= side), None)] += 1
 
     def facts(self) -> dict[str, Any]:
+        """Return the totals as the `summary` object of `scan --json`."""
         bands = {side: f"up to {side}" for side in _SIDES} | {None: f"over {_SIDES[-1]}"}
         return {
             "records": self.good + self.codes.total(),
@@ -55,6 +62,7 @@ class Summary:
         }
 
     def lines(self) -> list[str]:
+        """Return the totals as lines for people to read."""
         lines = []
         for name, values in self.facts().items():
             if isinstance(values, dict) and values:
