@@ -1,4 +1,4 @@
-"""The call of `Letterbox`, served by Triton, and the one that goes on to boxes."""
+"""`Client`, which preprocesses images or detects objects in them on a Triton server."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -41,18 +41,19 @@ class Client:
         client_key: File | None = None,
         shared_memory: str | None = None,
     ) -> None:
-        """Nothing is sent until the first call.
+        """Set up the client. Nothing is sent until the first call.
 
         Args:
             url: grpc://HOST:PORT or http://HOST:PORT, or with TLS grpcs:// or https://.
-            model: for one that is not named letterbox or detect.
+            model: the model's name, if it is not letterbox or detect.
             in_flight: the most requests at once, over all threads.
-            timeout_s: for each request. One that times out is not sent again.
-            retries: of a request that finds the server unavailable, with growing waits. By default
-                7, or 2 if the server has never answered.
+            timeout_s: the time limit of each request. One that times out is not sent again.
+            retries: how often a request is sent again, with growing waits, while the server is
+                unavailable. The default is 7, or 2 if the server has never answered.
             headers: sent with every request.
             ca_cert, client_cert, client_key: PEM files for TLS.
-            shared_memory: "system" or "cuda", for `images` from a server on this machine.
+            shared_memory: "system" or "cuda", to receive `images` through shared memory from a
+                server on this machine.
         """
         certificates = ca_cert, client_cert, client_key
         options = Options(
@@ -69,14 +70,18 @@ class Client:
         return self._batch_of(model, self._replies(model, items, BATCH_OUTPUTS))
 
     def detect(self, files: Iterable[Encoded | Record]) -> Detections:
-        """The boxes in each image. It raises in the same way, and also if the detector fails."""
+        """Return the boxes in each image. A bad image raises nothing: `errors` says which and why.
+
+        Raises ServerError if the server cannot be reached, does not serve the model, or its
+        detector fails.
+        """
         items, model = _checked(files), self._model("detect")
         return results.detections_of(self._replies(model, items, DETECTION_OUTPUTS))
 
     def stream(
         self, files: Iterable[Item], batch_size: int = 32
     ) -> Iterator[tuple[list[Item], Batch]]:
-        """Preprocess any number of images, and yield them in order, a batch at a time.
+        """Preprocess any number of images, and yield (inputs, `Batch`) for each batch, in order.
 
         The next requests are in flight while you work on a batch.
         """
@@ -87,7 +92,7 @@ class Client:
     def detect_stream(
         self, files: Iterable[Item], batch_size: int = 32
     ) -> Iterator[tuple[list[Item], Detections]]:
-        """The same for `detect`."""
+        """Detect in any number of images, and yield (inputs, `Detections`) as `stream` does."""
         model = self._model("detect")
         return self._stream(model, files, batch_size, DETECTION_OUTPUTS, results.detections_of)
 
@@ -118,6 +123,7 @@ class Client:
         )
 
     def close(self) -> None:
+        """Wait for the requests in flight, then release the connection and any shared memory."""
         self._connection.close()
 
     def __enter__(self) -> "Client":
@@ -128,7 +134,7 @@ class Client:
 
 
 def _checked(files: Iterable[Encoded | Record]) -> list[Encoded | Record]:
-    """Raises TypeError before anything is sent."""
+    """Return the files as a list. Raises TypeError for a wrong type, before anything is sent."""
     require_many(files)
     return [
         f if isinstance(f, Record) else byte_view(f, n, may_change=True)

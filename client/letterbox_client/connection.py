@@ -1,4 +1,4 @@
-"""The models of one server, and their replies to a stream of files."""
+"""A connection to one server, which sends streams of files to its models and retries failures."""
 
 import functools
 import itertools
@@ -33,7 +33,7 @@ _SHARED = "images"
 
 
 class Connection:
-    """Safe to call from several threads. Nothing is sent until the first call."""
+    """A thread-safe connection to one Triton server. Nothing is sent until the first call."""
 
     def __init__(self, url: str, options: Options | None = None) -> None:
         self.url, self.options = Url.parse(url), options or Options()
@@ -45,10 +45,11 @@ class Connection:
 
     @property
     def arrays(self) -> Any:
-        """The module that `images` is an array of."""
+        """The array module of the `images` output: CuPy with CUDA shared memory, or NumPy."""
         return self._regions.arrays if self._regions else np
 
     def _with_retries(self, call: Callable[[], Result]) -> Result:
+        """Return `call()`, trying again with growing waits while it raises Unavailable."""
         retries = self.options.retries
         if retries is None:
             retries = _RETRIES if self._models else _RETRIES_AT_FIRST
@@ -64,6 +65,7 @@ class Connection:
         return call()
 
     def model(self, name: str) -> Model:
+        """Return the served model of this name. Its configuration is fetched only once."""
         if self._closing.is_set():
             raise RuntimeError("the client is closed")
         if name not in self._models:
@@ -74,12 +76,13 @@ class Connection:
         return self._models[name]
 
     def call(self, model: Model, file: bytes, outputs: Iterable[str]) -> Any:
-        """tritonclient's result for one plain request, which a bad image fails."""
+        """Send one file and return tritonclient's result. A bad image raises ServerError."""
         rows = packing.rows([Payload(file, memoryview(file))], model.input["data_type"])
         request = Request(model.name, model.input["name"], rows, dict.fromkeys(outputs), "fail")
         return self._with_retries(functools.partial(self._transport.infer, request))
 
     def _send(self, model: Model, outputs: Sequence[str], group: list[Payload]) -> list[Reply]:
+        """Send `group` as one request, and return a reply for each of its files."""
         wanted: dict[str, Any] = dict.fromkeys([*outputs, "status", *{"info"} & {*model.outputs}])
         rows, arrays = packing.rows(group, model.input["data_type"]), {}
         with ExitStack() as held:
@@ -104,6 +107,11 @@ class Connection:
         ]
 
     def _answer(self, model: Model, outputs: Sequence[str], group: list[Payload]) -> list[Reply]:
+        """Send `group` with retries, and return a reply for each of its files.
+
+        If the server finds the request too large, each file is sent alone, and one that is still
+        too large gets the error `too_large`.
+        """
         try:
             return self._with_retries(functools.partial(self._send, model, outputs, group))
         except Oversized as limit:
@@ -117,9 +125,10 @@ class Connection:
     def ask(
         self, model: Model, items: Iterable[Item], outputs: Sequence[str], together: bool = False
     ) -> Iterator[tuple[Item, Reply]]:
-        """Each item with its reply, in order. Items are taken only a few requests ahead.
+        """Send the items to `model`, and yield each with its reply of `outputs`, in order.
 
-        Each is a request of its own, unless `together` lets small neighbours share one.
+        Items are read only a few requests ahead. Each is a request of its own, unless `together`
+        lets small neighbours share one.
         """
         model.require(outputs)
         payloads = packing.payloads(items, model.max_bytes)
@@ -141,7 +150,10 @@ class Connection:
                 replies.cancel()
 
     def close(self) -> None:
-        """Waits for the calls in flight: to cancel one can keep Triton from unloading a model."""
+        """Wait for the calls in flight, then release the connection and any shared memory.
+
+        Cancelling a call instead can keep Triton from unloading a model.
+        """
         self._closing.set()
         self._pool.shutdown(cancel_futures=True)
         if self._regions:

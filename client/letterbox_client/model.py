@@ -14,6 +14,8 @@ _DTYPES = {"TYPE_FP32": "f4", "TYPE_FP16": "f2", "TYPE_UINT8": "u1", "TYPE_INT32
 
 
 class Model(NamedTuple):
+    """A served model's name, tensors, parameters and limits, as its configuration gives them."""
+
     name: str
     input: dict[str, Any]
     outputs: dict[str, dict[str, Any]]
@@ -23,9 +25,10 @@ class Model(NamedTuple):
 
     @classmethod
     def parse(cls, name: str, config: dict[str, Any]) -> "Model":
+        """Build the model from the JSON form of its configuration."""
         parameters = {k: v.get("string_value", "") for k, v in config.get("parameters", {}).items()}
         if "ensemble_scheduling" in config:
-            max_bytes = 1 << 62  # it does not show its first step's limit
+            max_bytes = 1 << 62  # an ensemble does not show its first step's limit
         else:
             max_bytes = Settings.parse(
                 {k: v for k, v in parameters.items() if k == "max_bytes"}
@@ -35,7 +38,7 @@ class Model(NamedTuple):
         return cls(name, config["input"][0], outputs, parameters, max_batch_size, max_bytes)
 
     def settings(self) -> Settings:
-        """Without those that only a newer server knows."""
+        """Return the model's settings, without those that only a newer server knows."""
         kind = kind_for(self.parameters)
         known = self.parameters.keys() & {setting.name for setting in fields(kind)}
         try:
@@ -44,14 +47,19 @@ class Model(NamedTuple):
             raise ServerError(f"the model {self.name!r} needs a newer client: {error}") from None
 
     def require(self, outputs: Sequence[str]) -> None:
+        """Raise ServerError unless the model has these outputs and `status`."""
         if missing := [name for name in (*outputs, "status") if name not in self.outputs]:
             raise ServerError(f"the model {self.name!r} lacks the outputs {', '.join(missing)}")
 
     def dtype(self, output: str) -> str:
-        """Raises KeyError for a type that our models never give a tensor."""
+        """Return an output's NumPy dtype.
+
+        Raises KeyError for a type that our tensors never have.
+        """
         return _DTYPES[self.outputs[output]["data_type"]]
 
     def largest_shape(self, output: str) -> list[int]:
+        """Return an output's shape for one image. Variable `images` count as the full canvas."""
         dims = [int(size) for size in self.outputs[output]["dims"]]
         if output == "images" and -1 in dims:
             settings = self.settings()
@@ -60,7 +68,7 @@ class Model(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """The outputs for one file, without the batch dimension."""
+    """The outputs for one file by name, without the batch dimension, and its error if any."""
 
     arrays: dict[str, NDArray[Any]]
     error: ImageError | None

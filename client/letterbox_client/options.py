@@ -16,11 +16,14 @@ _PORTS = {"grpc": 8001, "http": 8000, "grpcs": 443, "https": 443}
 
 
 class Url(NamedTuple):
+    """A server's URL, as its scheme and HOST:PORT."""
+
     scheme: str
     address: str
 
     @classmethod
     def parse(cls, url: str) -> "Url":
+        """Parse a URL, adding the scheme's usual port if it has none. Raises ValueError."""
         parts = urlsplit(url)
         if parts.username is not None:  # it would be shown in every error
             raise ValueError("the URL cannot hold a user or password: send a header instead")
@@ -73,7 +76,10 @@ class Options:
                 raise ValueError(f"the header {name!r} must be one line of plain ASCII")
 
     def tls_context(self, url: Url) -> ssl.SSLContext | None:
-        """Raises ValueError for files that are not certificates, or that would have no effect."""
+        """Return the TLS context for `url`, or None if the URL has no TLS.
+
+        Raises ValueError for files that are not certificates, or that would have no effect.
+        """
         if not url.has_tls:
             if self.ca_cert or self.client_cert:
                 raise ValueError(f"certificates need a URL with TLS: {url.scheme}s://{url.address}")

@@ -19,17 +19,22 @@ _NOTHING = memoryview(b"")
 
 
 class Payload(NamedTuple):
-    """A file that has its error already goes as an empty one, to get the model's blank outputs."""
+    """The caller's `item`, with the bytes to send for it.
+
+    A file that already has an `error` is sent as an empty one, to get the model's blank outputs.
+    """
 
     item: Any
     data: memoryview
     error: ImageError | None = None
 
     def refused(self, error: ImageError) -> "Payload":
+        """Return this payload with `error` and without its bytes."""
         return Payload(self.item, _NOTHING, error)
 
 
 def payloads(items: Iterable[Encoded | Record], max_bytes: int) -> Iterator[Payload]:
+    """Yield a payload for each item. One over `max_bytes` or a request's limit gets an error."""
     for index, item in enumerate(items):
         if isinstance(item, Record):
             payload = Payload(item, memoryview(item.data), item.error)
@@ -45,7 +50,10 @@ def payloads(items: Iterable[Encoded | Record], max_bytes: int) -> Iterator[Payl
 
 
 def _can_be_padded(data: memoryview) -> bool:
-    """Whether it marks its own end. Zeros could otherwise make up for what a cut file lacks."""
+    """Return whether a file marks its own end, so that zeros may follow it in a request.
+
+    In other files, the zeros could stand in for what a truncated file lacks.
+    """
     return (
         not data
         or (data[:2] == b"\xff\xd8" and data[-2:] == b"\xff\xd9")
@@ -55,7 +63,7 @@ def _can_be_padded(data: memoryview) -> bool:
 
 
 def groups(singles: Iterable[Payload], most: int) -> Iterator[list[Payload]]:
-    """Neighbours that can share a request."""
+    """Yield runs of up to `most` consecutive payloads that can share a request."""
     group: list[Payload] = []
     longest = 0
     for payload in singles:
@@ -73,6 +81,7 @@ def groups(singles: Iterable[Payload], most: int) -> Iterator[list[Payload]]:
 
 
 def rows(group: Sequence[Payload], data_type: str) -> NDArray[Any]:
+    """Return a request's input: uint8 [N, longest] padded with zeros, or strings [N, 1]."""
     if data_type == "TYPE_STRING":
         return np.array([[payload.data.tobytes()] for payload in group], object)
     if len(group) == 1:

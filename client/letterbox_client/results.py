@@ -1,4 +1,4 @@
-"""From the replies for single files to the result of a call."""
+"""Joining the replies for single files into the result of a call."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,9 @@ DETECTION_OUTPUTS = ("boxes", "scores", "classes", "count")
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """One entry per image, in the order given, with its best box first. A failed image has none.
+    """The detections of one call, with an entry for each image in the order given.
+
+    An image's best box comes first. A failed image has no boxes.
 
     Attributes:
         boxes: each [count, 4], as x1, y1, x2, y2 in the source's pixels.
@@ -38,6 +40,7 @@ class Detections:
 
 
 def detections_of(replies: list[Reply]) -> Detections:
+    """Join a detect model's replies into `Detections`, without the rows of padding."""
     boxes, scores, classes = (
         [arrays[name][: arrays["count"][0]].copy() for arrays, _ in replies]
         for name in DETECTION_OUTPUTS[:3]
@@ -46,7 +49,10 @@ def detections_of(replies: list[Reply]) -> Detections:
 
 
 def batch_of(model: Model, replies: list[Reply], module: Any) -> Batch:
-    """`module` is NumPy, or CuPy if the replies' `images` are on a GPU."""
+    """Stack a letterbox model's replies into a `Batch`.
+
+    `module` is NumPy, or CuPy if the replies' `images` are on a GPU.
+    """
     if "stride" in model.parameters and (settings := model.settings()).stride:
         replies = _on_one_canvas(replies, settings, module)
 
@@ -65,7 +71,10 @@ def batch_of(model: Model, replies: list[Reply], module: Any) -> Batch:
 
 
 def _on_one_canvas(replies: list[Reply], settings: Settings, module: Any) -> list[Reply]:
-    """As if the files had been one request."""
+    """Move the pictures onto canvases of one size, as if the files had been one request.
+
+    Under `stride`, the server sizes the canvas for each request separately.
+    """
     geometry = Geometry(settings)
     placements = {
         row: geometry.place(*arrays["source_size"].tolist())

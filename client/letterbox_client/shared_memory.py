@@ -28,11 +28,13 @@ class _Region:
 
 
 class SystemRegion(_Region):
+    """A region in /dev/shm. `read` returns a NumPy copy of its content."""
+
     def register(self, transport: Transport) -> None:
         path = Path("/dev/shm", self.name)
         file = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
         try:
-            os.posix_fallocate(file, 0, self.size)  # or a full /dev/shm would crash the server
+            os.posix_fallocate(file, 0, self.size)  # a full /dev/shm would else crash the server
             self._memory = mmap.mmap(file, self.size)
             facts = {"key": f"/{self.name}", "offset": 0, "byte_size": self.size}
             transport.register("system", self.name, facts)
@@ -47,6 +49,8 @@ class SystemRegion(_Region):
 
 
 class CudaRegion(_Region):
+    """A region of GPU memory, shared by CUDA IPC. `read` returns a CuPy copy of its content."""
+
     def __init__(self, size: int, cupy: Any, device: int) -> None:
         super().__init__(size)
         self._cupy, self._device = cupy, device
@@ -54,7 +58,7 @@ class CudaRegion(_Region):
     def register(self, transport: Transport) -> None:
         cuda = self._cupy.cuda
         with cuda.Device(self._device):
-            self._memory = cuda.Memory(self.size)  # a handle is of a whole allocation, so no pool
+            self._memory = cuda.Memory(self.size)  # not pooled: a handle covers a whole allocation
             handle = base64.b64encode(cuda.runtime.ipcGetMemHandle(self._memory.ptr)).decode()
         facts = {"raw_handle": handle, "device_id": self._device, "byte_size": self.size}
         transport.register("cuda", self.name, facts)
@@ -71,7 +75,7 @@ Region = SystemRegion | CudaRegion
 
 
 class Regions:
-    """One for each request in flight, made on first need."""
+    """A pool of shared memory regions, one for each request in flight, made on first need."""
 
     def __init__(self, kind: str, transport: Transport) -> None:
         self._kind, self._transport, self._lock = kind, transport, threading.Lock()
@@ -100,6 +104,10 @@ class Regions:
 
     @contextlib.contextmanager
     def lease(self, size: int) -> Iterator[Region]:
+        """Lend a registered region of at least `size` bytes for the block.
+
+        If the block raises, the region is retired and never lent again.
+        """
         with self._lock:
             region = next((each for each in self._free if each.size >= size), None)
             if region:
@@ -119,7 +127,7 @@ class Regions:
                 after.append(region)
 
     def _drop_retired(self) -> bool:
-        """False if the server is still busy with one."""
+        """Unregister the retired regions. Return False if the server is still using one."""
         with self._lock:
             regions, self._retired[:] = list(self._retired), []
         kept, is_gone = [], False
@@ -136,6 +144,7 @@ class Regions:
         return is_gone or not kept
 
     def close(self) -> None:
+        """Unregister all regions, waiting a while for those that the server is still using."""
         self._retired += self._free
         self._free.clear()
         deadline = time.monotonic() + _LATE_ANSWER_S

@@ -1,4 +1,7 @@
-"""Single calls to a server, over gRPC or HTTP. Both are safe to use from several threads."""
+"""Single calls to a server, over gRPC or HTTP.
+
+`Grpc` and `Http` have the same methods, and both are safe to use from several threads.
+"""
 
 import http.client
 import json
@@ -37,13 +40,16 @@ _LENGTH = "Inference-Header-Content-Length"
 
 
 class Request(NamedTuple):
+    """One inference request, in a form that either transport can send."""
+
     model: str
     input_name: str
     rows: NDArray[Any]  # uint8, or objects for TYPE_STRING
-    outputs: Mapping[str, tuple[str, int] | None]  # with the name and size of a shared region
+    outputs: Mapping[str, tuple[str, int] | None]  # by name: its shared region's name and size
     on_error: str = "mark"
 
     def arguments(self, api: Any) -> dict[str, Any]:
+        """Return the keyword arguments of `infer` for `api`, tritonclient's grpc or http module."""
         datatype = "BYTES" if self.rows.dtype.hasobject else "UINT8"
         tensor = api.InferInput(self.input_name, list(self.rows.shape), datatype)
         tensor.set_data_from_numpy(self.rows)
@@ -62,6 +68,7 @@ def _refusal(url: Url, reason: str, is_unavailable: bool, is_inference: bool) ->
 
 
 def describe_http_error(error: urllib3.exceptions.HTTPError) -> str:
+    """Return a short reason for a urllib3 error, with a hint if the port may be wrong."""
     cause = error.__cause__ or error.args[-1]
     if type(cause) is http.client.BadStatusLine:
         return "the answer is not HTTP" + _WRONG_PORT.format("grpc://")
@@ -73,6 +80,8 @@ def _limit_s(options: Options, is_inference: bool) -> float | None:
 
 
 class Grpc:
+    """The gRPC transport, through tritonclient. A failed call raises ServerError."""
+
     def __init__(self, url: Url, options: Options) -> None:
         self._url, self._options, credentials = url, options, None
         if options.tls_context(url):
@@ -100,7 +109,10 @@ class Grpc:
             raise _refusal(self._url, reason, is_unavailable, name == "infer") from None
 
     def _infer_in_time(self, model: str, client_timeout: float, **named: Any) -> Any:
-        """gRPC's own deadline does not end a call while a server is not taking its bytes."""
+        """Run an inference under a time limit that also covers sending.
+
+        gRPC's own deadline does not end a call while a server is not taking its bytes.
+        """
         answers: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         self._client.async_infer(
             model,
@@ -117,17 +129,21 @@ class Grpc:
         return result
 
     def config(self, model: str) -> Any:
+        """Return a model's configuration in its JSON form."""
         return self._call("get_model_config", model, as_json=True)["config"]
 
     def infer(self, request: Request) -> Any:
+        """Send the request, and return tritonclient's result."""
         return self._call("infer", request.model, **request.arguments(tritonclient.grpc))
 
     @staticmethod
     def layout(result: Any, output: str) -> tuple[list[int], Any]:
+        """Return the shape and NumPy dtype of one output of a result."""
         tensor = result.get_output(output)
         return list(tensor.shape), triton_to_np_dtype(tensor.datatype)
 
     def register(self, kind: str, name: str, facts: Mapping[str, Any]) -> None:
+        """Register a shared memory region of `kind` system or cuda, which `facts` describes."""
         self._call(f"register_{kind}_shared_memory", name, **facts)
 
     def unregister(self, kind: str, name: str) -> None:
@@ -138,7 +154,11 @@ class Grpc:
 
 
 class Http:
-    """tritonclient's wire format over urllib3, since its own connections belong to one thread."""
+    """The HTTP transport. A failed call raises ServerError.
+
+    It sends tritonclient's wire format over urllib3, since tritonclient's own connections belong to
+    one thread.
+    """
 
     def __init__(self, url: Url, options: Options) -> None:
         self._url, self._options, context = url, options, options.tls_context(url)
@@ -184,12 +204,14 @@ class Http:
         raise _refusal(self._url, reason, response.status in (429, 502, 503, 504), is_inference)
 
     def config(self, model: str) -> Any:
+        """Return a model's configuration in its JSON form, or None if the answer is not JSON."""
         try:
             return self._call(f"models/{quote(model, safe='')}/config").json()
         except ValueError:
             return None
 
     def infer(self, request: Request) -> Any:
+        """Send the request, and return tritonclient's result."""
         codec = tritonclient.http.InferenceServerClient
         body, json_bytes = codec.generate_request_body(**request.arguments(tritonclient.http))
         path = f"models/{quote(request.model, safe='')}/infer"
@@ -202,10 +224,12 @@ class Http:
 
     @staticmethod
     def layout(result: Any, output: str) -> tuple[list[int], Any]:
+        """Return the shape and NumPy dtype of one output of a result."""
         tensor = result.get_output(output)
         return tensor["shape"], triton_to_np_dtype(tensor["datatype"])
 
     def register(self, kind: str, name: str, facts: Mapping[str, Any]) -> None:
+        """Register a shared memory region of `kind` system or cuda, which `facts` describes."""
         if kind == "cuda":
             facts = {**facts, "raw_handle": {"b64": facts["raw_handle"]}}
         self._call(f"{kind}sharedmemory/region/{name}/register", json.dumps(facts).encode())
@@ -221,4 +245,5 @@ Transport = Grpc | Http
 
 
 def connect(url: Url, options: Options) -> Transport:
+    """Return the transport for the URL's scheme. Nothing is sent yet."""
     return Grpc(url, options) if url.is_grpc else Http(url, options)

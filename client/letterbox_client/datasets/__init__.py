@@ -13,7 +13,7 @@ __all__ = ["Files", "Record", "read_records", "records_in"]
 def read_records(
     *inputs: Input, key: str | None = None, max_bytes: int = Settings.max_bytes
 ) -> Iterator[Record]:
-    """Every image in these files, shards, folders and patterns, in order.
+    """Yield a `Record` for every image in these files, shards, folders and patterns, in order.
 
     What cannot be read is a record with an `error`, and reading goes on behind it. `key` is the
     feature of a TFRecord, or the extension in a WebDataset, that holds the image.

@@ -1,4 +1,4 @@
-"""From folders, globs and lists in braces to files."""
+"""Expanding folders, globs and brace patterns into files."""
 
 import glob
 import os
@@ -19,7 +19,11 @@ Input = str | os.PathLike[str]
 
 
 def _holds_images(path: Path) -> bool:
-    """By name, so that a broken file is reported, or else by content."""
+    """Return whether a file is an image or a shard.
+
+    Its name decides first, so that a broken file is reported and not skipped. Then its content
+    does.
+    """
     named_so = bool(IMAGE_SUFFIX.search(path.name) or shards.format_by_name(path))
     try:
         if not stat.S_ISREG(path.stat().st_mode):
@@ -57,7 +61,10 @@ def _matches(pattern: str) -> list[Path]:
 
 
 def _expand(given: Input) -> Iterator[tuple[Path, bool]]:
-    """Each path, and whether it was named outright. A name that exists is never a pattern."""
+    """Yield each path that an input stands for, and whether it was named and not matched.
+
+    A name that exists is never treated as a pattern.
+    """
     text = os.fspath(given)
     try:
         names = [text] if os.path.lexists(text) else braceexpand(text, escape=False)
@@ -79,7 +86,7 @@ class Files:
     Raises ValueError for an input that matches nothing, or if they have no images at all.
 
     Attributes:
-        passed_over: the other files that the last iteration met, counted by suffix.
+        skipped: the other files that the last iteration met, counted by suffix.
     """
 
     def __init__(self, inputs: Iterable[Input], excluded: Collection[Path] = ()) -> None:
@@ -105,7 +112,10 @@ class Files:
                     yield from self._walk(path, set(self._excluded))
 
     def _walk(self, path: Path, seen: set[Path]) -> Iterator[Path]:
-        """A folder that cannot be listed is yielded, so that it is reported."""
+        """Yield the images and shards at or under `path`, outside the folders already `seen`.
+
+        A folder that cannot be listed is yielded itself, so that it is reported.
+        """
         if not _is_folder(path):
             is_excluded = path.name in self._excluded_names and _real(path) in self._excluded
             if not path.name.startswith(".") and not is_excluded and _holds_images(path):

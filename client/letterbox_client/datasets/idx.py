@@ -1,4 +1,4 @@
-"""The .idx beside a RecordIO file: a key and an offset on each line."""
+"""Reading the .idx file beside a RecordIO shard, which has a key and an offset on each line."""
 
 import logging
 from collections import deque
@@ -12,7 +12,10 @@ _LONGEST_LINE = 4096
 
 
 def _entries(path: Path) -> Iterator[tuple[str, int]]:
-    """Raises ValueError at a line that is no entry, or that goes back in the shard."""
+    """Yield each key and byte offset.
+
+    Raises ValueError at a line that is not an entry, or whose offset goes backwards.
+    """
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         last = -1
         for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), ""), start=1):
@@ -27,7 +30,10 @@ def _entries(path: Path) -> Iterator[tuple[str, int]]:
 
 
 class IdxReader:
-    """Read in step with the shard. It is empty if there is no .idx that can be used so."""
+    """The entries of a shard's .idx, consumed in step with the shard.
+
+    It has no entries if the .idx is missing, malformed or out of order.
+    """
 
     def __init__(self, shard: Path) -> None:
         path = shard.with_suffix(".idx")
@@ -41,13 +47,15 @@ class IdxReader:
         self._next = next(self._entries, None)
 
     def before(self, end: float) -> Iterator[tuple[str, int]]:
+        """Consume and yield the (key, offset) entries that start before byte `end`."""
         while (entry := self._next) and entry[1] < end:
             self._next = next(self._entries, None)
             yield entry
 
     def key_at(self, offset: int) -> str | None:
+        """Consume the next entry and return its key, or None if it starts after `offset`."""
         return next(self.before(offset + 1), (None,))[0]
 
     def rest(self) -> tuple[int, str, int] | None:
-        """How many entries are left, and the first of them."""
+        """Return how many entries are left, with the first one's key and offset, or None."""
         return self._next and (1 + sum(1 for _ in self._entries), *self._next)

@@ -33,7 +33,7 @@ class Record:
     error: ImageError | None = None
 
     def __str__(self) -> str:
-        """Where it is, on one line that is safe to print."""
+        """Return the image's location, on one line that is safe to print."""
         if self.index is None:
             return printable(self.file)
         named = "" if self.name is None else f" ({self.name})"
@@ -43,11 +43,15 @@ class Record:
 def record_of(
     file: Path, index: int, offset: int, name: str | None, content: bytes | ImageError
 ) -> Record:
+    """Return the record of an image in a shard, whose `content` is its bytes or its error."""
     if isinstance(content, ImageError):
         return Record(file, index, offset, name, error=content)
     return Record(file, index, offset, name, content)
 
 
 def printable(text: object) -> str:
-    """Names can hold line breaks and terminal escapes."""
+    """Return `text` with unprintable characters escaped.
+
+    File names can hold line breaks and terminal escapes.
+    """
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

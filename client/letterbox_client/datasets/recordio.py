@@ -1,4 +1,8 @@
-"""MXNet RecordIO: parts that each open with a magic number, and an image behind its labels."""
+"""Reading MXNet RecordIO shards.
+
+A record has one or more parts, each of which opens with a magic number. Its image follows its
+labels.
+"""
 
 import re
 import struct
@@ -39,7 +43,10 @@ def _has_aligned_magic(data: bytes) -> bool:
 
 
 def _has_a_record(stream: Stream, seen: bytes) -> bool:
-    """Whether a header in what comes next leads to another, as a chance magic number would not."""
+    """Return whether `seen`, the stream's next bytes, holds a header that leads to another.
+
+    A magic number that occurs by chance would not lead to one.
+    """
     at = HEADER.find(seen)
     while at is not None:
         length = _kind_and_length(seen[at : at + HEADER.size])[1]
@@ -51,9 +58,10 @@ def _has_a_record(stream: Stream, seen: bytes) -> bool:
 
 
 def _read_part(stream: Stream, length: int, kept: list[bytes] | None) -> ImageError | None:
-    """The writer splits a record at each aligned magic number, so one inside a part is damage.
+    """Consume a part of `length` bytes, adding them to `kept` if given. Return any error.
 
-    Looking at a chunk at a time keeps a damaged length from drawing 512 MB into memory.
+    The writer splits a record at each aligned magic number, so one inside a part is damage. Looking
+    at a chunk at a time keeps a damaged length from drawing 512 MB into memory.
     """
     wrong = f"the record's length of {length:,} bytes is wrong"
     for start in range(0, length, CHUNK):
@@ -99,7 +107,7 @@ def _next_data(stream: Stream, max_bytes: int) -> bytes | ImageError:
 
 
 def _image(data: bytes | ImageError) -> tuple[str | None, bytes | ImageError]:
-    """With the id in its header."""
+    """Return the id in a record's image header, if it has one, and the image or its error."""
     if isinstance(data, ImageError) or not data or sniff(data):  # an image needs no header
         return None, data
     labels, _, number, _ = _IMAGE_HEADER.unpack(data[:24].ljust(_IMAGE_HEADER.size, b"\0"))
@@ -110,7 +118,7 @@ def _image(data: bytes | ImageError) -> tuple[str | None, bytes | ImageError]:
 
 
 def _range(data: bytes) -> tuple[int, float, float] | None:
-    """The id and the labels of a record that has the form of an index record."""
+    """Return the id and the two labels of a record shaped like an index record, or else None."""
     if len(data) == _RANGE.size and data.startswith(_RANGE_START):
         _, labels, _, number, _, start, end = _RANGE.unpack(data)
         if labels == 2 and 1 <= start <= end and start.is_integer() and end.is_integer():
@@ -119,7 +127,7 @@ def _range(data: bytes) -> tuple[int, float, float] | None:
 
 
 class _IndexRecords:
-    """Tells InsightFace's index from empty images that have two labels.
+    """Tells InsightFace's index records from empty images that have two labels.
 
     Each person has a record with the range of their images' ids. These follow all the images, and
     form a chain from 1. Record 0 goes on from its end, and stands before it, behind it or first.
@@ -138,6 +146,7 @@ class _IndexRecords:
             return _range(file.read(_RANGE.size))
 
     def one_is_next(self) -> bool:
+        """Return whether the stream's next record is an index record."""
         if not (this := _range(self._stream.peek(_RANGE.size))):
             self._is_inside &= not HEADER.fits(self._stream.peek(HEADER.size))  # not after damage
             return False
@@ -152,6 +161,10 @@ class _IndexRecords:
 
 
 def records(path: Path, stream: Stream, key: str | None, max_bytes: int) -> Iterator[Record]:
+    """Yield the images of a RecordIO shard, and an error for each record that is lost.
+
+    `key` is unused, because a record holds one image.
+    """
     idx, index_records, index = IdxReader(path), _IndexRecords(path, stream), 0
     while not stream.at_end():
         offset, is_index = stream.offset, index_records.one_is_next()

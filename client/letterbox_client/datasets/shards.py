@@ -21,6 +21,8 @@ _NUMBERED = r"-\d{4,}-of-\d{4,}"
 
 
 class Format(NamedTuple):
+    """A kind of shard: how its records start, a regex for its file names, and its reader."""
+
     header: Header
     ending: str
     records: Callable[[Path, Stream, str | None, int], Iterator[Record]]
@@ -38,12 +40,17 @@ _FORMATS = (
 
 
 def format_by_name(path: Path) -> Format | None:
+    """Return the kind of shard that a file's name suggests, or None."""
     named = (f for f in _FORMATS if re.search(rf"({f.ending})(\.gz)?\Z", path.name, re.I))
     return next(named, None)
 
 
 def identify(path: Path, file: io.BufferedReader) -> tuple[Format | None, Stream]:
-    """By content, or by name if its start is damaged. A file with an image's name is no shard."""
+    """Return a file's kind of shard, or None, and a stream of its content.
+
+    A compressed shard is decompressed. The content decides the kind, or the name does if the start
+    is damaged. A file with an image's name is never a shard.
+    """
     if IMAGE_SUFFIX.search(path.name):
         return None, Stream(file)
     head = file.peek(HEAD_BYTES)
@@ -87,7 +94,7 @@ def _in_shard(
 
 
 def records_in(path: Path, key: str | None, max_bytes: int) -> Iterator[Record]:
-    """Whatever is wrong with the file becomes a record's error."""
+    """Yield the records of one image file or shard. Any fault becomes a record's error."""
     try:
         with path.open("rb") as file:
             kind, stream = identify(path, file)

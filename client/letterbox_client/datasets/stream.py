@@ -1,4 +1,4 @@
-"""Reading a shard once from start to end, with a look ahead for finding the way after damage."""
+"""Reading a shard once from start to end, with look-ahead to find the next record after damage."""
 
 import gzip
 import io
@@ -14,7 +14,11 @@ CHUNK = 1 << 20
 
 
 class Header(NamedTuple):
-    """How to know the start of a record: `hint` is `hint_at` bytes into `size` that are valid."""
+    """How to recognise the header with which a format's records start.
+
+    A header has `size` bytes that pass `is_valid`. A search looks first for the pattern `hint`,
+    which lies `hint_at` bytes into a header.
+    """
 
     size: int
     is_valid: Callable[[bytes], bool]
@@ -22,9 +26,11 @@ class Header(NamedTuple):
     hint_at: int = 0
 
     def fits(self, data: bytes) -> bool:
+        """Return whether `data` starts with a valid header."""
         return len(data) >= self.size and self.is_valid(data[: self.size])
 
     def find(self, data: bytes, start: int = 0) -> int | None:
+        """Return the offset of the first valid header in `data` from `start` on, or None."""
         while match := self.hint.search(data, start + self.hint_at):
             start = match.start() - self.hint_at
             if self.fits(data[start : start + self.size]):
@@ -34,7 +40,7 @@ class Header(NamedTuple):
 
 
 class Inflated(io.BufferedIOBase):
-    """A zlib stream, which is TFRecord's other compression."""
+    """A file that decompresses zlib, the compression that TFRecord has besides gzip."""
 
     def __init__(self, file: io.BufferedIOBase) -> None:
         self._file, self._zlib = file, zlib.decompressobj()
@@ -54,7 +60,10 @@ class Inflated(io.BufferedIOBase):
 
 
 class Stream:
-    """A failure to read ends it early, and `cut` then says why."""
+    """A forward-only reader with look-ahead, whose `offset` counts the bytes consumed.
+
+    A failure to read raises nothing. It ends the stream early, and `cut` then says why.
+    """
 
     def __init__(self, file: io.BufferedIOBase) -> None:
         self._file, self._buffer, self._ended = file, bytearray(), False
@@ -71,13 +80,13 @@ class Stream:
             self._ended = not more
 
     def peek(self, size: int, start: int = 0) -> bytes:
-        """Fewer bytes only at the end."""
+        """Return `size` bytes from `start` bytes ahead, unconsumed. Only the end gives fewer."""
         self._fill(start + size)
         with memoryview(self._buffer) as view:
             return bytes(view[start : start + size])
 
     def skip(self, size: int) -> bool:
-        """Whether there were so many bytes. They are never held all at once."""
+        """Consume `size` bytes, never holding them all. Return whether there were so many."""
         while size:
             self._fill(1)
             if not (step := min(size, len(self._buffer))):
@@ -87,11 +96,12 @@ class Stream:
         return True
 
     def at_end(self) -> bool:
+        """Return whether no bytes are left."""
         self._fill(1)
         return not self._buffer
 
     def skip_to(self, header: Header) -> bool:
-        """Whether one was found before the end."""
+        """Advance to the next valid header, and return whether one came before the end."""
         window = 4096  # most damage is short
         while True:
             data = self.peek(window + header.size)
@@ -102,23 +112,28 @@ class Stream:
             window = min(2 * window, CHUNK)
 
     def cut(self, where: str) -> ImageError:
-        """The error for an end that came too soon."""
+        """Return the error for a stream that ended too soon. `where` ends its message."""
         return self.take_failure() or ImageError(
             "truncated", f"the shard ends at byte {self.offset}, {where}"
         )
 
     def take_failure(self) -> ImageError | None:
+        """Return the read error that ended the stream, if any, and forget it."""
         failure, self._failure = self._failure, None
         return failure
 
     def damage(self, header: Header, what: str) -> ImageError:
-        """Go on to the next record, and return the error for the bytes up to there."""
+        """Advance to the next record, and return the error for the bytes that were skipped."""
         if self.skip_to(header):
             return ImageError("corrupt", f"{what}; the next record is at byte {self.offset}")
         return self.take_failure() or ImageError("corrupt", f"{what}, and no record follows")
 
     def bad_header(self, header: Header, what: str) -> ImageError:
-        """The same, for what stands where a header should."""
+        """Advance as `damage` does, where a header was expected and none is.
+
+        The error also tells apart a truncated header, and an error page saved in place of the
+        shard.
+        """
         head = self.peek(max(header.size, mistakes.HEAD_BYTES))
         if self.offset == 0 and head.lstrip()[:1] in (b"<", b"{"):
             what = mistakes.refusal(head, "this is").message  # an error page, most likely
@@ -129,6 +144,7 @@ class Stream:
 
 
 def unreadable(error: OSError) -> ImageError:
+    """Return an operating system error as a record's `unreadable` error."""
     return ImageError("unreadable", error.strerror or str(error))
 
 

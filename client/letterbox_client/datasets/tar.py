@@ -1,4 +1,4 @@
-"""The members of a tar file. Python's own reader ends in silence at a damaged header."""
+"""Reading the members of a tar file. Python's own reader ends silently at a damaged header."""
 
 import re
 import tarfile
@@ -21,11 +21,11 @@ _EXTENDED_HEADERS = (
     tarfile.XGLTYPE,
 )
 
-Wants = Callable[[str, bytes], bool]  # of a member's name and first bytes
+Wants = Callable[[str, bytes], bool]  # whether to read a member, from its name and first bytes
 
 
 class Member(NamedTuple):
-    """Damage between members is one too, without a name."""
+    """A file in a tar, or damage between files, which has no name and an error as content."""
 
     offset: int
     name: str | None
@@ -55,7 +55,7 @@ def _pax_fields(data: bytes) -> dict[bytes, bytes]:
 
 
 def _next_header(stream: Stream) -> tarfile.TarInfo | ImageError:
-    """With what the headers before it say of its name and size."""
+    """Consume and return a member's header, with the name and size from extended headers."""
     fields: dict[bytes, bytes] = {}
     while (info := _parse(stream.peek(_BLOCK))) and info.type in _EXTENDED_HEADERS:
         data = stream.peek(min(info.size, CHUNK), _BLOCK)
@@ -91,12 +91,12 @@ def _content(
 
 
 def _next_member(stream: Stream, wants: Wants, max_bytes: int) -> Member | None:
-    """None for a folder, a link and the like."""
+    """Consume and return the next member, or None if it is a folder, a link or the like."""
     offset, kind = stream.offset, stream.peek(1, _TYPE_AT)
     info = _next_header(stream)
     damage = ImageError("corrupt", _DAMAGED) if isinstance(info, ImageError) else None
     if isinstance(info, ImageError):
-        # If that header was only about the next, the member can still be named.
+        # If only an extended header was damaged, the member can still be named.
         is_named = kind in _EXTENDED_HEADERS and stream.offset == offset + 2 * _BLOCK
         if not is_named or isinstance(its_own := _next_header(stream), ImageError):
             return Member(offset, None, info)
@@ -110,7 +110,7 @@ def _next_member(stream: Stream, wants: Wants, max_bytes: int) -> Member | None:
 
 
 def members(stream: Stream, wants: Wants, max_bytes: int) -> Iterator[Member]:
-    """The regular files."""
+    """Yield the regular files of a tar, and a member without a name for each damaged stretch."""
     member = None
     while not stream.at_end():
         offset = stream.offset

@@ -1,4 +1,7 @@
-"""TFRecord: a length, its checksum, the data and its checksum, where the data is an Example."""
+"""Reading TFRecord shards.
+
+A record is a length, its checksum, the data and its checksum. The data is a tf.train.Example.
+"""
 
 import functools
 import re
@@ -48,7 +51,7 @@ HEADER = Header(
 
 @functools.cache
 def _example_class() -> Any:
-    """In a pool of its own, so that it cannot clash with TensorFlow's."""
+    """Return a protobuf class for Example, in its own pool so as not to clash with TensorFlow."""
     kinds = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
     for name, fields in _MESSAGES.items():
@@ -71,7 +74,7 @@ def _text(data: bytes) -> str:
 
 
 def _features(data: bytes) -> Features:
-    """Those that hold bytes."""
+    """Return the features of a serialised Example that hold bytes, by name."""
     entries = _example_class().FromString(data).features.entries
     return {
         _text(entry.key): [*entry.feature.bytes_list.values]
@@ -98,7 +101,7 @@ def _image_key(features: Features, key: str | None) -> str | ImageError:
 
 
 def _images(data: bytes, key: str | None) -> list[tuple[str | None, bytes | ImageError]]:
-    """With their names. There is at least one entry."""
+    """Return (name, image or error) for each image in a record. There is at least one entry."""
     if key is None and sniff(data):  # written without an Example around it
         return [(None, data)]
     try:
@@ -138,6 +141,7 @@ def _next_data(stream: Stream, max_bytes: int) -> bytes | ImageError:
 
 
 def records(path: Path, stream: Stream, key: str | None, max_bytes: int) -> Iterator[Record]:
+    """Yield the images of a TFRecord shard. `key` names their feature, or is None to guess."""
     index = 0
     while not stream.at_end():
         offset, data = stream.offset, _next_data(stream, max_bytes)

@@ -1,4 +1,7 @@
-"""WebDataset: a sample is a run of tar members whose names agree up to the first dot."""
+"""Reading WebDataset shards.
+
+A sample is a run of tar members whose names agree up to the first dot.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -12,7 +15,7 @@ from triton_letterbox.formats import sniff
 
 
 def _split(name: str) -> tuple[str, str]:
-    """The sample's name and the extension, which is empty for what is part of no sample."""
+    """Return a member's sample name and extension. The extension is empty outside any sample."""
     folder, slash, base = name.rpartition("/")
     stem, _, extension = base.partition(".")
     is_metadata = name.startswith("__") and name.partition("/")[0].endswith("__")
@@ -27,6 +30,10 @@ def _wants(key: str | None, name: str, head: bytes) -> bool:
 
 
 def records(path: Path, stream: Stream, key: str | None, max_bytes: int) -> Iterator[Record]:
+    """Yield the images of a WebDataset shard, and an error for each sample that has none.
+
+    `key` is the images' extension, or None to find them by name or content.
+    """
     lacks = "no image" if key is None else f"no member that ends in {key!r}"
     index, sample, follows_damage = -1, None, False
     imageless: Record | None = None  # the open sample, until it shows an image or damage
