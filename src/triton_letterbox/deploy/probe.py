@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from letterbox_client import ServerError
 from letterbox_client.connection import Connection
 from letterbox_client.options import Options
+from letterbox_client.transport import describe_http_error
 from triton_letterbox.deploy import processes
 from triton_letterbox.deploy.address import Address
 from triton_letterbox.modelspec.config import PICTURES
