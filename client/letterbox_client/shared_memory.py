@@ -34,7 +34,7 @@ class SystemRegion(_Region):
         path = Path("/dev/shm", self.name)
         file = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
         try:
-            os.posix_fallocate(file, 0, self.size)  # a full /dev/shm would else crash the server
+            os.posix_fallocate(file, 0, self.size)  # or a full /dev/shm would crash the server
             self._memory = mmap.mmap(file, self.size)
             facts = {"key": f"/{self.name}", "offset": 0, "byte_size": self.size}
             transport.register("system", self.name, facts)

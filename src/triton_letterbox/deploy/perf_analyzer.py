@@ -149,10 +149,9 @@ def _with_libraries(scratch: Path) -> dict[str, str]:
 
 
 def find(scratch: Path, named: str | None = None) -> PerfAnalyzer:
-    """Return the perf_analyzer `named`, or else the first that runs. Raises SetupError if none
-    does.
+    """Return the perf_analyzer `named`, or else the first that runs here.
 
-    The result works for as long as the folder `scratch` lasts.
+    The result works for as long as the folder `scratch` lasts. Raises SetupError if none runs.
     """
     environment, reasons = _with_libraries(scratch), []
     for program in [named] if named else _candidates():

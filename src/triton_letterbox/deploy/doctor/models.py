@@ -19,7 +19,8 @@ from triton_letterbox.triton import workarounds
 def _as_triton_config(model: Any) -> dict[str, Any]:
     """Return a ModelConfig message in the JSON form that Triton hands to a model.
 
-    What Triton would complete, and what this module checks with a better fix, is neutralised.
+    Ragged batching is set and the instance groups are emptied, because Triton would complete the
+    groups and this module checks both with a better fix.
     """
     given: dict[str, Any] = json_format.MessageToDict(model, preserving_proto_field_name=True)
     for side in "input", "output":
