@@ -1,4 +1,4 @@
-"""The models of one server, and their replies to a stream of files."""
+"""A connection to one server, which sends streams of files to its models and retries failures."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ from letterbox_client import packing
 from letterbox_client.errors import Oversized, ServerError, Unavailable
 from letterbox_client.model import Model, Reply
 from letterbox_client.options import Options, Url
-from letterbox_client.packing import Item, Parcel
+from letterbox_client.packing import Item, Payload
 from letterbox_client.shared_memory import Regions
 from letterbox_client.transport import Request, connect
 from triton_letterbox.core.errors import STATUS, ImageError
@@ -33,7 +33,7 @@ _SHARED = "images"
 
 
 class Connection:
-    """Safe to call from several threads. Nothing is sent until the first call."""
+    """A thread-safe connection to one Triton server. Nothing is sent until the first call."""
 
     def __init__(self, url: str, options: Options | None = None) -> None:
         self.url, self.options = Url.parse(url), options or Options()
@@ -45,10 +45,11 @@ class Connection:
 
     @property
     def arrays(self) -> Any:
-        """The module that `images` is an array of."""
+        """The array module of the `images` output: CuPy with CUDA shared memory, or NumPy."""
         return self._regions.arrays if self._regions else np
 
-    def _patiently(self, call: Callable[[], Result]) -> Result:
+    def _with_retries(self, call: Callable[[], Result]) -> Result:
+        """Return `call()`, trying again with growing waits while it raises Unavailable."""
         retries = self.options.retries
         if retries is None:
             retries = _RETRIES if self._models else _RETRIES_AT_FIRST
@@ -64,22 +65,24 @@ class Connection:
         return call()
 
     def model(self, name: str) -> Model:
+        """Return the served model of this name. Its configuration is fetched only once."""
         if self._closing.is_set():
             raise RuntimeError("the client is closed")
         if name not in self._models:
-            config = self._patiently(functools.partial(self._transport.config, name))
+            config = self._with_retries(functools.partial(self._transport.config, name))
             if not isinstance(config, dict) or not config.get("input"):
                 raise ServerError(f"{self.url}: the answer is not Triton's, for a model of ours")
             self._models[name] = Model.parse(name, config)
         return self._models[name]
 
     def call(self, model: Model, file: bytes, outputs: Iterable[str]) -> Any:
-        """tritonclient's result for one plain request, which a bad image fails."""
-        rows = packing.rows([Parcel(file, memoryview(file))], model.input["data_type"])
+        """Send one file and return tritonclient's result. A bad image raises ServerError."""
+        rows = packing.rows([Payload(file, memoryview(file))], model.input["data_type"])
         request = Request(model.name, model.input["name"], rows, dict.fromkeys(outputs), "fail")
-        return self._patiently(functools.partial(self._transport.infer, request))
+        return self._with_retries(functools.partial(self._transport.infer, request))
 
-    def _send(self, model: Model, outputs: Sequence[str], group: list[Parcel]) -> list[Reply]:
+    def _send(self, model: Model, outputs: Sequence[str], group: list[Payload]) -> list[Reply]:
+        """Send `group` as one request, and return a reply for each of its files."""
         wanted: dict[str, Any] = dict.fromkeys([*outputs, "status", *{"info"} & {*model.outputs}])
         rows, arrays = packing.rows(group, model.input["data_type"]), {}
         with ExitStack() as held:
@@ -98,17 +101,22 @@ class Connection:
         arrays |= {name: result.as_numpy(name) for name in wanted if name not in arrays}
         return [
             Reply(
-                {name: arrays[name][row] for name in outputs}, parcel.error or _error(arrays, row)
+                {name: arrays[name][row] for name in outputs}, payload.error or _error(arrays, row)
             )
-            for row, parcel in enumerate(group)
+            for row, payload in enumerate(group)
         ]
 
-    def _answer(self, model: Model, outputs: Sequence[str], group: list[Parcel]) -> list[Reply]:
+    def _answer(self, model: Model, outputs: Sequence[str], group: list[Payload]) -> list[Reply]:
+        """Send `group` with retries, and return a reply for each of its files.
+
+        If the server finds the request too large, each file is sent alone, and one that is still
+        too large gets the error `too_large`.
+        """
         try:
-            return self._patiently(functools.partial(self._send, model, outputs, group))
+            return self._with_retries(functools.partial(self._send, model, outputs, group))
         except Oversized as limit:
             if len(group) > 1:
-                return [self._answer(model, outputs, [parcel])[0] for parcel in group]
+                return [self._answer(model, outputs, [payload])[0] for payload in group]
             if not (size := len(group[0].data)):
                 raise ServerError(f"{self.url}: {limit}") from None
             reason = f"the file has {size:,} bytes, which the server refuses: {limit}"
@@ -117,14 +125,15 @@ class Connection:
     def ask(
         self, model: Model, items: Iterable[Item], outputs: Sequence[str], together: bool = False
     ) -> Iterator[tuple[Item, Reply]]:
-        """Each item with its reply, in order. Items are taken only a few requests ahead.
+        """Send the items to `model`, and yield each with its reply of `outputs`, in order.
 
-        Each is a request of its own, unless `together` lets small neighbours share one.
+        Items are read only a few requests ahead. Each is a request of its own, unless `together`
+        lets small neighbours share one.
         """
         model.require(outputs)
-        parcels = packing.parcels(items, model.max_bytes)
-        groups = packing.groups(parcels, model.max_batch_size if together else 1)
-        window: deque[tuple[list[Parcel], Future[list[Reply]]]] = deque()
+        payloads = packing.payloads(items, model.max_bytes)
+        groups = packing.groups(payloads, model.max_batch_size if together else 1)
+        window: deque[tuple[list[Payload], Future[list[Reply]]]] = deque()
         # More than are in flight, so that one slow image does not idle the other threads at once.
         most = 2 * self.options.in_flight
         try:
@@ -133,13 +142,18 @@ class Connection:
                     window.append((group, self._pool.submit(self._answer, model, outputs, group)))
                 while window and (not group or len(window) >= most or window[0][1].done()):
                     sent, replies = window.popleft()
-                    yield from zip((parcel.item for parcel in sent), replies.result(), strict=True)
+                    yield from zip(
+                        (payload.item for payload in sent), replies.result(), strict=True
+                    )
         finally:
             for _, replies in window:
                 replies.cancel()
 
     def close(self) -> None:
-        """Waits for the calls in flight: to cancel one can keep Triton from unloading a model."""
+        """Wait for the calls in flight, then release the connection and any shared memory.
+
+        Cancelling a call instead can keep Triton from unloading a model.
+        """
         self._closing.set()
         self._pool.shutdown(cancel_futures=True)
         if self._regions:

@@ -1,4 +1,4 @@
-"""From folders, globs and lists in braces to files."""
+"""Expanding folders, globs and brace patterns into files."""
 
 import glob
 import os
@@ -19,7 +19,11 @@ Input = str | os.PathLike[str]
 
 
 def _holds_images(path: Path) -> bool:
-    """By name, so that a broken file is reported, or else by content."""
+    """Return whether a file is an image or a shard.
+
+    Its name decides first, so that a broken file is reported and not skipped. Then its content
+    does.
+    """
     named_so = bool(IMAGE_SUFFIX.search(path.name) or shards.format_by_name(path))
     try:
         if not stat.S_ISREG(path.stat().st_mode):
@@ -57,7 +61,10 @@ def _matches(pattern: str) -> list[Path]:
 
 
 def _expand(given: Input) -> Iterator[tuple[Path, bool]]:
-    """Each path, and whether it was named outright. A name that exists is never a pattern."""
+    """Yield each path that an input stands for, and whether it was named and not matched.
+
+    A name that exists is never treated as a pattern.
+    """
     text = os.fspath(given)
     try:
         names = [text] if os.path.lexists(text) else braceexpand(text, escape=False)
@@ -79,13 +86,13 @@ class Files:
     Raises ValueError for an input that matches nothing, or if they have no images at all.
 
     Attributes:
-        passed_over: the other files that the last iteration met, counted by suffix.
+        skipped: the other files that the last iteration met, counted by suffix.
     """
 
     def __init__(self, inputs: Iterable[Input], excluded: Collection[Path] = ()) -> None:
         self._inputs, self._excluded = list(inputs), {_real(folder) for folder in excluded}
         self._excluded_names = {path.name for path in self._excluded}
-        self.passed_over: Counter[str] = Counter()
+        self.skipped: Counter[str] = Counter()
         for given in self._inputs:  # now, and not hours into a run
             for _ in _expand(given):
                 pass
@@ -94,7 +101,7 @@ class Files:
             raise ValueError(f"found no images in {names or 'no inputs'}")
 
     def __iter__(self) -> Iterator[Path]:
-        self.passed_over.clear()
+        self.skipped.clear()
         for given in self._inputs:
             for path, is_named in _expand(given):
                 if is_named and _is_folder(path):
@@ -105,14 +112,17 @@ class Files:
                     yield from self._walk(path, set(self._excluded))
 
     def _walk(self, path: Path, seen: set[Path]) -> Iterator[Path]:
-        """A folder that cannot be listed is yielded, so that it is reported."""
+        """Yield the images and shards at or under `path`, outside the folders already `seen`.
+
+        A folder that cannot be listed is yielded itself, so that it is reported.
+        """
         if not _is_folder(path):
-            is_ours = path.name in self._excluded_names and _real(path) in self._excluded
-            if not path.name.startswith(".") and not is_ours and _holds_images(path):
+            is_excluded = path.name in self._excluded_names and _real(path) in self._excluded
+            if not path.name.startswith(".") and not is_excluded and _holds_images(path):
                 yield path
             elif not _is_an_idx(path):
-                has_room = path.suffix in self.passed_over or len(self.passed_over) < _MOST_SUFFIXES
-                self.passed_over[path.suffix if has_room else ""] += 1
+                has_room = path.suffix in self.skipped or len(self.skipped) < _MOST_SUFFIXES
+                self.skipped[path.suffix if has_room else ""] += 1
         elif (real := _real(path)) not in seen:
             seen.add(real)
             try:

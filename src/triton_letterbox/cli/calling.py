@@ -1,24 +1,16 @@
 """The server that a command calls: the one at --url, or one that is started for it."""
 
 import argparse
-import re
-import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from letterbox_client.connection import Connection
 from letterbox_client.options import IN_FLIGHT, Options
-from triton_letterbox.cli.options import add_settings, chosen_settings, models_to_serve
-from triton_letterbox.core.errors import SetupError
+from triton_letterbox.cli.options import add_settings, chosen_settings
 from triton_letterbox.core.settings import DetectSettings
-from triton_letterbox.deploy.address import Address
-from triton_letterbox.deploy.server import Server, safe_flags
+from triton_letterbox.deploy.launch import own_server
 from triton_letterbox.modelspec import repository
-
-_MODEL_WARNING = re.compile(r"^W\d{4} .*?\] \"?[\w.+@-]+/[\w.+@-]+: (.*?)\"?$", re.M)
-_LOAD_FAILURE = re.compile(r"failed to load .*? version \d+: (?:\w+: )+(.*?)(?:\\n|\"?$)", re.M)
 
 
 def _header(text: str) -> tuple[str, str]:
@@ -29,7 +21,7 @@ def _header(text: str) -> tuple[str, str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Comes last, since the settings are many."""
+    """Add the options that choose and reach a server. Call this last: the settings are many."""
     add = parser.add_argument_group("server").add_argument
     add(
         "--url",
@@ -61,49 +53,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def own_server(
-    given: Path | None, model: str, chosen: dict[str, str], shares_memory: bool = False
-) -> Iterator[Address]:
-    """Start Triton. Of its log, only what the user must know is shown."""
-    if model != repository.LETTERBOX and given is None:
-        raise ValueError(f"say where {model!r} is, with --model-repository or --url")
-    if given and given.is_dir() and not (given / model).is_dir():
-        names = ", ".join(sorted(path.name for path in given.iterdir() if path.is_dir()))
-        raise ValueError(f"{str(given)!r} has no model {model!r}: --model may be {names}")
-    with tempfile.TemporaryDirectory(prefix="triton-letterbox-") as scratch:
-        log_path = Path(scratch, "triton.log")
-        models = models_to_serve(given, chosen, Path(scratch, "models"), model)
-        print("Starting Triton", file=sys.stderr)
-        with (
-            log_path.open("wb") as log,
-            Server(models, Address(), safe_flags(models), log, shares_memory) as server,
-        ):
-            ready = server.wait_until_ready()
-            text = log_path.read_text(errors="replace")
-            if not ready:
-                failure = _LOAD_FAILURE.search(text)
-                reason = failure[1] if failure else "\n" + text[-3000:]
-                raise SetupError(f"Triton did not start: {reason}")
-            for warning in dict.fromkeys(_MODEL_WARNING.findall(text)):
-                print(f"triton-letterbox: {warning}", file=sys.stderr)
-            yield server.address
-
-
-@contextmanager
 def connected(
     options: argparse.Namespace,
     scheme: str = "grpc",
     unless_chosen: Mapping[str, str] | None = None,
     shares_memory: bool = False,
 ) -> Iterator[Connection]:
-    """All but `options` are for a server that is started here."""
+    """Yield a connection to the server at --url, or else to one that runs for the block.
+
+    The other arguments apply only to a server that is started here. `scheme` is its protocol,
+    `unless_chosen` holds default settings for use without --model-repository, and `shares_memory`
+    lets clients register shared memory.
+    """
     chosen, given = chosen_settings(options), options.model_repository
     if options.url and chosen.keys() - {"max_bytes"}:
         names = ", ".join(sorted(chosen.keys() - {"max_bytes"}))
         raise ValueError(f"with --url the server's own settings apply: leave out {names}")
     if options.url and given:
         raise ValueError("give either --url or --model-repository")
-    manners = Options(
+    client_options = Options(
         options.in_flight,
         options.timeout_s,
         options.retries,
@@ -117,4 +85,4 @@ def connected(
             chosen = chosen if given else {**(unless_chosen or {}), **chosen}
             server = own_server(given, options.model, chosen, shares_memory)
             url = stack.enter_context(server).url(scheme)
-        yield stack.enter_context(closing(Connection(url, manners)))
+        yield stack.enter_context(closing(Connection(url, client_options)))

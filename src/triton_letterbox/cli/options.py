@@ -1,29 +1,29 @@
-"""Settings as command-line options, and the models that they ask for."""
+"""Settings as command-line options, and the checks of options that several commands share."""
 
 import argparse
 from dataclasses import fields
 from pathlib import Path
 
-from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.presets import Preset
 from triton_letterbox.core.settings import DetectSettings, Settings
-from triton_letterbox.gpu import cuda
-from triton_letterbox.modelspec import repository
 
 
 def count(text: str) -> int:
+    """Parse an option's value as an integer from 1 to 65536, for argparse's `type`."""
     if not text.isdecimal() or not 0 < int(text) <= 65536:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 to 65536, not {text!r}")
     return int(text)
 
 
 def make_folder(out: Path) -> None:
+    """Create the folder for --out if need be. Raises ValueError if it is a file."""
     if out.exists() and not out.is_dir():
         raise ValueError(f"--out must be a folder, and {str(out)!r} is a file")
     out.mkdir(parents=True, exist_ok=True)
 
 
 def add_settings(parser: argparse.ArgumentParser, kind: type[Settings] = Settings) -> None:
+    """Add an option for each setting of the class `kind`."""
     group = parser.add_argument_group("settings")
     defaults = DetectSettings(detector="any")
     for setting in fields(kind):
@@ -37,7 +37,7 @@ def add_settings(parser: argparse.ArgumentParser, kind: type[Settings] = Setting
 
 
 def chosen_settings(options: argparse.Namespace) -> dict[str, str]:
-    """The settings that were given. Raises ValueError for a bad one."""
+    """Return the settings that were given, as text by name. Raises ValueError for a bad one."""
     given = {
         setting.name: getattr(options, setting.name, None) for setting in fields(DetectSettings)
     }
@@ -45,29 +45,3 @@ def chosen_settings(options: argparse.Namespace) -> dict[str, str]:
     # The canvas that `stride` must divide may come from a stored model.
     DetectSettings.parse({"detector": "any", **chosen, "stride": None})
     return chosen
-
-
-def _for_this_machine(chosen: dict[str, str]) -> dict[str, str]:
-    """Keep Triton from placing the model on a GPU that we cannot use."""
-    settings = Settings.parse(chosen)
-    if not cuda.wants_gpu(settings):
-        return chosen
-    with cuda.or_else_the_cpu(settings):
-        cuda.Gpu(settings.device_index or 0)
-        return chosen
-    return {**chosen, "device": "cpu"}
-
-
-def models_to_serve(
-    given: Path | None, chosen: dict[str, str], scratch: Path, only: str | None = None
-) -> Path:
-    """A repository with these settings: the one `given`, or else the letterbox model alone."""
-    if given is None:
-        repository.write(scratch, _for_this_machine(chosen), for_our_client=True)
-    elif not given.is_dir():
-        raise SetupError(f"{str(given)!r} is not a folder: `triton-letterbox init` writes one")
-    elif chosen:
-        repository.overlay(given, chosen, scratch, only)
-    else:
-        return given
-    return scratch

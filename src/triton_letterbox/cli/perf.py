@@ -29,6 +29,10 @@ _LARGE_REPLIES = (
     "Each reply carries {:.1f} MB, and sending that can cost more than making it. To see the "
     "model's own speed, test `detect`, or without --url add --shared-memory cuda (or system)."
 )
+_NO_CHART = (
+    "There is no chart, because matplotlib does not import ({}). To get one next time, run "
+    "pip install '.[plot]' in the project's folder."
+)
 _TLS_FILES = {  # for gRPC, and for HTTP
     True: ("grpc-root-certifications", "grpc-certificate-chain", "grpc-private-key"),
     False: ("https-ca-certificates", "https-client-certificate", "https-private-key"),
@@ -40,6 +44,7 @@ def _levels(text: str) -> list[int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `perf` to its parser."""
     inputs.add_inputs(parser)
     add, default = parser.add_argument, " (default: %(default)s)"
     levels = "requests in flight, for each measurement" + default
@@ -59,8 +64,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     calling.add_arguments(parser)
 
 
-def _verdict(connection: Connection, model: Model, record: Record) -> ImageError | None:
-    """From a model without `status`, such as an ensemble, which fails the request instead."""
+def _image_error(connection: Connection, model: Model, record: Record) -> ImageError | None:
+    """Send one record, and return its image's error or None.
+
+    This is for a model without `status`, such as an ensemble, where a bad image fails the request.
+    """
     try:
         if not record.error:
             connection.call(model, record.data, [*model.outputs][-1:])
@@ -74,15 +82,18 @@ def _verdict(connection: Connection, model: Model, record: Record) -> ImageError
 def _sample(
     connection: Connection, model: Model, files: Files, options: argparse.Namespace
 ) -> list[bytes]:
-    """The first good files: perf_analyzer stops at an error. Trying them starts the decoders."""
+    """Return the first files that the model can decode, since perf_analyzer stops at an error.
+
+    Trying them also starts the decoders before the measurement.
+    """
     records = inputs.records(files, options, model)
     if "status" in model.outputs:
-        verdicts = ((r, reply.error) for r, reply in connection.ask(model, records, ()))
+        outcomes = ((r, reply.error) for r, reply in connection.ask(model, records, ()))
     else:
-        verdicts = ((record, _verdict(connection, model, record)) for record in records)
+        outcomes = ((record, _image_error(connection, model, record)) for record in records)
     good: list[bytes] = []
     bad = size = 0
-    for record, error in verdicts:
+    for record, error in outcomes:
         if error:
             print(f"Left out {inputs.complaint(record, error)}", file=sys.stderr)
             bad += 1
@@ -97,12 +108,16 @@ def _sample(
 
 
 def _arguments(connection: Connection, model: Model) -> list[str]:
-    url, manners = connection.url, connection.options
+    url, client_options = connection.url, connection.options
     address = str(url) if url.scheme == "https" else url.address
     arguments = ["-m", model.name, "-i", "grpc" if url.is_grpc else "http", "-u", address]
-    for name, value in manners.headers.items():
+    for name, value in client_options.headers.items():
         arguments += ["-H", f"{name.lower()}:{value}"]
-    pems = manners.ca_cert, manners.client_cert, manners.client_key or manners.client_cert
+    pems = (
+        client_options.ca_cert,
+        client_options.client_cert,
+        client_options.client_key or client_options.client_cert,
+    )
     for option, file in zip(_TLS_FILES[url.is_grpc], pems, strict=True):
         arguments += [f"--ssl-{option}-file={file}"] * bool(file)
     return arguments + ["--ssl-grpc-use-ssl"] * (url.scheme == "grpcs")
@@ -135,13 +150,22 @@ def _prepare(
 
 
 def _save(folder: Path, title: str, results: list[Measurement]) -> None:
-    with (folder / "perf.csv").open("w", newline="") as file:
+    """Write perf.csv, and also perf.png if matplotlib is installed."""
+    table, chart = folder / "perf.csv", folder / "perf.png"
+    with table.open("w", newline="") as file:
         csv.writer(file).writerows([Measurement._fields, *results])
-    plot(folder / "perf.png", title, results)
-    print(printable(f"See {folder / 'perf.png'} and {folder / 'perf.csv'}"))
+    try:
+        plot(chart, title, results)
+    except ImportError as error:
+        chart.unlink(missing_ok=True)  # an earlier run's chart would pass for this one's
+        print(printable(f"See {table}"))
+        print(printable(_NO_CHART.format(error)), file=sys.stderr)
+    else:
+        print(printable(f"See {chart} and {table}"))
 
 
 def main(options: argparse.Namespace) -> int:
+    """Measure each level of concurrency, print and save the results, and return 0."""
     if options.url and options.protocol:
         raise ValueError(f"the URL says which protocol: leave out --protocol {options.protocol}")
     if options.url and options.shared_memory:
@@ -164,7 +188,7 @@ def main(options: argparse.Namespace) -> int:
             for result in analyzer.sweep(arguments, data, options.concurrency, options.seconds):
                 results.append(result)
                 print("{:>9} {:>10,.1f} {:>9.1f} {:>9.1f}".format(*result), flush=True)
-        finally:  # a level that fails does not cost the others
+        finally:  # if a level fails, the earlier levels are still saved
             if results:
                 _save(options.out, title, results)
     return 0

@@ -13,6 +13,7 @@ from triton_letterbox.cli.options import make_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `run` to its parser."""
     inputs.add_inputs(parser)
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to write")
     parser.add_argument(
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    """Write every image's results to --out. Return 1 if some were bad, and otherwise 0."""
     labels = read_labels(options.labels) if options.labels else []
     out: Path = options.out
     files = Files(options.inputs, excluded=[out / name for name in results.FOLDERS])
@@ -47,6 +49,6 @@ def main(options: argparse.Namespace) -> int:
         is_complete = True
     finally:
         if good or bad:
-            line = inputs.tally(f"{good:,} done", bad, files, is_complete)
+            line = inputs.totals_line(f"{good:,} done", bad, files, is_complete)
             print(f"{line}: see {printable(out / 'results.jsonl')}")
     return 1 if bad else 0

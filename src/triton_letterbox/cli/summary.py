@@ -6,7 +6,9 @@ from typing import Any
 _SIDES = (32, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 
-class _Spread:
+class _Statistics:
+    """The running minimum, mean and maximum of some integers."""
+
     def __init__(self) -> None:
         self.count = self.least = self.most = self.total = 0
 
@@ -23,26 +25,31 @@ class _Spread:
 
 
 class Summary:
-    """Formats and sizes are those of the good images."""
+    """The totals of a scan. Formats and sizes are those of the good images only.
+
+    The caller counts each bad image in `codes`, by its error code.
+    """
 
     def __init__(self) -> None:
         self.good = 0
         self.codes: Counter[str] = Counter()
         self._formats: Counter[str] = Counter()
         self._long_sides: Counter[int | None] = Counter()
-        self._spreads = {name: _Spread() for name in ("width", "height", "bytes")}
+        self._statistics = {name: _Statistics() for name in ("width", "height", "bytes")}
 
     def add(self, length: int, format: str | None, size_wh: list[int] | None) -> None:
+        """Count a good image of `length` bytes. Its format and size are None if unknown."""
         self.good += 1
-        self._spreads["bytes"].add(length)
+        self._statistics["bytes"].add(length)
         if format:
             self._formats[format] += 1
         if size_wh:
-            self._spreads["width"].add(size_wh[0])
-            self._spreads["height"].add(size_wh[1])
+            self._statistics["width"].add(size_wh[0])
+            self._statistics["height"].add(size_wh[1])
             self._long_sides[next((side for side in _SIDES if max(size_wh) <= side), None)] += 1
 
     def facts(self) -> dict[str, Any]:
+        """Return the totals as the `summary` object of `scan --json`."""
         bands = {side: f"up to {side}" for side in _SIDES} | {None: f"over {_SIDES[-1]}"}
         return {
             "records": self.good + self.codes.total(),
@@ -51,10 +58,11 @@ class Summary:
             "codes": dict(self.codes.most_common()),
             "formats": dict(self._formats.most_common()),
             "long_side": {name: n for side, name in bands.items() if (n := self._long_sides[side])},
-            **{name: spread.facts() for name, spread in self._spreads.items()},
+            **{name: statistics.facts() for name, statistics in self._statistics.items()},
         }
 
     def lines(self) -> list[str]:
+        """Return the totals as lines for people to read."""
         lines = []
         for name, values in self.facts().items():
             if isinstance(values, dict) and values:

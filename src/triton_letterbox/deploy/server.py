@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -33,8 +34,11 @@ HTTP_LIMIT = "--http-max-input-size"
 NO_HTTP_LIMIT = f"{HTTP_LIMIT}={(2 << 30) - 1}"
 
 
-def _claim(address: Address) -> Address:
-    """Check that the ports are free, or we might mistake another server for ours."""
+def _free_address(address: Address) -> Address:
+    """Return `address` with each port 0 replaced by a free one. Raises SetupError if one is taken.
+
+    Without this check, another server on those ports could be mistaken for the new one.
+    """
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     ports = []
     with contextlib.ExitStack() as held:
@@ -50,37 +54,47 @@ def _claim(address: Address) -> Address:
 
 
 def pool_bytes(batch_bytes: int) -> int:
-    """A CUDA pool for a few batches, past which Triton is slow but right."""
+    """Return the size of a CUDA pool for a few batches. Beyond it Triton is slow but correct."""
     least, most = _POOL_BYTES
     return min(max(_BATCHES_IN_POOL * batch_bytes, least), most)
 
 
 def pool_flag(gpu: int, size: int) -> str:
+    """Return the server flag that gives GPU number `gpu` a CUDA pool of `size` bytes."""
     return f"--cuda-memory-pool-byte-size={gpu}:{size}"
 
 
 def safe_flags(models: Path) -> list[str]:
-    """No pinned pool, and a CUDA pool on each GPU."""
+    """Return the flags that turn the pinned pool off, and size each GPU's pool for `models`."""
     pools = (pool_bytes(repository.largest_batch_bytes(models, n)) for n in range(cuda.gpu_count()))
     return [workarounds.SAFE_FLAG, *(pool_flag(gpu, size) for gpu, size in enumerate(pools))]
 
 
 def _known_flags(command: list[str], environment: dict[str, str], flags: list[str]) -> list[str]:
-    """Those that this Triton has."""
+    """Return those of `flags` that this Triton's --help lists."""
     usage = subprocess.run([*command, "--help"], env=environment, capture_output=True, check=False)
     text = usage.stdout + usage.stderr
     return [flag for flag in flags if flag.partition("=")[0].encode() in text]
 
 
-def _plain_path(models: Path, scratch: Path) -> Path:
-    """A name for the repository that a shell reads as one word."""
+def needs_shell_quoting(path: Path | str) -> bool:
+    """Return whether a path has a character that a shell treats specially.
+
+    Triton 2.51 puts a Python model's path into a shell command unquoted. With a space in the path,
+    the load never ends.
+    """
+    return re.search(r"[^\w@%+=:,./\x80-\U0010ffff-]", str(path)) is not None
+
+
+def _shell_safe_path(models: Path, scratch: Path) -> Path:
+    """Return a path to the repository that a shell reads as one word, by a link if need be."""
     path = models.resolve()
-    if workarounds.upsets_a_shell(path):
+    if needs_shell_quoting(path):
         path = scratch / "models"
         path.symlink_to(models.resolve())
     if not install.installed_server():
         names = (program.parts[-3] for program in models.glob("*/*/model.py"))
-        if odd := next(filter(workarounds.upsets_a_shell, (str(scratch), *names)), None):
+        if odd := next(filter(needs_shell_quoting, (str(scratch), *names)), None):
             raise SetupError(
                 f"this Triton cannot run a Python model under {odd!r}: use only letters, digits "
                 "and ._- in the names of models and in TMPDIR"
@@ -99,14 +113,14 @@ class Server:
         log: IO[bytes] | None = None,
         shares_memory: bool = False,
     ) -> None:
-        self.address = _claim(address)
+        self.address = _free_address(address)
         self._region_prefix = f"triton_letterbox_{uuid.uuid4().hex}_"
         self._scratch = tempfile.TemporaryDirectory(prefix="triton-letterbox-")
         command, environment = install.server_command(Path(self._scratch.name))
         # Newer Tritons refuse HTTP requests over 64 MiB, and clients' shared memory.
         newer = [NO_HTTP_LIMIT, *["--allow-client-shm=true"] * shares_memory]
         command += _known_flags(command, environment, newer)
-        command.append(f"--model-repository={_plain_path(models, Path(self._scratch.name))}")
+        command.append(f"--model-repository={_shell_safe_path(models, Path(self._scratch.name))}")
         command.append(f"--backend-config=python,shm-region-prefix-name={self._region_prefix}")
         for service, port in zip(("http", "grpc", "metrics"), self.address[1:], strict=True):
             host = (
@@ -123,7 +137,7 @@ class Server:
         )
 
     def wait_until_ready(self) -> bool:
-        """True once every model has loaded, and False if the server exits first."""
+        """Return True once every model has loaded, or False if the server exits first."""
         # The pool closes its connection: Triton waits 30 s for an open one before it stops.
         with urllib3.connection_from_url(self.address.url("http"), retries=0, timeout=2) as http:
             while self.process.poll() is None:
@@ -134,6 +148,7 @@ class Server:
         return False
 
     def stop(self) -> None:
+        """Stop Triton, killing it if it takes too long, and remove the files that it leaves."""
         self.process.terminate()
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):

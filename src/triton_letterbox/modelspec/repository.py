@@ -19,15 +19,15 @@ log = logging.getLogger(__name__)
 
 LETTERBOX, DETECT, ENSEMBLE = "letterbox", "detect", "ensemble"
 _MAPPING_BACK = ("shift", "scale", "source_size")
-_VERDICT = ("status", "info")
-_OWN = frozenset(each.name for each in fields(Settings))
+_STATUS_OUTPUTS = ("status", "info")
+_LETTERBOX_SETTINGS = frozenset(each.name for each in fields(Settings))
 
 Files = dict[Path, str]
 
 
-def _own(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the settings that only `detect` has."""
-    return {name: value for name, value in chosen.items() if name in _OWN}
+def _letterbox_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `chosen` without the settings that only `detect` has."""
+    return {name: value for name, value in chosen.items() if name in _LETTERBOX_SETTINGS}
 
 
 def _model(folder: Path, settings: Settings, text: str) -> Files:
@@ -35,7 +35,7 @@ def _model(folder: Path, settings: Settings, text: str) -> Files:
 
 
 def _store(files: Files) -> None:
-    """All of them or none. Never overwrites other content."""
+    """Write the files, or raise SetupError and write none if one exists with other content."""
     for path, text in files.items():
         if path.exists() and path.read_bytes() != text.encode():
             raise SetupError(
@@ -49,7 +49,7 @@ def _store(files: Files) -> None:
 def write(
     repository: Path, chosen: Mapping[str, Any], name: str = LETTERBOX, for_our_client: bool = False
 ) -> Path:
-    """Write the letterbox model, and return its folder.
+    """Write the letterbox model with the `chosen` settings, and return its folder.
 
     Under `preset=dali` it has that pipeline's tensors alone, unless it is also `for_our_client`.
     """
@@ -64,10 +64,14 @@ def write(
     return repository / name
 
 
-def _before_a_detector(
+def _settings_for_detector(
     repository: Path, chosen: Mapping[str, Any], *names: str
 ) -> tuple[dict[str, Any], DetectSettings, detector.Declared]:
-    """The settings, with the canvas and dtype that the detector fixes."""
+    """Complete `chosen` with the canvas and dtype that the detector's configuration fixes.
+
+    Returns the completed values, their parsed settings, and what the detector declares. `names` are
+    the models about to be written, none of which may have the detector's name.
+    """
     folder = repository / DetectSettings(detector=chosen["detector"]).detector
     if folder.name in names:
         raise ValueError(f"the detector is named {folder.name!r} too: give another --name")
@@ -77,14 +81,17 @@ def _before_a_detector(
 
 
 def write_detect(repository: Path, chosen: Mapping[str, Any], name: str = DETECT) -> Path:
-    chosen, settings, found = _before_a_detector(repository, chosen, name)
+    """Write the detect model in front of the detector in `chosen`, and return its folder."""
+    chosen, settings, found = _settings_for_detector(repository, chosen, name)
     if "detector_format" not in chosen:
         detector.require_a_format(found, settings.detector)
     called = detector.check(found, settings)
     if settings.is_raw:
         outputs = detector.own_outputs(found, called.name) | config.FACTS
     else:
-        outputs = templates.ours(settings, ("boxes", "scores", "classes", "count", *_VERDICT))
+        outputs = templates.ours(
+            settings, ("boxes", "scores", "classes", "count", *_STATUS_OUTPUTS)
+        )
     _store(_model(repository / name, settings, templates.config_text(chosen, outputs=outputs)))
     detector.warn_of_pixels(settings.detector_format, chosen)
     if not (repository / called.name).is_dir():
@@ -102,12 +109,12 @@ def write_detect(repository: Path, chosen: Mapping[str, Any], name: str = DETECT
 
 
 def write_ensemble(repository: Path, chosen: Mapping[str, Any], name: str = ENSEMBLE) -> Path:
-    """The letterbox model, and an ensemble of it and the detector."""
+    """Write the letterbox model and its ensemble with the detector. Return the latter's folder."""
     if name == LETTERBOX:
         raise ValueError(f"the ensemble's first step is named {name!r}: give another --name")
-    if idle := sorted(chosen.keys() - _OWN - {"detector", "detector_input"}):
-        raise ValueError(f"an ensemble returns the detector's own outputs: leave out {idle[0]}")
-    chosen, settings, found = _before_a_detector(repository, chosen, name, LETTERBOX)
+    if unused := sorted(chosen.keys() - _LETTERBOX_SETTINGS - {"detector", "detector_input"}):
+        raise ValueError(f"an ensemble returns the detector's own outputs: leave out {unused[0]}")
+    chosen, settings, found = _settings_for_detector(repository, chosen, name, LETTERBOX)
     called, its_outputs = (
         detector.check(found, settings),
         detector.own_outputs(found, settings.detector),
@@ -117,9 +124,9 @@ def write_ensemble(repository: Path, chosen: Mapping[str, Any], name: str = ENSE
             "an ensemble needs a detector with one input and a max_batch_size over 0: leave out "
             "--ensemble"
         )
-    verdict = _VERDICT if settings.on_error == "mark" else ()
-    facts = templates.ours(settings, (*_MAPPING_BACK, *verdict))
-    own = _own(chosen)
+    status_outputs = _STATUS_OUTPUTS if settings.on_error == "mark" else ()
+    facts = templates.ours(settings, (*_MAPPING_BACK, *status_outputs))
+    own = _letterbox_settings(chosen)
     files = _model(repository / LETTERBOX, Settings.parse(own), templates.config_text(own))
     text = templates.ensemble_text(LETTERBOX, facts, called, its_outputs)
     # Triton wants a version's folder, and git would not keep an empty one.
@@ -130,6 +137,7 @@ def write_ensemble(repository: Path, chosen: Mapping[str, Any], name: str = ENSE
 
 
 def _with_settings(model: Any, chosen: Mapping[str, Any]) -> str:
+    """Apply `chosen` to a ModelConfig message, and return its text for config.pbtxt."""
     stored = pbtxt.parameters(model)
     settings = config.settings_from({**stored, **chosen}, kind_for(stored))
     for name in chosen.keys() - {"device"}:
@@ -147,13 +155,14 @@ def _with_settings(model: Any, chosen: Mapping[str, Any]) -> str:
 
 
 def our_models(repository: Path) -> list[str]:
+    """Return the sorted names of the models whose model.py imports this package's models."""
     programs = repository.glob("*/*/model.py")
     ours = (p.parts[-3] for p in programs if b"from triton_letterbox.triton." in p.read_bytes())
     return sorted(set(ours))
 
 
 def _to_overlay(repository: Path) -> list[str]:
-    """Our models under their usual names, or else under any."""
+    """Return the models that settings apply to: ours under their usual names, or else any."""
     usual = [name for name in (LETTERBOX, DETECT) if (repository / name).is_dir()]
     return usual or our_models(repository) or [LETTERBOX]
 
@@ -161,7 +170,11 @@ def _to_overlay(repository: Path) -> list[str]:
 def overlay(
     repository: Path, chosen: Mapping[str, Any], target: Path, only: str | None = None
 ) -> None:
-    """Make `target` a view of a repository, with other settings in `only` or in our models."""
+    """Fill `target` with links to a repository, and with configurations that have `chosen`.
+
+    The settings apply to the model `only`, or by default to the letterbox and detect models. The
+    repository itself is not changed.
+    """
     names = [only] if only else _to_overlay(repository)
     models = {name: pbtxt.read(repository / name) for name in names}
     detects = any("detector" in model.parameters for model in models.values())
@@ -169,7 +182,7 @@ def overlay(
     for name, model in models.items():
         (target / name).mkdir(parents=True)
         is_spared = detects and "detector" not in model.parameters
-        text = _with_settings(model, _own(chosen) if is_spared else chosen)
+        text = _with_settings(model, _letterbox_settings(chosen) if is_spared else chosen)
         (target / name / "config.pbtxt").write_text(text)
         entries += (repository / name).iterdir()
     for entry in entries:
@@ -179,7 +192,7 @@ def overlay(
 
 
 def _image_bytes(model: Any) -> int:
-    """Of what it hands to Triton for one image, with 4 for each value of a tensor."""
+    """Return the bytes that a model hands Triton for one image, at 4 for each tensor value."""
     stored = pbtxt.parameters(model)
     try:
         canvas = Settings(**{k: stored[k] for k in ("width", "height") if k in stored})  # type: ignore[arg-type]
@@ -195,19 +208,19 @@ def _image_bytes(model: Any) -> int:
 
 
 def _configs(repository: Path) -> Iterator[Any]:
-    """Triton reports those that cannot be read."""
+    """Yield each configuration that can be read. Triton itself reports the others."""
     for path in repository.glob("*/config.pbtxt"):
         with contextlib.suppress(SetupError):
             yield pbtxt.read(path.parent)
 
 
 def chains_models(repository: Path) -> bool:
-    """Whether a request may go from one of its models to another."""
+    """Return whether a request may pass from one of the repository's models to another."""
     return any(m.platform == "ensemble" or "detector" in m.parameters for m in _configs(repository))
 
 
 def largest_batch_bytes(repository: Path, gpu: int) -> int:
-    """The size of the largest full batch of tensors that any model makes on one GPU."""
+    """Return the bytes of the largest full batch of tensors that any model makes on `gpu`."""
     largest = 0
     for model in _configs(repository):
         groups = model.instance_group or [model.instance_group.add()]

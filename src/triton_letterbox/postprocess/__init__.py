@@ -1,4 +1,8 @@
-"""A detector's output tensors in, boxes on the canvas out."""
+"""Turning a detector's output tensors into boxes on the canvas.
+
+`read` is the entry point. In shapes, N is the batch size, Q the number of queries and K a number of
+boxes.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,13 +10,21 @@ from typing import NamedTuple
 import numpy as np
 
 from triton_letterbox.postprocess import anchors, listed, nms, queries, shapes
-from triton_letterbox.postprocess.candidates import Candidates, Found
+from triton_letterbox.postprocess.candidates import Candidates, PaddedDetections
 from triton_letterbox.postprocess.shapes import Outputs
 
-__all__ = ["FORMATS", "Found", "read"]
+__all__ = ["FORMATS", "Found", "PaddedDetections", "read"]
+
+Found = PaddedDetections
 
 
 class Format(NamedTuple):
+    """How to read one family of detectors.
+
+    `candidates(outputs, canvas_wh, confidence)` returns the boxes that may pass the threshold, or
+    raises FormatMismatch. `expects` describes the format's tensors for error messages.
+    """
+
     candidates: Callable[[Outputs, tuple[int, int], float], Candidates]
     expects: str
 
@@ -39,8 +51,10 @@ def read(
     confidence: float,
     iou: float,
     max_detections: int,
-) -> Found:
-    """The detections that score above `confidence`, from NumPy or CuPy arrays by output name.
+) -> PaddedDetections:
+    """Return each image's detections that score above `confidence`, in canvas pixels.
+
+    `outputs` holds the detector's NumPy or CuPy arrays by name.
 
     Equal scores keep the detector's order, and a box with a NaN or an infinity is left out.
     `iou` matters only where the format needs NMS. Raises ValueError if the outputs do not fit.
@@ -57,8 +71,8 @@ def read(
     with np.errstate(all="ignore"):
         try:
             found = FORMATS[format].candidates(outputs, canvas_wh, confidence)
-        except shapes.Misfit as misfit:
-            raise ValueError(_explain(misfit, format, outputs, canvas_wh)) from None
+        except shapes.FormatMismatch as mismatch:
+            raise ValueError(_explain(mismatch, format, outputs, canvas_wh)) from None
         if len(found.images):
             found = found.ranked(confidence)
             if found.need_nms:
@@ -67,11 +81,11 @@ def read(
 
 
 def _explain(
-    misfit: shapes.Misfit, format: str, outputs: Outputs, canvas_wh: tuple[int, int]
+    mismatch: shapes.FormatMismatch, format: str, outputs: Outputs, canvas_wh: tuple[int, int]
 ) -> str:
-    likely = misfit.likely or shapes.likely_format(outputs, canvas_wh)
+    likely = mismatch.likely or shapes.likely_format(outputs, canvas_wh)
     hint = f"; this looks like {likely}" if likely and format not in likely.split() else ""
     return (
         f"format {format} expects {FORMATS[format].expects}, "
-        f"but got {shapes.describe(outputs)}: {misfit}{hint}"
+        f"but got {shapes.describe(outputs)}: {mismatch}{hint}"
     )

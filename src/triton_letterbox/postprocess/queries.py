@@ -1,6 +1,7 @@
-"""The DETRs that give logits for every query.
+"""Readers for the DETR formats that give logits for every query.
 
-The logits are sifted where they lie, and only those that may pass become scores on the host.
+The logits are filtered on their own device, and only those that may pass the threshold become
+scores on the host.
 """
 
 import math
@@ -14,23 +15,27 @@ from triton_letterbox.postprocess.candidates import (
     Candidates,
     as_float32,
     corners_on_canvas,
-    nothing,
+    no_candidates,
     to_host,
 )
-from triton_letterbox.postprocess.shapes import Misfit, Outputs
+from triton_letterbox.postprocess.shapes import FormatMismatch, Outputs
 
 _TRANSFORMERS, _RF_DETR = ("logits", "pred_boxes"), ("labels", "dets")
 
 
 def detr(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
+    """Read softmax logits [N, Q, classes + 1], whose last class means no object.
+
+    The boxes [N, Q, 4] are centre and size in canvas fractions. A query gives at most one box.
+    """
     logits, boxes = _checked(shapes.named(outputs, _TRANSFORMERS), least_logits=2)
     if not logits.size:
-        return nothing(len(logits))
+        return no_candidates(len(logits))
     # A class scores no more than it would with no-object as its only rival.
     lead = logits[..., :-1].max(axis=2) - logits[..., -1]
     image, query = (lead > _lowest_logit(confidence)).nonzero()
     if not len(image):
-        return nothing(len(logits))
+        return no_candidates(len(logits))
     rows = to_host(logits[image, query])
     classes = rows[:, :-1].argmax(axis=1)
     best = rows[np.arange(len(rows)), classes]
@@ -39,11 +44,15 @@ def detr(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Can
 
 
 def detr_sigmoid(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
+    """Read sigmoid logits [N, Q, classes], where a query gives a box for each class that passes.
+
+    The boxes [N, Q, 4] are centre and size in canvas fractions.
+    """
     logits, boxes = _checked(shapes.named(outputs, _TRANSFORMERS, _RF_DETR), least_logits=1)
     flat = logits.ravel()
     (passed,) = (flat > _lowest_logit(confidence)).nonzero()
     if not len(passed):
-        return nothing(len(logits))
+        return no_candidates(len(logits))
     chosen = to_host(flat[passed]).astype(np.float64)
     scores = np.where(chosen < np.inf, 1 / (1 + np.exp(-chosen)), np.nan)
     image, query, classes = np.unravel_index(to_host(passed), logits.shape)
@@ -53,16 +62,19 @@ def detr_sigmoid(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float
 def _checked(tensors: list[Any], least_logits: int) -> tuple[Any, NDArray[Any]]:
     logits, boxes = tensors
     if logits.ndim != 3 or logits.shape[2] < least_logits or boxes.shape != (*logits.shape[:2], 4):
-        raise Misfit("the shapes do not fit")
+        raise FormatMismatch("the shapes do not fit")
     shapes.require_floats(logits, boxes)
     boxes = to_host(boxes)
     if values.mostly_beyond(boxes, values.LARGEST_FRACTION):
-        raise Misfit("the boxes are not fractions of the canvas")
+        raise FormatMismatch("the boxes are not fractions of the canvas")
     return as_float32(logits), boxes
 
 
 def _lowest_logit(confidence: float) -> float:
-    """A little low, so that rounding here never decides what the score should."""
+    """Return a logit a little below the one that scores `confidence`.
+
+    The margin keeps rounding here from dropping a box that its score would keep.
+    """
     lower = confidence * 0.999
     return math.log(lower / (1 - lower)) if lower else -math.inf
 

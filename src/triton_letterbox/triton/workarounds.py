@@ -1,8 +1,7 @@
-"""The ways in which Triton itself delivers wrong tensors as a success, or hangs."""
+"""Guards against the ways in which Triton itself delivers wrong tensors as a success."""
 
 import logging
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,18 +28,11 @@ def check_numpy(tensor_type: Any) -> None:
         )
 
 
-def upsets_a_shell(path: Path | str) -> bool:
-    """Triton 2.51 puts a Python model's path into a shell command unquoted.
-
-    With a space in it, the load never ends.
-    """
-    return re.search(r"[^\w@%+=:,./\x80-\U0010ffff-]", str(path)) is not None
-
-
 def values_of(flag: str, arguments: Sequence[str]) -> list[str]:
-    """As in getopt_long, a name may be shortened, and its value may follow it.
+    """Return every value that a server's command line gives for `flag`, in order.
 
-    The server has refused any short name that could mean another flag too.
+    As in getopt_long, a name may be shortened, and its value may be the next argument. The server
+    has already refused any short name that could mean another flag too.
     """
     values = []
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
@@ -51,7 +43,7 @@ def values_of(flag: str, arguments: Sequence[str]) -> list[str]:
 
 
 def pinned_pool_is_off(arguments: Sequence[str]) -> bool:
-    """Whether a server with this command line has no pool of pinned memory."""
+    """Return whether a server with this command line has no pool of pinned memory."""
     return values_of(_PINNED_POOL, arguments)[-1:] == ["0"]
 
 
@@ -63,7 +55,7 @@ def _server_arguments() -> list[str]:
 
 
 def outputs_on_gpu(output_memory: str) -> bool:
-    """Whether an instance on a GPU should hand Triton GPU tensors.
+    """Return whether an instance on a GPU should hand Triton its outputs as GPU tensors.
 
     Once Triton's CUDA pool is full, an ensemble's tensor is placed in pinned memory. The backend
     cannot copy a GPU tensor there, only logs that, and the next step reads stale bytes.

@@ -16,8 +16,11 @@ _LEAST_BYTES = 512 * MB  # at the defaults, two instances' outputs and files of 
 _REGIONS = ("triton_python_backend_shm_region_*", "triton_letterbox_*")
 
 
-def _left_behind() -> list[Path]:
-    """A region's name is among its instance's arguments."""
+def _stale_regions() -> list[Path]:
+    """Return Triton's files in /dev/shm that no visible server uses.
+
+    A region that is in use is named in the command line of its instance.
+    """
     regions = [path for pattern in _REGIONS for path in FOLDER.glob(pattern)]
     in_use = set()
     for server in processes.servers():
@@ -27,6 +30,7 @@ def _left_behind() -> list[Path]:
 
 
 def check() -> Iterator[Finding]:
+    """Yield findings on the free space in /dev/shm, and on files that crashed servers left."""
     fix = "give Docker --shm-size=2g, or a pod a memory-backed /dev/shm; `plan` gives the size"
     try:
         free = shutil.disk_usage(FOLDER).free
@@ -35,7 +39,7 @@ def check() -> Iterator[Finding]:
         return
     fact = f"{FOLDER} has {free // MB:,} MB free"
     yield ok(fact) if free >= _LEAST_BYTES else fail(f"{fact}, too little for full batches", fix)
-    if stale := _left_behind():
+    if stale := _stale_regions():
         yield warn(
             f"{len(stale)} of Triton's files in {FOLDER} belong to no server that is seen from "
             f"here, such as {stale[0].name}",

@@ -1,4 +1,4 @@
-"""The check that stands for all the others: real files through a real server."""
+"""The end-to-end check, which sends real files through a real server."""
 
 import io
 import json
@@ -10,14 +10,14 @@ from PIL import Image
 
 from letterbox_client import ServerError
 from letterbox_client.connection import Connection
-from triton_letterbox.cli.calling import own_server
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.deploy.doctor.finding import Finding, fail, from_error, ok, warn
+from triton_letterbox.deploy.launch import own_server
 from triton_letterbox.gpu import cuda
 
 _SIDE = 64
 _ON_A_GPU = {"JPEG": "cuda_jpeg", "PNG": "cpu", "JPEG2000": "nvimgcodec", "TIFF": "nvimgcodec"}
-_AS_IT_IS = {"width": str(_SIDE), "height": str(_SIDE), "dtype": "uint8"}
+_IDENTITY_SETTINGS = {"width": str(_SIDE), "height": str(_SIDE), "dtype": "uint8"}
 
 
 def _file(format: str) -> bytes:
@@ -27,7 +27,7 @@ def _file(format: str) -> bytes:
     return file.getvalue()
 
 
-def _verdicts(connection: Connection) -> Iterator[Finding]:
+def _check_formats(connection: Connection) -> Iterator[Finding]:
     files, model = map(_file, _ON_A_GPU), connection.model("letterbox")
     replies = connection.ask(model, files, ("images", "info"))
     for (format, usual), (file, (arrays, error)) in zip(_ON_A_GPU.items(), replies, strict=True):
@@ -43,11 +43,12 @@ def _verdicts(connection: Connection) -> Iterator[Finding]:
 
 
 def check() -> Iterator[Finding]:
+    """Start a server, and yield a finding on the pixels and the decoder of each of four formats."""
     try:
         with (
-            own_server(None, "letterbox", _AS_IT_IS) as address,
+            own_server(None, "letterbox", _IDENTITY_SETTINGS) as address,
             closing(Connection(address.url("grpc"))) as connection,
         ):
-            yield from _verdicts(connection)
+            yield from _check_formats(connection)
     except (SetupError, ServerError) as error:
         yield from_error("FAIL", error)

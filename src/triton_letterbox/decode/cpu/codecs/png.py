@@ -1,4 +1,4 @@
-"""PNG: libdeflate and libspng for the usual kinds, and OpenCV's libpng for the rest."""
+"""Decoding PNG with libdeflate and libspng for the usual kinds, and OpenCV's libpng otherwise."""
 
 import struct
 from collections.abc import Collection, Iterator
@@ -25,13 +25,14 @@ _NOT_INTERLACED = bytes(3)
 
 
 def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
+    """Return a PNG's 8-bit or 16-bit samples. Transparency may be dropped unless `with_alpha`."""
     if max(header.width, header.height) > _LONGEST_SIDE:
         raise ImageError("unsupported", f"PNG with a side of over {_LONGEST_SIDE:,} pixels")
     _, _, bits, kind, methods = _IHDR.unpack(next(_checked(data, {b"IHDR"}))[8:-4])
     transparency = next(_checked(data, {b"tRNS"}), None) if with_alpha else None
     samples = None
     if bits == 8 and kind in _USUAL_CHANNELS and methods == _NOT_INTERLACED:
-        samples = _usual(data, header, kind)
+        samples = _by_libdeflate(data, header, kind)
     if samples is None:
         is_transparent = transparency is not None or kind in (_GREY_ALPHA, _RGBA)
         samples = _by_opencv(data, kind, with_alpha and is_transparent)
@@ -45,7 +46,7 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
 
 
 def _checked(data: memoryview, kinds: Collection[bytes]) -> Iterator[memoryview]:
-    """The whole chunks of these kinds."""
+    """Yield each whole chunk whose type is in `kinds`, after verifying its checksum."""
     for kind, start, end in chunks(data):
         if kind in kinds:
             if _checksum(data[start + 4 : end - 4]) != data[end - 4 : end]:
@@ -62,8 +63,11 @@ def _chunk(kind: bytes, payload: bytes) -> bytes:
     return b"".join((struct.pack(">I", len(payload)), body, _checksum(body)))
 
 
-def _usual(data: memoryview, header: Header, kind: int) -> NDArray[Any] | None:
-    """The samples, or None if anything is amiss, so that libpng has the last word."""
+def _by_libdeflate(data: memoryview, header: Header, kind: int) -> NDArray[Any] | None:
+    """Return the samples [H, W, channels] of an 8-bit PNG that is not interlaced.
+
+    Returns None if the pixel data is irregular in any way, so that libpng decides.
+    """
     height, width, channels = header.height, header.width, _USUAL_CHANNELS[kind]
     stream = joined((chunk[8:-4] for chunk in _checked(data, {b"IDAT"})), len(data))
     buffer = np.empty(height * (1 + width * channels), np.uint8)
@@ -91,7 +95,10 @@ def _usual(data: memoryview, header: Header, kind: int) -> NDArray[Any] | None:
 
 
 def _unfiltered(band: NDArray[Any], width: int, kind: int) -> NDArray[Any]:
-    """libspng undoes the filters only of a PNG, so give it one that needs no inflating."""
+    """Undo the row filters of `band`, and return its samples [rows, width, channels].
+
+    libspng accepts only a whole PNG, so the rows are wrapped in one that needs no inflating.
+    """
     file = (
         SIGNATURE,
         _chunk(b"IHDR", _IHDR.pack(width, len(band), 8, kind, _NOT_INTERLACED)),
@@ -102,7 +109,7 @@ def _unfiltered(band: NDArray[Any], width: int, kind: int) -> NDArray[Any]:
 
 
 def _by_opencv(data: memoryview, kind: int, with_alpha: bool) -> NDArray[Any]:
-    """Only the pixel chunks are passed on, so that OpenCV neither turns nor animates."""
+    """Decode with OpenCV. It gets only the pixel chunks, so it neither rotates nor animates."""
     kinds = {b"IHDR", b"PLTE", b"IDAT"}
     if with_alpha and kind == _PALETTE:
         kinds.add(b"tRNS")
