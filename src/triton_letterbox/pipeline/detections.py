@@ -47,7 +47,7 @@ class Boxes:
 
 def _read(
     outputs: dict[str, Any], canvas: geometry.Size, settings: DetectSettings
-) -> postprocess.Found:
+) -> postprocess.PaddedDetections:
     try:
         return postprocess.read(
             settings.detector_format,

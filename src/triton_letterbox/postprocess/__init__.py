@@ -13,9 +13,7 @@ from triton_letterbox.postprocess import anchors, listed, nms, queries, shapes
 from triton_letterbox.postprocess.candidates import Candidates, PaddedDetections
 from triton_letterbox.postprocess.shapes import Outputs
 
-__all__ = ["FORMATS", "Found", "PaddedDetections", "read"]
-
-Found = PaddedDetections
+__all__ = ["FORMATS", "PaddedDetections", "read"]
 
 
 class Format(NamedTuple):
