@@ -70,7 +70,7 @@ test-install: $(VENV)/installed
 bench: $(VENV)/installed-dali
 	$(BIN)/python -m benchmarks -- "$${IMAGES:?name a folder of photographs with IMAGES=}"
 
-chart: $(VENV)/installed
+chart: $(VENV)/installed-plot
 	$(BIN)/python tools/chart.py
 
 clean:
@@ -81,8 +81,12 @@ $(VENV)/installed: pyproject.toml
 	$(install) --editable '.[server$(GPU_EXTRA:%=$(comma)%)]'
 	touch $@
 
+$(VENV)/installed-plot: $(VENV)/installed
+	$(install) --editable '.[server,plot]'
+	touch $@
+
 # This wheel has the last perf_analyzer that runs on glibc 2.35.
-$(VENV)/installed-perf: $(VENV)/installed
+$(VENV)/installed-perf: $(VENV)/installed-plot
 	$(install) --upgrade --no-deps --target $(VENV)/perf_analyzer tritonclient==2.51.0
 	touch $@
 
