@@ -24,7 +24,16 @@ comma := ,
 VENV := .venv$(GPU_EXTRA:%=-%)
 BIN := $(VENV)/bin
 new_venv = $(or $(PYTHON),$(error Python 3.10 to 3.12 is needed: name it with PYTHON=)) -m venv $(@D)
-install = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
+
+# uv is several times as fast as pip, but does not read pip's configuration of another index.
+INSTALLER ?= $(if $(findstring .index-url=,$(shell $(PYTHON) -m pip config list 2>/dev/null)),pip,uv)
+pip_install = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
+uv_install = $(@D)/bin/uv pip install --quiet --system-certs --python $(@D)
+install = $($(INSTALLER)_install)
+get_installer = $(if $(filter uv,$(INSTALLER)),$(pip_install) 'uv>=0.13')
+
+# uv compiles no bytecode, so the first import of a module has to keep it for the later ones.
+unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py --images="$$IMAGES"
@@ -78,6 +87,7 @@ clean:
 
 $(VENV)/installed: pyproject.toml
 	$(new_venv)
+	$(get_installer)
 	$(install) --editable '.[server$(GPU_EXTRA:%=$(comma)%)]'
 	touch $@
 
@@ -104,21 +114,24 @@ $(VENV)/installed-dali: $(VENV)/installed-perf
 # DALI's CPU operators need no GPU.
 .venv-dali/installed: pyproject.toml
 	$(new_venv)
+	$(get_installer)
 	$(install) --editable '.[dev]' 'nvidia-dali-cuda130>=2.4'
 	touch $@
 
 # One install, so that pip picks a PyTorch for the same CUDA as the GPU extra.
 .venv-detr/installed: pyproject.toml examples/detr/requirements.txt
 	$(new_venv)
-	$(install) --editable '.[server$(GPU_EXTRA:%=$(comma)%)]' -r examples/detr/requirements.txt
+	$(pip_install) --editable '.[server$(GPU_EXTRA:%=$(comma)%)]' -r examples/detr/requirements.txt
 	touch $@
 
 .venv-kernels/installed: pyproject.toml
 	$(new_venv)
+	$(get_installer)
 	$(install) --editable '.[cu13]' 'numpy<2'
 	touch $@
 
 .venv-deploy/installed: pyproject.toml tests/container/requirements.txt
 	$(new_venv)
+	$(get_installer)
 	$(install) --editable '.[server,dev]' -r tests/container/requirements.txt
 	touch $@
