@@ -1,5 +1,12 @@
+import os
+import sys
+
 import pytest
 from hypothesis import HealthCheck, settings
+
+# The tests start hundreds of Python processes, which should not each compile what they import.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.served.fixtures"]
