@@ -100,9 +100,11 @@ $(VENV)/installed-perf: $(VENV)/installed-plot
 	$(install) --upgrade --no-deps --target $(VENV)/perf_analyzer tritonclient==2.51.0
 	touch $@
 
+# Without a GPU, nvImageCodec comes without CUDA, for the tests that call its CPU decoders.
 # The copy of numpy 2 is for the test in which the model refuses it.
 $(VENV)/installed-dev: $(VENV)/installed-perf tests/client/datasets/requirements.txt
-	$(install) --editable '.[server,dev]' -r tests/client/datasets/requirements.txt
+	$(install) --editable '.[server,dev]' -r tests/client/datasets/requirements.txt \
+		$(if $(GPU_EXTRA),,'nvidia-nvimgcodec-cu13>=0.9,<0.10')
 	$(install) --upgrade --no-deps --target $(VENV)/numpy2 'numpy>=2'
 	touch $@
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import os
 import re
 import shutil
 import struct
@@ -16,7 +17,11 @@ from triton_letterbox.decode.nvimgcodec import abi, needs
 from triton_letterbox.decode.nvimgcodec.calls import NativeDecoder, Task
 from triton_letterbox.gpu import cuda
 
-pytestmark = pytest.mark.skipif(not abi.package_folder(), reason="needs the extra cu12 or cu13")
+# In CI, a missing library is a failure.
+pytestmark = pytest.mark.skipif(
+    not (abi.package_folder() or os.environ.get("CI")),
+    reason="needs the nvImageCodec that `make test` installs",
+)
 
 UNWRITTEN = 7
 
