@@ -1,7 +1,7 @@
 # Each target sets up what it needs, in virtual environments inside this folder.
 
-.PHONY: demo detr perf docker-build docker-run test test-dali test-deploy lint format kernels \
-	test-install bench chart clean
+.PHONY: demo detr perf docker-build docker-run test test-gpu test-sanitizer test-dali \
+	test-deploy test-install lint format kernels bench chart clean
 
 PYTHON ?= $(shell for python in python3 python3.12 python3.11 python3.10; do \
 	$$python -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' 2>/dev/null \
@@ -23,6 +23,7 @@ compose = docker compose --file docker/compose.yaml
 comma := ,
 VENV := .venv$(GPU_EXTRA:%=-%)
 BIN := $(VENV)/bin
+needs_gpu = $(if $(GPU_EXTRA),,$(error `make $(MAKECMDGOALS)` needs a GPU))
 new_venv = $(or $(PYTHON),$(error Python 3.10 to 3.12 is needed: name it with PYTHON=)) -m venv $(@D)
 
 # uv is several times as fast as pip, but does not read pip's configuration of another index.
@@ -53,7 +54,17 @@ docker-run:
 	CUDA=$(CUDA) $(compose) up --build
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto -m 'not alone and not sanitizer'
+	$(BIN)/pytest -m alone
+
+test-gpu: $(VENV)/installed-dev
+	$(needs_gpu)
+	$(BIN)/pytest -n auto -m '(gpu or served) and not alone and not sanitizer'
+	$(BIN)/pytest -m alone
+
+test-sanitizer: $(VENV)/installed-dev
+	$(needs_gpu)
+	$(BIN)/pytest -m sanitizer
 
 test-dali: .venv-dali/installed
 	$(<D)/bin/pytest tests/pipeline/test_dali.py
@@ -109,7 +120,7 @@ $(VENV)/installed-dev: $(VENV)/installed-perf tests/client/datasets/requirements
 	touch $@
 
 $(VENV)/installed-dali: $(VENV)/installed-perf
-	$(if $(GPU_EXTRA),,$(error the benchmark needs a GPU))
+	$(needs_gpu)
 	$(install) 'nvidia-dali-cuda$(GPU_EXTRA:cu%=%)0>=2.4' 'numpy<2'
 	touch $@
 

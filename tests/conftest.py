@@ -9,9 +9,9 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["tests.support.served.fixtures"]
+pytest_plugins = ["tests.support.scheduling", "tests.support.served.fixtures"]
 
-from tests.support import HAS_GPU, PATHS  # noqa: E402
+from tests.support import PATHS  # noqa: E402
 from triton_letterbox import Letterbox  # noqa: E402
 
 settings.register_profile(
@@ -23,12 +23,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("gpu") and not HAS_GPU:
-            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

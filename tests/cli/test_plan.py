@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support import HAS_GPU, half, jpeg
+from tests.support import HAS_GPU, alone_on_a_gpu, half, jpeg
 from tests.support.served.harness import command
 from triton_letterbox.deploy.server import safe_flags
 from triton_letterbox.modelspec import repository
@@ -27,6 +27,7 @@ def photos(tmp_path_factory):
     return folder
 
 
+@alone_on_a_gpu
 def test_without_images_it_plans_for_the_whole_budget():
     done = command("plan", "--gpu-memory-mb", 1000, "--host-memory-mb", 777)
     assert done.returncode == 0

@@ -26,6 +26,7 @@ def troubles(findings):
     return "\n".join(" | ".join(finding) for finding in findings if finding.level != "ok")
 
 
+@pytest.mark.alone  # `doctor` inspects every Triton on the machine
 def test_a_sound_machine_and_the_shipped_models():
     done = command("doctor", "--model-repository", ROOT / "model_repository")
     assert done.returncode == 0, done.stdout
@@ -82,6 +83,7 @@ def section(pid):
     return done.returncode, re.search(rf"process {pid}\n((?: .*\n)*)", done.stdout)[1]
 
 
+@pytest.mark.alone
 def test_a_server_that_was_started_by_hand_and_lost_an_instance(models, monkeypatch):
     add_model(models, instances=2)
     with serving(models) as triton:

@@ -10,7 +10,16 @@ import pytest
 
 from letterbox_client import Client
 from tests.cli.test_serve import serve
-from tests.support import HAS_GPU, assert_row, faulty, jpeg, lossless, scene
+from tests.support import (
+    HAS_GPU,
+    alone_on_a_gpu,
+    assert_row,
+    faulty,
+    gpu_memory,
+    jpeg,
+    lossless,
+    scene,
+)
 from tests.support.served.detectors import add_detect, add_detector, with_rectangle
 from tests.support.served.harness import (
     EXPLICIT_LOADING,
@@ -136,14 +145,10 @@ def held_names(pid):
 
 
 def gpu_mb():
-    if not HAS_GPU:
-        return 0
-    import pynvml
-
-    pynvml.nvmlInit()
-    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used >> 20
+    return gpu_memory().used >> 20 if HAS_GPU else 0
 
 
+@alone_on_a_gpu
 @pytest.mark.timeout(600)
 def test_twenty_loads_and_unloads_leave_nothing_behind(models, monkeypatch):
     # `serve` has glibc keep freed memory, up to a bound, which would hide a small leak.

@@ -26,6 +26,12 @@ EXAMPLES = [c for page in PAGES for c in re.findall(r"```python\n(.*?)```", page
 
 README_LINES = "".join(re.findall(r"```sh\n(.*?)```", PAGES[0].read_text(), re.S)).splitlines()
 COMMANDS = [shlex.split(line, comments=True) for line in README_LINES]
+OUR_COMMANDS = [
+    # `doctor` inspects every Triton on the machine, and fails on those that other tests break.
+    pytest.param(words[1:], marks=[pytest.mark.alone] * (words[1] == "doctor"))
+    for words in COMMANDS
+    if words[0] == "triton-letterbox"
+]
 
 
 @pytest.fixture
@@ -36,7 +42,7 @@ def users_folder(tmp_path, monkeypatch):
         shard.add("photo.jpg")
 
 
-@pytest.mark.parametrize("words", [w[1:] for w in COMMANDS if w[0] == "triton-letterbox"], ids=str)
+@pytest.mark.parametrize("words", OUR_COMMANDS, ids=str)
 def test_the_readmes_commands(words, users_folder):
     if words[0] == "serve":
         with serve(*words[1:]) as (_, _, url), Client(url) as client:

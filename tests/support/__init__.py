@@ -24,6 +24,8 @@ CORPUS = Path(os.environ.get("CORPUS", ROOT.parent / "shared" / "corpus"))
 needs_corpus = pytest.mark.skipif(
     not (CORPUS / "manifest.json").exists(), reason="needs the image corpus in $CORPUS"
 )
+# For a test that measures the GPU's memory if there is a GPU, and otherwise runs beside others.
+alone_on_a_gpu = pytest.mark.alone if HAS_GPU else lambda test: test
 
 # The ways to decode, and the levels by which each may differ from OpenCV on a JPEG.
 PATHS = {
@@ -45,6 +47,14 @@ SIZES = st.one_of(
     st.tuples(st.integers(1, 32738), st.integers(1, 23)),
     st.tuples(st.integers(1, 23), st.integers(1, 32738)),
 )
+
+
+def gpu_memory():
+    """The first GPU's bytes, `used` and `free`, over all processes. It makes no CUDA context."""
+    import pynvml
+
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0))
 
 
 def noise(width, height, seed=0):
