@@ -10,7 +10,7 @@ import pytest
 
 from letterbox_client import Client, ServerError
 from tests.support import assert_failed_row, assert_row, encode, faulty, jpeg, on_host, scene
-from tests.support.served.harness import EXPLICIT_LOADING, add_model, paused, serving
+from tests.support.served.harness import EXPLICIT_LOADING, add_model, paused, serving, wait_for
 
 kinds = pytest.mark.parametrize("kind", ["system", pytest.param("cuda", marks=pytest.mark.gpu)])
 FILES = [jpeg(300 + 5 * n, 400 - n, seed=n) for n in range(50)]
@@ -36,7 +36,8 @@ def test_every_pixel_from_several_threads(server, scheme, kind):
         assert type(client([]).images) is type(batches[0].images)
         with server.client("http") as http:
             assert 1 <= len(getattr(http, f"get_{kind}_shared_memory_status")()) <= 32
-        assert not list(Path("/dev/shm").glob("letterbox_client_*"))
+        # Another test's client has such a file for a moment, while it registers a region.
+        wait_for(lambda: not list(Path("/dev/shm").glob("letterbox_client_*")))
     with server.client("http") as http:
         assert getattr(http, f"get_{kind}_shared_memory_status")() == []
     for files, batch in zip(calls, batches, strict=True):
