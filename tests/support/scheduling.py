@@ -48,7 +48,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         elif item.get_closest_marker("alone") and has_neighbours:
             item.add_marker(
-                pytest.mark.skip(reason="cannot run in parallel: use `pytest -m alone`")
+                pytest.mark.skip(reason="runs without -n: use `pytest -m alone`")
             )
 
 
