@@ -66,11 +66,11 @@ test-sanitizer: $(VENV)/installed-dev
 	$(needs_gpu)
 	$(BIN)/pytest -m sanitizer
 
-test-dali: .venv-dali/installed
+test-dali: .venv-cuda/installed
 	$(<D)/bin/pytest tests/pipeline/test_dali.py
 
-test-deploy: .venv-deploy/installed
-	$(<D)/bin/pytest tests/container
+test-deploy: $(VENV)/installed-deploy
+	$(BIN)/pytest tests/container
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
@@ -81,7 +81,7 @@ format: $(VENV)/installed-dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-kernels: .venv-kernels/installed
+kernels: .venv-cuda/installed
 	$(<D)/bin/python tools/compile_kernels.py
 
 test-install: $(VENV)/installed
@@ -94,7 +94,7 @@ chart: $(VENV)/installed-plot
 	$(BIN)/python tools/chart.py
 
 clean:
-	rm -rf .venv .venv-cu12 .venv-cu13 .venv-dali .venv-detr .venv-kernels .venv-deploy demo dist
+	rm -rf .venv .venv-cu12 .venv-cu13 .venv-cuda .venv-detr demo dist
 
 $(VENV)/installed: pyproject.toml
 	$(new_venv)
@@ -119,32 +119,25 @@ $(VENV)/installed-dev: $(VENV)/installed-perf tests/client/datasets/requirements
 	$(install) --upgrade --no-deps --target $(VENV)/numpy2 'numpy>=2'
 	touch $@
 
+$(VENV)/installed-deploy: $(VENV)/installed-dev tests/container/requirements.txt
+	$(install) -r tests/container/requirements.txt
+	touch $@
+
 $(VENV)/installed-dali: $(VENV)/installed-perf
 	$(needs_gpu)
 	$(install) 'nvidia-dali-cuda$(GPU_EXTRA:cu%=%)0>=2.4' 'numpy<2'
 	touch $@
 
-# DALI's CPU operators need no GPU.
-.venv-dali/installed: pyproject.toml
+# CUDA's libraries, for checks that need no GPU: NVRTC compiles, and DALI has CPU operators.
+# Without the extra `server`, this is also where the library is tested on numpy 2.
+.venv-cuda/installed: pyproject.toml
 	$(new_venv)
 	$(get_installer)
-	$(install) --editable '.[dev]' 'nvidia-dali-cuda130>=2.4'
+	$(install) --editable '.[cu13,dev]' 'nvidia-dali-cuda130>=2.4'
 	touch $@
 
 # One install, so that pip picks a PyTorch for the same CUDA as the GPU extra.
 .venv-detr/installed: pyproject.toml examples/detr/requirements.txt
 	$(new_venv)
 	$(pip_install) --editable '.[server$(GPU_EXTRA:%=$(comma)%)]' -r examples/detr/requirements.txt
-	touch $@
-
-.venv-kernels/installed: pyproject.toml
-	$(new_venv)
-	$(get_installer)
-	$(install) --editable '.[cu13]' 'numpy<2'
-	touch $@
-
-.venv-deploy/installed: pyproject.toml tests/container/requirements.txt
-	$(new_venv)
-	$(get_installer)
-	$(install) --editable '.[server,dev]' -r tests/container/requirements.txt
 	touch $@

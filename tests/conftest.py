@@ -14,6 +14,9 @@ pytest_plugins = ["tests.support.scheduling", "tests.support.served.fixtures"]
 from tests.support import PATHS  # noqa: E402
 from triton_letterbox import Letterbox  # noqa: E402
 
+# These download gigabytes, so they run only when named, as `make test-deploy` does.
+collect_ignore = ["container"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,
