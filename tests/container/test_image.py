@@ -90,7 +90,9 @@ def test_install_start_health_check_and_stop(scratch, python, cuda):
         return text.replace("0.0.0.0", "127.0.0.1")
 
     def build(line):
-        subprocess.run(line, shell=True, check=True, env=os.environ | {"PATH": path, "CUDA": cuda})
+        # pip would spend much of its time compiling modules that nothing here imports.
+        variables = {"PATH": path, "CUDA": cuda, "PIP_COMPILE": "no"}
+        subprocess.run(line, shell=True, check=True, env=os.environ | variables)
 
     for line in steps("RUN"):
         build(rooted(re.sub(r"^--mount=\S+", "", line)))
