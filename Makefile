@@ -1,7 +1,7 @@
 # Each target sets up what it needs, in virtual environments inside this folder.
 
-.PHONY: demo detr perf docker-build docker-run test test-gpu test-sanitizer test-dali \
-	test-deploy test-install lint format kernels bench chart clean
+.PHONY: demo detr perf docker-build docker-run test test-quick test-gpu test-sanitizer \
+	test-dali test-deploy test-install lint format kernels bench chart clean
 
 PYTHON ?= $(shell for python in python3 python3.12 python3.11 python3.10; do \
 	$$python -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' 2>/dev/null \
@@ -56,6 +56,9 @@ docker-run:
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -n auto -m 'not alone and not sanitizer'
 	$(BIN)/pytest -m alone
+
+test-quick: $(VENV)/installed-dev
+	$(BIN)/pytest -n auto -m 'not slow and not alone'
 
 test-gpu: $(VENV)/installed-dev
 	$(needs_gpu)

@@ -4,18 +4,32 @@ docs/testing.md says what each marker means, and which target runs it.
 """
 
 import os
+import re
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.support import HAS_GPU, gpu_memory
+from tests.support import HAS_GPU, gpu_memory, needs_corpus
 
 TESTS = Path(__file__).parents[1]
 
 # Paths are folders or files under tests/.
 SERVED = ("cli", "client", "deploy", "manual", "release", "triton")
 NOT_SERVED = ("client/datasets",)
+
+# Tests that read the corpus are slow too, and so are the served ones outside QUICK_SERVED.
+SLOW = (
+    "client/datasets/test_damage.py",
+    "decode/cpu/test_needs.py",
+    "decode/cuda_jpeg/test_exact.py",
+    "pipeline/test_memory.py",
+    "pipeline/test_presets.py",
+    "render/test_kernel.py",
+    "runtime/test_workers.py",
+)
+SLOW_NAMES = re.compile("sweep|fuzz|mutations|any_size|is_bounded|cut_anywhere|cut_behind")
+QUICK_SERVED = ("triton/test_model.py",)  # its tests share one server
 
 # A test that calls one of these takes all the GPU's memory, or measures how much is free.
 WHOLE_GPU_CALLS = {"all_gpu_memory_taken", "memGetInfo", "gpu_memory"}
@@ -29,9 +43,22 @@ def _is_in(item, paths):
     return any(item.path.is_relative_to(TESTS / path) for path in paths)
 
 
+def _is_served(item):
+    return "triton" in item.fixturenames or (_is_in(item, SERVED) and not _is_in(item, NOT_SERVED))
+
+
+def _is_slow(item):
+    if _is_served(item):
+        return not _is_in(item, QUICK_SERVED)
+    reads_corpus = needs_corpus.mark in item.iter_markers()
+    return reads_corpus or _is_in(item, SLOW) or SLOW_NAMES.search(item.originalname)
+
+
 def _markers_by_rule(item):
-    if "triton" in item.fixturenames or (_is_in(item, SERVED) and not _is_in(item, NOT_SERVED)):
+    if _is_served(item):
         yield "served"
+    if _is_slow(item):
+        yield "slow"
     if WHOLE_GPU_CALLS.intersection(item.function.__code__.co_names):
         yield "alone"
     if "compute_sanitizer" in item.originalname:
