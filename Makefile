@@ -1,7 +1,7 @@
 # Each target sets up what it needs, in virtual environments inside this folder.
 
-.PHONY: demo detr perf docker-build docker-run test test-dali test-deploy lint format kernels \
-	test-install bench chart clean
+.PHONY: demo detr perf docker-build docker-run test test-quick test-gpu test-sanitizer \
+	test-dali test-deploy test-install lint format kernels bench chart clean
 
 PYTHON ?= $(shell for python in python3 python3.12 python3.11 python3.10; do \
 	$$python -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' 2>/dev/null \
@@ -23,8 +23,18 @@ compose = docker compose --file docker/compose.yaml
 comma := ,
 VENV := .venv$(GPU_EXTRA:%=-%)
 BIN := $(VENV)/bin
+needs_gpu = $(if $(GPU_EXTRA),,$(error `make $(MAKECMDGOALS)` needs a GPU))
 new_venv = $(or $(PYTHON),$(error Python 3.10 to 3.12 is needed: name it with PYTHON=)) -m venv $(@D)
-install = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
+
+# uv is several times as fast as pip, but does not read pip's configuration of another index.
+INSTALLER ?= $(if $(findstring .index-url=,$(shell $(PYTHON) -m pip config list 2>/dev/null)),pip,uv)
+pip_install = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
+uv_install = $(@D)/bin/uv pip install --quiet --system-certs --python $(@D)
+install = $($(INSTALLER)_install)
+get_installer = $(if $(filter uv,$(INSTALLER)),$(pip_install) 'uv>=0.13')
+
+# uv compiles no bytecode, so the first import of a module has to keep it for the later ones.
+unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py --images="$$IMAGES"
@@ -44,13 +54,26 @@ docker-run:
 	CUDA=$(CUDA) $(compose) up --build
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto -m 'not alone and not sanitizer'
+	$(BIN)/pytest -m alone
 
-test-dali: .venv-dali/installed
+test-quick: $(VENV)/installed-dev
+	$(BIN)/pytest -n auto -m 'not slow and not alone'
+
+test-gpu: $(VENV)/installed-dev
+	$(needs_gpu)
+	$(BIN)/pytest -n auto -m '(gpu or served) and not alone and not sanitizer'
+	$(BIN)/pytest -m alone
+
+test-sanitizer: $(VENV)/installed-dev
+	$(needs_gpu)
+	$(BIN)/pytest -m sanitizer
+
+test-dali: .venv-cuda/installed
 	$(<D)/bin/pytest tests/pipeline/test_dali.py
 
-test-deploy: .venv-deploy/installed
-	$(<D)/bin/pytest tests/container
+test-deploy: $(VENV)/installed-deploy
+	$(BIN)/pytest tests/container
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
@@ -61,7 +84,7 @@ format: $(VENV)/installed-dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-kernels: .venv-kernels/installed
+kernels: .venv-cuda/installed
 	$(<D)/bin/python tools/compile_kernels.py
 
 test-install: $(VENV)/installed
@@ -70,51 +93,54 @@ test-install: $(VENV)/installed
 bench: $(VENV)/installed-dali
 	$(BIN)/python -m benchmarks -- "$${IMAGES:?name a folder of photographs with IMAGES=}"
 
-chart: $(VENV)/installed
+chart: $(VENV)/installed-plot
 	$(BIN)/python tools/chart.py
 
 clean:
-	rm -rf .venv .venv-cu12 .venv-cu13 .venv-dali .venv-detr .venv-kernels .venv-deploy demo dist
+	rm -rf .venv .venv-cu12 .venv-cu13 .venv-cuda .venv-detr demo dist
 
 $(VENV)/installed: pyproject.toml
 	$(new_venv)
+	$(get_installer)
 	$(install) --editable '.[server$(GPU_EXTRA:%=$(comma)%)]'
 	touch $@
 
+$(VENV)/installed-plot: $(VENV)/installed
+	$(install) --editable '.[server,plot]'
+	touch $@
+
 # This wheel has the last perf_analyzer that runs on glibc 2.35.
-$(VENV)/installed-perf: $(VENV)/installed
+$(VENV)/installed-perf: $(VENV)/installed-plot
 	$(install) --upgrade --no-deps --target $(VENV)/perf_analyzer tritonclient==2.51.0
 	touch $@
 
+# Without a GPU, nvImageCodec comes without CUDA, for the tests that call its CPU decoders.
 # The copy of numpy 2 is for the test in which the model refuses it.
 $(VENV)/installed-dev: $(VENV)/installed-perf tests/client/datasets/requirements.txt
-	$(install) --editable '.[server,dev]' -r tests/client/datasets/requirements.txt
+	$(install) --editable '.[server,dev]' -r tests/client/datasets/requirements.txt \
+		$(if $(GPU_EXTRA),,'nvidia-nvimgcodec-cu13>=0.9,<0.10')
 	$(install) --upgrade --no-deps --target $(VENV)/numpy2 'numpy>=2'
 	touch $@
 
+$(VENV)/installed-deploy: $(VENV)/installed-dev tests/container/requirements.txt
+	$(install) -r tests/container/requirements.txt
+	touch $@
+
 $(VENV)/installed-dali: $(VENV)/installed-perf
-	$(if $(GPU_EXTRA),,$(error the benchmark needs a GPU))
+	$(needs_gpu)
 	$(install) 'nvidia-dali-cuda$(GPU_EXTRA:cu%=%)0>=2.4' 'numpy<2'
 	touch $@
 
-# DALI's CPU operators need no GPU.
-.venv-dali/installed: pyproject.toml
+# CUDA's libraries, for checks that need no GPU: NVRTC compiles, and DALI has CPU operators.
+# Without the extra `server`, this is also where the library is tested on numpy 2.
+.venv-cuda/installed: pyproject.toml
 	$(new_venv)
-	$(install) --editable '.[dev]' 'nvidia-dali-cuda130>=2.4'
+	$(get_installer)
+	$(install) --editable '.[cu13,dev]' 'nvidia-dali-cuda130>=2.4'
 	touch $@
 
 # One install, so that pip picks a PyTorch for the same CUDA as the GPU extra.
 .venv-detr/installed: pyproject.toml examples/detr/requirements.txt
 	$(new_venv)
-	$(install) --editable '.[server$(GPU_EXTRA:%=$(comma)%)]' -r examples/detr/requirements.txt
-	touch $@
-
-.venv-kernels/installed: pyproject.toml
-	$(new_venv)
-	$(install) --editable '.[cu13]' 'numpy<2'
-	touch $@
-
-.venv-deploy/installed: pyproject.toml tests/container/requirements.txt
-	$(new_venv)
-	$(install) --editable '.[server,dev]' -r tests/container/requirements.txt
+	$(pip_install) --editable '.[server$(GPU_EXTRA:%=$(comma)%)]' -r examples/detr/requirements.txt
 	touch $@

@@ -1,11 +1,21 @@
+import os
+import sys
+
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["tests.support.served.fixtures"]
+# The tests start hundreds of Python processes, which should not each compile what they import.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
-from tests.support import HAS_GPU, PATHS  # noqa: E402
+pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.scheduling", "tests.support.served.fixtures"]
+
+from tests.support import PATHS  # noqa: E402
 from triton_letterbox import Letterbox  # noqa: E402
+
+# These download gigabytes, so they run only when named, as `make test-deploy` does.
+collect_ignore = ["container"]
 
 settings.register_profile(
     "seeded",
@@ -16,12 +26,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("gpu") and not HAS_GPU:
-            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
