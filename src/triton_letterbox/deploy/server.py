@@ -34,23 +34,27 @@ HTTP_LIMIT = "--http-max-input-size"
 NO_HTTP_LIMIT = f"{HTTP_LIMIT}={(2 << 30) - 1}"
 
 
-def _free_address(address: Address) -> Address:
-    """Return `address` with each port 0 replaced by a free one. Raises SetupError if one is taken.
+def _reserve_ports(address: Address) -> tuple[Address, contextlib.ExitStack]:
+    """Return `address` with each port 0 replaced by a free one, and the sockets that reserve them.
 
-    Without this check, another server on those ports could be mistaken for the new one.
+    Triton listens only once its models have loaded. Until the stack is closed, its sockets keep
+    the kernel from giving the ports to another program that asks for any free one. Raises
+    SetupError if a port is taken, since the server there could be mistaken for the new one.
     """
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    ports = []
+    ports: list[int] = []
     with contextlib.ExitStack() as held:
         for port in address[1:]:
+            if port in ports:
+                raise SetupError(f"cannot listen on {address.host} port {port} twice")
+            holder = held.enter_context(socket.socket(family))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as Triton does
             try:
-                probe = held.enter_context(
-                    socket.create_server((address.host, port), family=family)
-                )
+                holder.bind((address.host, port))
             except (OSError, OverflowError) as error:
                 raise SetupError(f"cannot listen on {address.host} port {port}: {error}") from None
-            ports.append(probe.getsockname()[1])
-    return Address(address.host, *ports)
+            ports.append(holder.getsockname()[1])
+        return Address(address.host, *ports), held.pop_all()
 
 
 def pool_bytes(batch_bytes: int) -> int:
@@ -113,7 +117,7 @@ class Server:
         log: IO[bytes] | None = None,
         shares_memory: bool = False,
     ) -> None:
-        self.address = _free_address(address)
+        self.address, self._ports = _reserve_ports(address)
         self._region_prefix = f"triton_letterbox_{uuid.uuid4().hex}_"
         self._scratch = tempfile.TemporaryDirectory(prefix="triton-letterbox-")
         command, environment = install.server_command(Path(self._scratch.name))
@@ -160,6 +164,7 @@ class Server:
             for region in Path("/dev/shm").glob(f"{self._region_prefix}*"):
                 region.unlink(missing_ok=True)
             self._scratch.cleanup()
+            self._ports.close()
 
     def __enter__(self) -> "Server":
         return self
