@@ -14,7 +14,8 @@ constexpr int BITS = 22;  // of a weight's fraction
 // One direction of a resize. Its positions count from the start of the margin.
 struct Axis {
   double origin, scale, radius, inverse_radius;
-  int size, margin;
+  int start, size;  // the view's pixels in the upright picture
+  int margin;
 };
 
 // The source positions under one canvas row or column. There are none under the padding.
@@ -23,7 +24,7 @@ struct Window {
   int first, count;
 };
 
-__device__ inline Axis axis_of(int size, int resized, double scale) {
+__device__ inline Axis axis_of(int start, int size, int resized, double scale) {
   int margin = 0;
   float low = 0, high = size;
   if (REPEATS_EDGES) {
@@ -34,7 +35,7 @@ __device__ inline Axis axis_of(int size, int resized, double scale) {
   }
   scale = (double)(high - low) / resized;
   const double radius = scale > 1 ? scale : 1;
-  return {low, scale, radius, 1 / radius, size, margin};
+  return {low, scale, radius, 1 / radius, start, size, margin};
 }
 
 __device__ inline double triangle(const Axis& axis, const Window& window, int position) {
@@ -56,7 +57,7 @@ __device__ inline int weight_of(const Axis& axis, const Window& window, int tap)
 }
 
 __device__ inline int source_position(const Axis& axis, int position) {
-  return REPEATS_EDGES ? clamp_below(position - axis.margin, axis.size) : position;
+  return axis.start + (REPEATS_EDGES ? clamp_below(position - axis.margin, axis.size) : position);
 }
 
 __device__ inline int to_byte(int sum) { return min((sum + (1 << (BITS - 1))) >> BITS, 255); }
@@ -72,9 +73,9 @@ struct Tile {
 };
 
 // Adds up to TAPS more taps, from `start` on, to each sum of a band of `count` rows.
-__device__ inline void filter_across(Tile& tile, const Descriptor entry, int top, int count, int start, int t) {
+__device__ inline void filter_across(Tile& tile, const Picture picture, int top, int count, int start, int t) {
   // Neighbouring threads read neighbouring bytes, which in a turned picture are a column's.
-  const bool turned = entry.picture.orientation > 4;
+  const bool turned = picture.orientation > 4;
   for (int i = t; i < (turned ? BAND : count) * TILE_X; i += THREADS) {
     const int x = turned ? i / BAND : i % TILE_X, y = turned ? i % BAND : i / TILE_X;
     if (y >= count) continue;
@@ -83,7 +84,7 @@ __device__ inline void filter_across(Tile& tile, const Descriptor entry, int top
     int sum[3];
     for (int c = 0; c < 3; c++) sum[c] = start ? tile.band[c][y][x] : 0;
     for (int tap = 0; tap < taps; tap++)
-      add_pixel(entry, source_position(tile.across, first + tap), row, tile.across_weights[tap][x], sum);
+      add_pixel(picture, source_position(tile.across, first + tap), row, tile.across_weights[tap][x], sum);
     for (int c = 0; c < 3; c++) tile.band[c][y][x] = sum[c];
   }
 }
@@ -112,11 +113,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) antialias(const Outputs ou
   if (x0 < x1 && y0 < y1) {
     each_thread([&](int t) {
       if (t < TILE_X) {
-        const Axis axis = axis_of(view.source_width, view.width, view.scale_x);
+        const Axis axis = axis_of(view.source_left, view.source_width, view.width, view.scale_x);
         tile.columns[t] = t >= x0 && t < x1 ? window_of(axis, left + t - view.left) : Window{};
         if (!t) tile.across = axis, tile.max_taps = (int)(2 * axis.radius) + 2;
       } else if (const int y = t - TILE_X; y < TILE_Y) {
-        const Axis axis = axis_of(view.source_height, view.height, view.scale_y);
+        const Axis axis = axis_of(view.source_top, view.source_height, view.height, view.scale_y);
         tile.rows[y] = y >= y0 && y < y1 ? window_of(axis, top + y - view.top) : Window{};
         if (!y) tile.down = axis;
       }
@@ -138,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) antialias(const Outputs ou
             const Window& window = tile.rows[i / BAND];
             tile.down_weights[i / BAND][i % BAND] = weight_of(tile.down, window, row + i % BAND - window.first);
           }
-          filter_across(tile, entry, row, count, start, t);
+          filter_across(tile, entry.picture, row, count, start, t);
         });
       }
       each_thread([&](int t) { filter_down(tile, row, count, t); });

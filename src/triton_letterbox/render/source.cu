@@ -56,11 +56,9 @@ __device__ inline int chroma_at(const Picture& picture, const unsigned char* pla
   return (3 * nearest + 3 * row[next_column] + next_row[next_column] + 8 - (x & 1)) >> 4;
 }
 
-// Adds `weight` times one RGB pixel to `sum`. `column` and `row` count from the view's corner.
-__device__ inline void add_pixel(const Descriptor& entry, int column, int row, int weight, int sum[3]) {
+// Adds `weight` times one RGB pixel of the upright picture to `sum`.
+__device__ inline void add_pixel(const Picture& picture, int column, int row, int weight, int sum[3]) {
   if (!weight) return;
-  const Picture& picture = entry.picture;
-  column += entry.view.source_left, row += entry.view.source_top;
   const int turn = picture.orientation;
   int x = turn > 4 ? row : column, y = turn > 4 ? column : row;
   if (turn == 2 || turn == 3 || turn == 7 || turn == 8) x = picture.width - 1 - x;
