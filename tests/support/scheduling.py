@@ -74,9 +74,7 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         elif item.get_closest_marker("alone") and has_neighbours:
-            item.add_marker(
-                pytest.mark.skip(reason="runs without -n: use `pytest -m alone`")
-            )
+            item.add_marker(pytest.mark.skip(reason="runs without -n: use `pytest -m alone`"))
 
 
 def pytest_xdist_auto_num_workers():
