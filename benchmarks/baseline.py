@@ -19,6 +19,7 @@ from triton_letterbox.modelspec import templates
 _HERE = Path(__file__).resolve().parent.parent
 _PROCESSES = 3  # for each side, since a process can be a few percent slower for its whole life
 _ROUNDS = 4
+_CALLERS, _SINGLE_CALLERS = (1, 2, 4), (1, 2)  # calling threads, for batches and for single images
 _SERVED_ROUNDS = 8
 _MODEL_PY = """\
 import sys
@@ -49,7 +50,7 @@ def in_process(run: Run) -> list[Table]:
     sides = [*_sides(run)] * _PROCESSES
     speed: dict[str, dict[str, float]] = {}
     memory: dict[str, dict[str, float]] = {}
-    cases = [(run.batch, 1), (run.batch, 2), (run.batch, 4), (1, 1), (1, 2)]
+    cases = [(run.batch, callers) for callers in _CALLERS] + [(1, each) for each in _SINGLE_CALLERS]
     with contextlib.ExitStack() as stack:
         processes = [stack.enter_context(checkout.new_process(_sides(run)[s])) for s in sides]
         for (workload, files), (batch, callers) in itertools.product(run.workloads.items(), cases):
@@ -59,7 +60,10 @@ def in_process(run: Run) -> list[Table]:
             sizes: dict[str, list[float]] = {side: [] for side in sides}
             digests = set()
             for side, process in zip(sides, processes, strict=True):
-                digest, size = process.submit(checkout.load, chosen, callers, run.on_gpu).result()
+                loading = process.submit(
+                    checkout.load, chosen, callers, run.on_gpu, {**run.settings}
+                )
+                digest, size = loading.result()
                 digests.add(digest)
                 sizes[side].append(size)
             if len(digests) > 1:

@@ -16,11 +16,9 @@ from triton_letterbox.runtime.threads import try_submit
 # and with more the GPU would wait to start its transfer.
 _PIECE_BYTES = (4 << 20, 8 << 20)
 
-_BYTE = np.dtype(np.uint8)
-
 
 def _rows(parts: Sequence[memoryview]) -> list[NDArray[np.uint8]]:
-    return [np.ndarray((1, len(part)), _BYTE, part) for part in parts if part]
+    return [np.asarray(part)[None] for part in parts if part]
 
 
 def _pieces(parts: Sequence[memoryview], size: int) -> Iterator[list[memoryview]]:

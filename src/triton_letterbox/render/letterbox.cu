@@ -25,12 +25,13 @@ __device__ inline void sample(const Descriptor& entry, int x, int y, int rgb[3])
   const View& view = entry.view;
   const Taps across = find_taps(x, view.scale_x, view.source_left, view.source_width, true);
   const Taps down = find_taps(y, view.scale_y, view.source_top, view.source_height, false);
+  const Picture picture = entry.picture;  // a copy, or each branch would load its fields again
   int above[3] = {}, below[3] = {};
-  add_pixel(entry.picture, across.first, down.first, across.first_weight, above);
-  add_pixel(entry.picture, across.second, down.first, across.second_weight, above);
+  add_pixel(picture, across.first, down.first, across.first_weight, above);
+  add_pixel(picture, across.second, down.first, across.second_weight, above);
   if (down.second_weight) {
-    add_pixel(entry.picture, across.first, down.second, across.first_weight, below);
-    add_pixel(entry.picture, across.second, down.second, across.second_weight, below);
+    add_pixel(picture, across.first, down.second, across.first_weight, below);
+    add_pixel(picture, across.second, down.second, across.second_weight, below);
   }
   for (int c = 0; c < 3; c++)
     rgb[c] = ((down.first_weight * (above[c] >> 4) >> 16) + (down.second_weight * (below[c] >> 4) >> 16) + 2) >> 2;
