@@ -137,7 +137,7 @@ class Scheduler:
         for position in range(first, len(self._runners)):
             runner = self._runners[position]
             supports, name, names = runner.decoder.supports, runner.decoder.name, self.decoders
-            if not (supported := [*filter(supports, images)]):
+            if not (supported := [image for image in images if supports(image)]):
                 continue
             if backlog := self._backlogs[position]:
                 backlog.images += supported
@@ -248,8 +248,9 @@ class Scheduler:
     ) -> None:
         """Finish each image, or pass it on, as its status from the backlog's decoder says."""
         decoder = backlog.runner.decoder
-        succeeded = [image.index for image in images]
-        if any(statuses):
+        if not any(statuses):
+            succeeded = [image.index for image in images]
+        else:
             succeeded = []
             for image, status in zip(images, statuses, strict=True):
                 if status is None:

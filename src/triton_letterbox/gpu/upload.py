@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
 from triton_letterbox.gpu.cuda import Gpu
 from triton_letterbox.gpu.workspace import Workspace
@@ -15,10 +14,7 @@ from triton_letterbox.runtime.threads import try_submit
 # The least and the most that one thread copies at a time. Less is not worth waking a thread for,
 # and with more the GPU would wait to start its transfer.
 _PIECE_BYTES = (4 << 20, 8 << 20)
-
-
-def _rows(parts: Sequence[memoryview]) -> list[NDArray[np.uint8]]:
-    return [np.asarray(part)[None] for part in parts if part]
+_COPIED_WITH_THE_GIL = 256 << 10  # up to this many bytes take less time than getting the GIL back
 
 
 def _pieces(parts: Sequence[memoryview], size: int) -> Iterator[list[memoryview]]:
@@ -36,9 +32,15 @@ def _pieces(parts: Sequence[memoryview], size: int) -> Iterator[list[memoryview]
 
 def join_into(target: memoryview, parts: Sequence[memoryview]) -> None:
     """Copy `parts` end to end into `target`, which is as long as all of them together."""
-    # OpenCV releases the GIL once for all the files. Doing so for each would cost more than the
-    # copies, whenever another thread is running Python.
-    cv2.hconcat(_rows(parts), *_rows([target]))
+    if len(target) > _COPIED_WITH_THE_GIL:
+        # OpenCV releases the GIL once for all the files. Doing so for each would cost more than the
+        # copies, whenever another thread is running Python.
+        cv2.hconcat([np.asarray(part)[None] for part in parts if part], np.asarray(target)[None])
+        return
+    start = 0
+    for part in parts:
+        target[start : start + len(part)] = part
+        start += len(part)
 
 
 def _copy(

@@ -3,6 +3,8 @@
 source.cu and canvas.cu declare them, and explain each field.
 """
 
+from collections.abc import Iterable, Mapping
+
 from triton_letterbox.core.pictures import DevicePicture
 from triton_letterbox.core.views import Frame, View
 from triton_letterbox.gpu.pictures import PICTURE
@@ -41,23 +43,30 @@ STRUCT_BYTES = {shared.name: shared.size for shared in (PICTURE, VIEW, FRAME, OU
 STRUCT_BYTES["Descriptor"] = PICTURE.size + VIEW.size
 
 
-def descriptor(picture: DevicePicture, view: View) -> bytes:
-    """Return the `Descriptor` struct for one view of a picture."""
-    at = view.placement
-    return picture + VIEW.pack(
-        # Two divisions, as in OpenCV: source_width / width can differ in the last bit.
-        scale_x=1 / at.scale_x,
-        scale_y=1 / at.scale_y,
-        source_left=view.source_left,
-        source_top=view.source_top,
-        source_width=at.source_width,
-        source_height=at.source_height,
-        left=at.left,
-        top=at.top,
-        width=at.width,
-        height=at.height,
-        row=view.row,
-    )
+def table(pictures: Mapping[int, DevicePicture], views: Iterable[View]) -> list[bytes]:
+    """Return the pieces of a `Descriptor` struct for each view of these pictures."""
+    pieces: list[bytes] = []
+    pack = VIEW.pack
+    for view in views:
+        at = view.placement
+        pieces.append(pictures[view.image])
+        pieces.append(
+            pack(
+                # Two divisions, as in OpenCV: source_width / width can differ in the last bit.
+                scale_x=1 / at.scale_x,
+                scale_y=1 / at.scale_y,
+                source_left=view.source_left,
+                source_top=view.source_top,
+                source_width=at.source_width,
+                source_height=at.source_height,
+                left=at.left,
+                top=at.top,
+                width=at.width,
+                height=at.height,
+                row=view.row,
+            )
+        )
+    return pieces
 
 
 def frame(canvas: Frame) -> bytes:

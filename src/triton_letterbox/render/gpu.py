@@ -13,7 +13,7 @@ from triton_letterbox.gpu.driver import is_idle
 from triton_letterbox.gpu.pictures import packed_picture
 from triton_letterbox.gpu.workspace import TABLE_BYTES, Workspace, aligned
 from triton_letterbox.render import cpu, descriptors, kernels
-from triton_letterbox.render.descriptors import MAX_VIEWS, OUTPUTS, descriptor
+from triton_letterbox.render.descriptors import MAX_VIEWS, OUTPUTS
 from triton_letterbox.render.interface import Pictures
 from triton_letterbox.render.outputs import OutputBuffers, new_arrays
 from triton_letterbox.runtime.gpu_budget import rounded
@@ -64,8 +64,7 @@ class GpuRenderer:
         pictures = cast("Mapping[int, DevicePicture]", decoded.pictures)
         for start in range(0, len(views), MAX_VIEWS):
             some = views[start : start + MAX_VIEWS]
-            table = [descriptor(pictures[view.image], view) for view in some]
-            self._launch(self._resizing, table, some, outputs, workspace)
+            self._launch(self._resizing, pictures, some, outputs, workspace)
 
     def _render_from_host(
         self, pictures: Mapping[int, Picture], views: Sequence[View], outputs: OutputBuffers
@@ -74,36 +73,38 @@ class GpuRenderer:
         for start in range(0, len(views), len(addresses)):
             some = views[start : start + len(addresses)]
             with self._upload_lock:  # the stream's order then keeps each upload until it is read
-                table = [
-                    self._upload(pictures.get(view.image), view, address)
-                    for view, address in zip(some, addresses, strict=False)
-                ]
-                self._launch(self._copying, table, some, outputs, self._uploads)
+                uploaded, copies = {}, []
+                for index, view in enumerate(some):
+                    uploaded[index], placement = self._upload(pictures, view, addresses[index])
+                    copies.append(View(index, placement, view.row))
+                self._launch(self._copying, uploaded, copies, outputs, self._uploads)
 
-    def _upload(self, picture: Picture | None, view: View, address: int) -> bytes:
-        """Copy a view of a host's picture to the GPU, and return the descriptor that places it."""
-        if not picture:
-            return descriptor(packed_picture(0, 0, 0), View(view.image, geometry.NOWHERE, view.row))
+    def _upload(
+        self, pictures: Mapping[int, Picture], view: View, address: int
+    ) -> tuple[DevicePicture, geometry.Placement]:
+        """Copy a resized view to the GPU. Returns the copy and its place on the canvas."""
+        if not (picture := pictures.get(view.image)):
+            return packed_picture(0, 0, 0), geometry.NOWHERE
         left, top, pixels = cpu.resized(picture, view, self._settings)
         runtime, stream = self._gpu.cupy.cuda.runtime, self._uploads.stream.cupy_stream.ptr
         # The array is in pageable memory, so it has been read by the time that this returns.
         kind = runtime.memcpyHostToDevice
         runtime.memcpyAsync(address, pixels.ctypes.data, pixels.nbytes, kind, stream)
         height, width = pixels.shape[:2]
-        as_it_is = View(view.image, geometry.unscaled(width, height, left, top), view.row)
-        return descriptor(packed_picture(address, width, height), as_it_is)
+        return packed_picture(address, width, height), geometry.unscaled(width, height, left, top)
 
     def _launch(
         self,
         kernel: kernels.RenderKernel,
-        table: list[bytes],
+        pictures: Mapping[int, DevicePicture],
         views: Sequence[View],
         outputs: OutputBuffers,
         workspace: Workspace,
     ) -> None:
         """Copy the levels, the descriptors and the frames to a workspace, and queue the kernel."""
         images, preview, bgr, _, writable, frames = outputs
-        address, contents = workspace.buffer.address, b"".join([self._levels, *table])
+        address = workspace.buffer.address
+        contents = b"".join([self._levels, *descriptors.table(pictures, views)])
         frames_address = address + len(contents)
         if frames:
             contents += b"".join([descriptors.frame(frames[view.row]) for view in views])
@@ -122,7 +123,7 @@ class GpuRenderer:
             height=self._settings.height,
             fill=self._fill,
         )
-        workspace.stream.launch(kernel.kernel, (*kernel.grid, len(table)), parameter)
+        workspace.stream.launch(kernel.kernel, (*kernel.grid, len(views)), parameter)
 
     def wait(self) -> None:
         self._uploads.stream.wait()

@@ -82,8 +82,9 @@ class Layout:
         max_file_bytes: int = sys.maxsize,
     ) -> None:
         files: list[bytes] = []
-        self._grids: list[tuple[int, int, int]] = []  # MCUs across and down, and the first block
-        self.block_counts: list[int] = []
+        block_counts: list[int] = []
+        # Each image's MCUs across and down, and the number of its first block.
+        grids: list[tuple[int, int, int]] = []
         offset = all_spans = all_blocks = all_intervals = max_spans = 0
         gpu_bytes, pack = FIXED_BYTES, FILE.pack
         for image in images:
@@ -119,8 +120,8 @@ class Layout:
                     first_interval=all_intervals,
                 )
             )
-            self._grids.append((mcus_x, mcus_y, all_blocks))
-            self.block_counts.append(blocks)
+            grids.append((mcus_x, mcus_y, all_blocks))
+            block_counts.append(blocks)
             gpu_bytes = grown
             offset += length
             all_spans += spans
@@ -128,6 +129,7 @@ class Layout:
             all_intervals += intervals
             if spans > max_spans:
                 max_spans = spans
+        self.block_counts, self._grids = block_counts, grids
         self.images, self.files = images[: len(files)], b"".join(files)
         self.file_bytes, self.gpu_bytes, self.max_spans = offset, gpu_bytes, max_spans
         self.max_tiles = (
