@@ -50,7 +50,7 @@ def test_the_report_in_plain_text_and_json(tmp_path):
 
 
 @pytest.mark.parametrize("model", ["letterbox", "strings", "detect"])
-def test_sharing_a_request_changes_no_verdict(tmp_path, triton, model):
+def test_sharing_a_request_changes_no_error(tmp_path, triton, model):
     whole = [jpeg(), encode(scene(64, 48), "PPM"), *(lossless(k, scene(64, 48)) for k in LOSSLESS)]
     odd = [file[:-cut] for file in whole for cut in (1, 2, 13, 200)]
     odd += [*whole, half(jpeg()) + b"\xff\xd9", *(file for file, _ in bad_files().values())]

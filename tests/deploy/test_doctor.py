@@ -145,7 +145,8 @@ def test_an_old_glibc_no_libpython_and_no_server(monkeypatch):
     ],
 )
 def test_traps_in_the_gpus_packages(monkeypatch, driver, versions, expected):
-    monkeypatch.setattr(gpu, "cuda", SimpleNamespace(gpu_count=lambda: 1, Gpu=int))
+    monkeypatch.setattr(gpu, "cuda", SimpleNamespace(gpu_count=lambda: 1))
+    monkeypatch.setattr(gpu.gpu_check, "require_usable", lambda _: None)
     monkeypatch.setattr(gpu, "_driver", lambda: driver)
     monkeypatch.setattr(gpu, "version_of", versions.get)
     assert re.search(expected, troubles(gpu.check()))

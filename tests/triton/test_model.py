@@ -131,7 +131,7 @@ def test_mark_costs_only_the_slots(triton, scheme):
     np.testing.assert_array_equal(batch.images[[0, -1]], triton.infer(GOOD[:2]).images)
 
 
-def test_responses_that_were_built_ahead_give_way_to_the_verdict(triton):
+def test_responses_that_were_built_ahead_give_way_to_the_decoders_status(triton):
     cut = BAD["half a JPEG"][0] + b"\xff\xd9"
     batch = triton.infer([GOOD[0], cut], on_error="mark")
     assert_row(batch, 0, GOOD[0])

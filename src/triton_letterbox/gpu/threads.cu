@@ -22,7 +22,7 @@ __device__ void running_totals(T* values) {
     });
 }
 
-// The sum of `value(0)` to `value(count - 1)`, in order. `scratch` has room for one in each thread.
+// Returns the sum of `value(0)` to `value(count - 1)`, in order. `scratch` has room for one in each thread.
 template <class T, class Value>
 __device__ T total_of(int count, Value value, T* scratch) {
   if (!count) return T{};
@@ -36,7 +36,7 @@ __device__ T total_of(int count, Value value, T* scratch) {
   return scratch[blockDim.x - 1];
 }
 
-// One thread's share of a copy that the whole block makes.
+// Does thread t's share of a copy that the whole block makes.
 template <class T>
 __device__ inline void copy_share(int t, T* to, const T* from, int count) {
   struct alignas(16) Piece { unsigned words[4]; };

@@ -1,5 +1,5 @@
-// The memory of a batch. kernels.py defines the constants in capitals that are not defined here,
-// and has the size of each struct checked against what layout.py allocates.
+// The structs that the JPEG kernels share. kernels.py defines the constants in capitals that are not
+// defined here. Python fills `File` and `Batch` in layout.py, and reads `Status` in statuses.py.
 //
 // A scan is cut into *spans*, one for each thread block, and a span into *stretches*, one for each
 // thread. An *interval* is the data up to a restart marker or the end of the scan. In every launch,
@@ -23,17 +23,19 @@ struct File {
   __device__ int components() const { return chroma_x ? 3 : 1; }
   __device__ int mcu_blocks() const { return luma_x * luma_y + 2 * chroma_x * chroma_y; }
   __device__ unsigned blocks() const { return (unsigned)mcus_x * mcus_y * mcu_blocks(); }
-  // With room for an end marker that the file may lack, and for a reader that looks ahead.
+  // The scan's spans, with room for an end marker that the file may lack, and to read ahead.
   __device__ unsigned spans() const { return (length - scan + SPARE_BYTES) / SPAN_BYTES + 1; }
 };
 
-// What the host reads back. It starts as zeros. No kernel branches on a field that it also writes.
+// What the host reads back about one image. It starts as zeros, and the flags are in statuses.py.
+// No kernel branches on a field that it also writes.
 struct Status {
   unsigned faults;
   unsigned walk_flags;    // from `index_blocks`, and void if that has to run again
   unsigned blocks_found;  // complete ones, each counted once
   unsigned skip;          // why there is nothing more to decode, or 0
 };
+// The reasons to skip an image: its tables are unusable, or recovery has nothing to do for it.
 constexpr unsigned REFUSED = 1, FINISHED = 2;
 
 // Where a decoder stands as it enters a stretch.
@@ -47,7 +49,7 @@ struct alignas(4) State {
   }
 };
 
-// Blocks finished since the start of some data, or since the last restart in it.
+// The number of blocks that were finished since the start of some data, or its last restart.
 struct BlockCount {
   unsigned blocks : 31, restarted : 1;
 
@@ -57,7 +59,7 @@ struct BlockCount {
   }
 };
 
-// The same for each component's DC differences, which wrap at 16 bits as libjpeg's do.
+// The sums of each component's DC differences over the same range. They wrap at 16 bits, as libjpeg's do.
 struct alignas(8) DcSums {
   short dc[3], restarted;
 
@@ -68,7 +70,7 @@ struct alignas(8) DcSums {
   }
 };
 
-// Data bytes and restart markers, up to the first marker of any other kind.
+// The numbers of data bytes and of restart markers, up to the first marker of any other kind.
 struct ByteCounts {
   unsigned bytes, restarts : 31, ended : 1;
 
@@ -80,6 +82,7 @@ struct ByteCounts {
   }
 };
 
+// What is known about one span of a scan.
 struct Span {
   ByteCounts byte_counts;  // of the file's bytes; all else is of the unstuffed stream
   DcSums dc_sums;
@@ -89,12 +92,14 @@ struct Span {
   State trial_entries[TRIALS], trial_exits[TRIALS];
 };
 
+// What is known about one stretch of a span.
 struct Stretch {
   State entry;
   BlockCount block_count;
   DcSums dc_sums;  // of all that comes before it
 };
 
+// The index entry of one 8 x 8 block, from which a thread can decode it alone.
 struct alignas(8) Block {
   unsigned position;  // of its first bit
   unsigned packed;
@@ -124,13 +129,15 @@ struct Code {
   unsigned char symbols[256];
 };
 
-// Nearly every symbol in one read: AC codes by their first 10 bits, from LONG_AC those that start
-// with six ones by their next 10, and from SHORT_DC the DC codes by their first 10.
+// A table that gives nearly every symbol in one read. It has AC codes by their first 10 bits,
+// from LONG_AC those that start with six ones by their next 10, and from SHORT_DC the DC codes by
+// their first 10.
 constexpr int LONG_AC = 0xFC00 >> 6, SHORT_DC = LONG_AC + 1024, LOOKUP_SIZE = SHORT_DC + 1024;
 struct alignas(16) Lookup {
   unsigned short symbols[LOOKUP_SIZE];
 };
 
+// The tables and facts that the kernels find in one image's file.
 struct Image {
   Lookup lookups[3];
   Code codes[3][2];                 // DC, AC
@@ -139,6 +146,7 @@ struct Image {
   int has_end_marker;
 };
 
+// The parameter of every kernel: the arrays of one sub-batch.
 struct Batch {
   const File* files;
   Status* statuses;

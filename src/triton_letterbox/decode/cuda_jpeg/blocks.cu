@@ -26,7 +26,7 @@ __device__ __forceinline__ void inverse_dct(int* v) {
   }
 }
 
-// A position's place in zigzag order, which runs back and forth along the diagonals.
+// Returns a position's place in zigzag order, which runs back and forth along the diagonals.
 __device__ __forceinline__ constexpr int zigzag_of(int x, int y) {
   const bool late = x + y > 7;  // the second half mirrors the first
   if (late) x = 7 - x, y = 7 - y;
@@ -48,7 +48,7 @@ __device__ inline void clear_samples(unsigned char* corner, int pitch) {
   for (int y = 0; y < 8; y++) *(Row*)(corner + (size_t)y * pitch) = {};
 }
 
-// False if a value is over the limit.
+// Transforms thread t's block and writes its 64 samples. Returns false if a value is over the limit.
 __device__ __forceinline__ bool write_samples(const Coefficients& coefficients, int t, unsigned char* corner,
                                               int pitch) {
   Coefficients::Pair pairs[32];

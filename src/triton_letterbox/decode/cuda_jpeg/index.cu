@@ -1,6 +1,7 @@
 // Walks the stream once more, from the true states, to check it and to record where each block
 // starts and its DC value. As in libjpeg, whatever follows an interval's last block is ignored.
 
+// The visitor that writes the `Block` entries of one stretch.
 struct Indexer {
   const Batch& batch;
   Block* blocks;

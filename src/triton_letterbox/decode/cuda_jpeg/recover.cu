@@ -8,6 +8,7 @@
 // time that any stream can take.
 constexpr int MAX_MISSES = 128;
 
+// Walks each span of an unsettled image from TRIALS entry states, and records where each one exits.
 extern "C" __global__ void __launch_bounds__(TRIALS) try_entries(const Batch batch) {
   if (!(batch.status().walk_flags & UNSETTLED)) return;
   const Stream stream(batch);
@@ -28,7 +29,8 @@ extern "C" __global__ void __launch_bounds__(TRIALS) try_entries(const Batch bat
   each_thread([&](int t) { span->trial_exits[t] = walker.walk_to_end(stream, index, 0, span->trial_entries[t]); });
 }
 
-// One block for each image. It readies the unsettled ones for another try, and retires the others.
+// One block for each image follows the true state through the trials. That readies an unsettled
+// image for another attempt. The other images are marked FINISHED.
 extern "C" __global__ void __launch_bounds__(TRIALS) follow_trials(const Batch batch) {
   __shared__ SpanWalker walker;
   __shared__ bool unsettled;

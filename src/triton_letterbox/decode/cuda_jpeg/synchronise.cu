@@ -4,11 +4,12 @@
 // Schmidt, arXiv:2111.09219). So every stretch is walked from a guess, and again whenever the one
 // before it ends in another state. Each round settles at least one more stretch of a span.
 
-// After this many, a stretch waits until the one before it is up to date. Otherwise a span that
+// After this many rounds, a stretch waits until the one before it is up to date. Otherwise a span that
 // never falls into step would have all its stretches walked in every round.
 constexpr int EAGER_ROUNDS = 32;
 
-// `guess` starts from nothing. Otherwise the span has been walked, and has a new first state.
+// Settles the entry states of one span's stretches. With `guess` it starts from nothing. Otherwise
+// the span has been walked before, and has been given a new first state.
 template <bool guess>
 __device__ void synchronise(const Batch& batch) {
   if (batch.status().skip) return;

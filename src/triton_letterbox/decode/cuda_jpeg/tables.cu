@@ -52,6 +52,7 @@ struct TableFinder {
   }
 };
 
+// Finds one component's tables, and returns whether the header has them all and is well formed.
 __device__ inline bool find_tables(const Batch& batch, int component, TableFinder& found) {
   const File& file = batch.file();
   const unsigned char* bytes = batch.bytes + file.offset;
@@ -67,7 +68,8 @@ __device__ inline bool find_tables(const Batch& batch, int component, TableFinde
          found.huffman[0] && found.huffman[1] && found.quantiser;
 }
 
-// False for a table that libjpeg refuses: too many codes of some length, or one of all ones.
+// Fills `code` from a table's 16 counts. Returns false for a table that libjpeg refuses: one with too
+// many codes of some length, or with a code of all ones.
 __device__ inline bool assign_codes(const unsigned char* counts, Code& code, int& symbols) {
   unsigned next = 0;
   symbols = 0;
@@ -81,7 +83,7 @@ __device__ inline bool assign_codes(const unsigned char* counts, Code& code, int
   return true;
 }
 
-// The symbol at the start of a 16-bit window, if its code has at most `longest` bits.
+// Returns the symbol at the start of a 16-bit window, if its code has at most `longest` bits.
 __device__ inline Symbol search(const Code& code, unsigned window, bool is_dc, int longest = 16) {
   int i = 0;
   for (int step = 8; step; step /= 2) i += window >= code.limit[i + step - 1] ? step : 0;
@@ -92,6 +94,7 @@ __device__ inline Symbol search(const Code& code, unsigned window, bool is_dc, i
   return Symbol::of(i + 1 + value_bits, value_bits, ends_block ? 64 : zeros + 1);
 }
 
+// One block of threads builds one component's part of `Image`, or marks the image BAD_TABLES.
 __device__ inline void build_tables(const Batch& batch, int component) {
   if (component >= batch.file().components()) return;
   __shared__ TableFinder found;

@@ -15,6 +15,7 @@ struct alignas(4) SpanBytes {
   }
 };
 
+// What one thread has found in its SLICE_BYTES of the file.
 struct Slice {
   Mask data, markers;  // which bytes are kept, and which are the second byte of a restart marker
   int end;             // the second byte of the first other marker, or SLICE_BYTES
@@ -45,7 +46,7 @@ __device__ inline Slice classify(SpanBytes& raw, int start) {
           (stuffed & after_ff & below(end)) != 0};
 }
 
-// Every file is read as if an end marker followed it.
+// Loads this block's span into shared memory. Every file is read as if an end marker followed it.
 __device__ inline void load_bytes(const Batch& batch, SpanBytes& raw) {
   const File& file = batch.file();
   const int start = blockIdx.x * SPAN_BYTES, left = (int)(file.length - file.scan) - start;
@@ -59,6 +60,7 @@ __device__ inline void load_bytes(const Batch& batch, SpanBytes& raw) {
   });
 }
 
+// Counts each span's data bytes and restart markers.
 // Three blocks after the last span build the tables meanwhile, which saves a launch.
 extern "C" __global__ void __launch_bounds__(SLICES) count_bytes(const Batch batch) {
   if (blockIdx.x >= batch.file().spans()) return build_tables(batch, blockIdx.x - batch.file().spans());
@@ -94,6 +96,7 @@ __device__ inline void note_markers(const Batch& batch, SpanBytes& raw, int star
   if (faults) atomicOr(&batch.status().faults, faults);
 }
 
+// Writes each span's data bytes to their place in the plain stream.
 extern "C" __global__ void __launch_bounds__(SLICES) unstuff(const Batch batch) {
   if (blockIdx.x >= batch.file().spans()) return;
   __shared__ SpanBytes raw, kept;

@@ -1,7 +1,7 @@
 // Following a stream from symbol to symbol, from a state that may be a guess.
 
-// The 32 bits at a position, which hold any symbol. The words after them are on their way while the
-// symbol is looked up, so that a step waits for memory only once.
+// Reads a stream through a window of 32 bits, which holds any symbol. The next words are loaded while
+// the symbol is looked up, so that a step waits for memory only once.
 struct Reader {
   const unsigned* words;
   unsigned position, window, next, after_next;
@@ -21,7 +21,7 @@ struct Reader {
   }
 };
 
-// The symbol at the start of a window, or none if its code is too long for the table.
+// Returns the symbol at the start of a window, or none if its code is too long for the table.
 __device__ inline Symbol look_up(const Lookup& lookup, unsigned window, bool is_dc) {
   // The second index is the larger one exactly where the code starts with six ones.
   const int by_first_bits = (int)(window >> 22) + (is_dc ? SHORT_DC : 0);
@@ -33,7 +33,7 @@ __device__ inline Symbol read_symbol(const Lookup& lookup, const Code* codes, un
   return symbol.packed ? symbol : search(codes[!is_dc], window >> 16, is_dc);
 }
 
-// The signed value that follows a symbol's code.
+// Returns the signed value that follows a symbol's code.
 __device__ inline int read_value(Symbol symbol, unsigned window) {
   const int ones = (1 << symbol.value_bits()) - 1;
   const int bits = window >> (32 - symbol.bits()) & ones;
@@ -59,7 +59,7 @@ struct Stream {
   __device__ int spans() const { return (bits + SPAN_BITS - 1) / SPAN_BITS; }
   __device__ int component(int block) const { return components >> 2 * block & 3; }
 
-  // The interval, from `first` on, that holds a position before the stream's end.
+  // Returns the interval, from `first` on, that holds a position before the stream's end.
   __device__ int interval_at(unsigned position, int first) const {
     for (int last = intervals - 1, probe = first; first < last; probe = (first + last) / 2)
       if (ends[probe] > position) last = probe;
@@ -158,7 +158,7 @@ struct SpanWalker {
     return walk(stream, lookups, rows + stretch * ROW_WORDS, origin, entry, visitor);
   }
 
-  // The span's exit state, for `state` at stretch `first`. Threads that start at different
+  // Returns the span's exit state, for `state` at stretch `first`. Threads that start at different
   // stretches still go through them together.
   __device__ State walk_to_end(const Stream& stream, int span, int first, State state) const {
     BlockCounter unused;
