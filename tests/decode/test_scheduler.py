@@ -4,7 +4,7 @@ import contextlib
 import os
 import random
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from unittest import mock
 
 import numpy as np
@@ -27,7 +27,7 @@ from triton_letterbox.core import settings
 from triton_letterbox.core.settings import MB, Settings
 from triton_letterbox.core.views import View
 from triton_letterbox.decode.nvimgcodec import remote
-from triton_letterbox.gpu.driver import Stream
+from triton_letterbox.gpu.driver import Context, CudaError, Stream
 from triton_letterbox.pipeline.engine import Engine
 from triton_letterbox.render.gpu import GpuRenderer
 
@@ -138,3 +138,53 @@ def test_a_batch_that_is_given_up_returns_all_its_memory(monkeypatch):
                     letterbox(files)
         assert_row(letterbox(files), 12, jpeg())
     assert budget.claimed == 0
+
+
+SPLIT = [encode(scene(700, 500), "PPM")] * 12  # three sub-batches under a budget of 24 MB
+
+
+@pytest.mark.timeout(120)
+def test_an_interruption_just_after_a_sub_batch_was_queued_loses_no_workspace(monkeypatch):
+    submit = ThreadPoolExecutor.submit
+
+    def interrupted(pool, work):
+        submit(pool, work).result()
+        raise KeyboardInterrupt
+
+    with Letterbox(**SMALL, decoders="toy", gpu_memory_mb=24) as letterbox:
+        with monkeypatch.context() as patch:
+            patch.setattr(ThreadPoolExecutor, "submit", interrupted)
+            for _ in range(4):
+                with pytest.raises(KeyboardInterrupt):
+                    letterbox(SPLIT)
+        assert not any(letterbox(SPLIT).errors)
+    assert letterbox._engine.gpu_budget.claimed == 0
+
+
+@pytest.mark.timeout(120)
+def test_leases_are_closed_even_if_the_gpu_cannot_be_selected(monkeypatch):
+    with running(decoders="toy", gpu_memory_mb=24) as engine:
+        for _ in range(4):
+            plan = engine.plan([*map(memoryview, SPLIT)])
+            submission = engine.submit(plan, engine.allocate(len(SPLIT), on_gpu=True))
+            wait(submission._scheduler._running)
+            with monkeypatch.context() as patch, pytest.raises(CudaError):
+                patch.setattr(Context, "__enter__", mock.Mock(side_effect=CudaError(700)))
+                submission.close()
+    assert engine.gpu_budget.claimed == 0
+
+
+def test_an_image_that_finds_no_memory_does_not_keep_the_others_apart(monkeypatch):
+    calls, decode = [], remote.RemoteDecoder.decode
+
+    def without_memory_for_the_first(decoder, images, seconds):
+        calls.append(len(images))
+        if images[0].index == 0:
+            raise MemoryError("no room")
+        return decode(decoder, images, seconds)
+
+    monkeypatch.setattr(remote.RemoteDecoder, "decode", without_memory_for_the_first)
+    with Letterbox(**SMALL, decoders="nvimgcodec") as letterbox:
+        batch = letterbox([lossless("tiff", scene(90, 70))] * 8)
+    assert [error and error.code for error in batch.errors] == ["out_of_memory"] + [None] * 7
+    assert calls == [8, 8, 4, 2, 1, 1, 2, 4]

@@ -53,11 +53,14 @@ class SubBatch:
     Attributes:
         gpu_bytes: the size of the workspace that they need, or 0 if they need none.
         layout: whatever the decoder worked out in `plan` and wants back in `decode`.
+        tried: a decoder whose `decode` picks the first image and only some others sets this to
+            their number, so that the scheduler knows what a MemoryError was for.
     """
 
     images: Sequence[EncodedImage]
     gpu_bytes: int = 0
     layout: Any = None
+    tried: int | None = None
 
 
 class Forecast(NamedTuple):
@@ -135,7 +138,7 @@ class Decoder(ABC):
     def forecast(
         cls, settings: Settings, images: Sequence[EncodedImage] | None, batch: int, limit: int
     ) -> tuple[Forecast, Sequence[EncodedImage] | None]:
-        """Return its memory for any `batch` of these images, and the images that may get past it.
+        """Return its memory for any `batch` of these images, and those it may leave to others.
 
         None stands for any images. `limit` is the GPU budget in bytes.
         """

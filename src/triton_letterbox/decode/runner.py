@@ -35,14 +35,25 @@ class Runner:
         """Decode in this thread, which must have the GPU selected. It may wait for memory."""
         return self._decode(sub_batch, None)
 
-    def submit(self, sub_batch: SubBatch) -> "Future[DecodedBatch] | None":
-        """Decode in the pool. Returns None if that takes no more work."""
+    def submit(self, sub_batch: SubBatch, future: "Future[DecodedBatch]") -> bool:
+        """Decode in the pool, and put the lease in `future`. Returns False if the pool refuses.
 
-        def work() -> DecodedBatch:
-            with self._selected():
-                return self._decode(sub_batch, self._pool_workspaces)
+        The caller makes the future, so that it can `abandon` it even if this is interrupted after
+        the work has been queued.
+        """
 
-        return try_submit(self._pool, work)
+        def work() -> None:
+            if not future.set_running_or_notify_cancel():
+                return
+            try:
+                with self._selected():
+                    decoded = self._decode(sub_batch, self._pool_workspaces)
+            except BaseException as error:
+                future.set_exception(error)
+            else:
+                future.set_result(decoded)
+
+        return try_submit(self._pool, work) is not None
 
     def _decode(self, sub_batch: SubBatch, permits: threading.Semaphore | None) -> DecodedBatch:
         if not (need := sub_batch.gpu_bytes):
@@ -80,9 +91,12 @@ class Runner:
         """Cancel a sub-batch of the pool, or have its lease closed when it comes."""
 
         def close(done: "Future[DecodedBatch]") -> None:
-            if not done.exception():
-                with contextlib.suppress(*self._gpu.errors if self._gpu else ()), self._selected():
-                    done.result().close()
+            if done.exception():
+                return
+            # The outer `closing` gives the memory back even if the GPU cannot be selected any more.
+            decoded, gpu_errors = done.result(), self._gpu.errors if self._gpu else ()
+            with contextlib.suppress(*gpu_errors), contextlib.closing(decoded), self._selected():
+                decoded.close()
 
         if not running.cancel():
             running.add_done_callback(close)

@@ -25,7 +25,7 @@ class _Backlog:
         max_images: the most that the next sub-batch may have.
         in_flight: the sub-batches that have started, and whose leases are not yet closed.
         is_split: the images have needed more than one sub-batch.
-        is_short: memory has run out, so sub-batches now go one at a time.
+        is_short_of_memory: an allocation has failed, so sub-batches now go one at a time.
         is_retrying: a sub-batch has started since then.
     """
 
@@ -35,7 +35,7 @@ class _Backlog:
     max_images: int
     in_flight: int = 0
     is_split: bool = False
-    is_short: bool = False
+    is_short_of_memory: bool = False
     is_retrying: bool = False
 
 
@@ -157,33 +157,40 @@ class Scheduler:
         """Start a backlog's next sub-batch. Returns False if it has to wait for an earlier one."""
         runner, images = backlog.runner, backlog.images
         decoder, start = runner.decoder, time.perf_counter()
-        if backlog.in_flight >= (1 if backlog.is_short else decoder.max_in_flight):
+        if backlog.in_flight >= (1 if backlog.is_short_of_memory else decoder.max_in_flight):
             return False
         sub_batch = decoder.plan(images[: backlog.max_images])
         count = len(sub_batch.images)
         backlog.is_split |= count < len(images)
-        if backlog.is_split and sub_batch.gpu_bytes and not backlog.is_short:
+        if backlog.is_split and sub_batch.gpu_bytes and not backlog.is_short_of_memory:
             # Workspaces of one size suit any sub-batch, so none of them has to grow later.
             sub_batch.gpu_bytes = max(sub_batch.gpu_bytes, decoder.max_gpu_bytes)
 
         # Waking a thread takes longer than queueing a small sub-batch does, so this thread queues
-        # one itself when that keeps no other from starting.
+        # one itself, unless that would block it or delay another sub-batch.
         may_wait = not (decoder.uses_gpu and self._gpu_in_flight)
         wants_thread = decoder.is_blocking or backlog.is_split or not may_wait
-        future = runner.submit(sub_batch) if wants_thread else None
-        if not future and not may_wait:
+        is_submitted = wants_thread and self._submit(backlog, sub_batch)
+        if not (is_submitted or may_wait):
             return False
         del images[:count]
         self._waiting -= count
         self._count_in_flight(backlog, 1)
-        backlog.is_retrying = backlog.is_short
-        if future:
-            self._running[future] = backlog, sub_batch
-            future.add_done_callback(self._arrivals.put)
-        else:
+        backlog.is_retrying = backlog.is_short_of_memory
+        if not is_submitted:
             self._accept(backlog, sub_batch, None)
         self._counters.add_time(decoder.name, start)
         return True
+
+    def _submit(self, backlog: _Backlog, sub_batch: SubBatch) -> bool:
+        """Give a sub-batch to its decoder's pool. Returns False if that takes no more work."""
+        future: Future[DecodedBatch] = Future()
+        future.add_done_callback(self._arrivals.put)
+        self._running[future] = backlog, sub_batch
+        if backlog.runner.submit(sub_batch, future):
+            return True
+        del self._running[future]
+        return False
 
     def _receive(self, timeout_s: float | None) -> None:
         """Wait for a sub-batch from the pools, and accept all that have come."""
@@ -191,8 +198,9 @@ class Scheduler:
         with contextlib.suppress(queue.Empty):
             future = self._arrivals.get(timeout=timeout_s)
             while True:
-                backlog, sub_batch = self._running.pop(future)
+                backlog, sub_batch = self._running[future]
                 self._accept(backlog, sub_batch, future)
+                del self._running[future]  # only now, so that `close` finds the lease at any moment
                 future = self._arrivals.get_nowait()
         self._counters.add_time(backlog.runner.decoder.name, start)
 
@@ -207,8 +215,10 @@ class Scheduler:
             decoded = future.result() if future else backlog.runner.run(sub_batch)
         except MemoryError as error:
             self._count_in_flight(backlog, -1)
-            self._shrink(backlog, sub_batch.images, error)
+            self._shrink(backlog, sub_batch, error)
             return
+        if backlog.is_retrying:  # one large image must not keep all the later sub-batches small
+            backlog.max_images = min(2 * backlog.max_images, backlog.runner.decoder.max_images)
         self._leases[decoded] = backlog
         self._untaken.append(decoded)
         if len(decoded.images) < len(sub_batch.images):
@@ -217,21 +227,20 @@ class Scheduler:
                 backlog, [each for each in sub_batch.images if each.index not in included]
             )
 
-    def _shrink(
-        self, backlog: _Backlog, images: Sequence[EncodedImage], error: MemoryError
-    ) -> None:
+    def _shrink(self, backlog: _Backlog, sub_batch: SubBatch, error: MemoryError) -> None:
         """Try a sub-batch that found no memory again by itself, and then in halves.
 
         A single image that still finds none is declined, and so is a first image that is larger
         than the budget. The next batch starts in full again.
         """
-        if isinstance(error, OverBudget) or (backlog.is_retrying and len(images) == 1):
+        images, tried = sub_batch.images, sub_batch.tried or len(sub_batch.images)
+        if isinstance(error, OverBudget) or (backlog.is_retrying and tried == 1):
             self._apply(backlog, images[:1], [Declined("out_of_memory", str(error))])
             images = images[1:]
         elif backlog.is_retrying:
-            backlog.max_images = len(images) // 2
+            backlog.max_images = tried // 2
         else:
-            backlog.is_short = True
+            backlog.is_short_of_memory = True
         self._put_back(backlog, images)
 
     def _put_back(self, backlog: _Backlog, images: Sequence[EncodedImage]) -> None:

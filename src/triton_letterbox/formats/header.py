@@ -25,7 +25,8 @@ class Header:
         orientation: EXIF orientation, 1 to 8.
         length: how many of the file's bytes a decoder needs.
         ordinary: the file is complete and of a plain 8-bit grey or colour kind, on whose pixels
-            decoders agree. The others need the rules of the CPU decoder.
+            decoders agree. Only these go to `nvimgcodec`, since the others need the rules of the
+            CPU decoder. The scheduler clears it for a file that may be damaged.
         channels: stored samples per pixel, with alpha. A palette index is one.
         bits: the bit depth of the deepest sample.
         scratch: bytes that the file's structure makes a decoder hold besides the picture.

@@ -38,11 +38,11 @@ class DetectorSpec(NamedTuple):
 
 
 class DetectorError(Exception):
-    """The detector failed, or answered in another form. `is_passing` says that a retry may work."""
+    """The detector failed, or answered in another form. If `is_transient`, a retry may work."""
 
-    def __init__(self, message: str, is_passing: bool = False) -> None:
+    def __init__(self, message: str, is_transient: bool = False) -> None:
         super().__init__(message)
-        self.is_passing = is_passing
+        self.is_transient = is_transient
 
 
 class DetectorResult(NamedTuple):

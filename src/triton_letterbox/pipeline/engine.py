@@ -146,7 +146,7 @@ class Engine:
             log.error("degraded: the GPU is lost (%s). The CPU serves until a restart.", error)
             for runner in self._runners:
                 if runner.decoder.uses_gpu:
-                    runner.decoder.close()  # a sound instance can use its slots
+                    runner.decoder.close()  # a healthy instance can use its slots
         elif time.monotonic() >= self._next_warning:
             self._next_warning = time.monotonic() + _WARN_EVERY_S
             log.warning("a batch moves to the CPU, with its outputs in host memory: %r", error)

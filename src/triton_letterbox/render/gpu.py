@@ -38,7 +38,7 @@ class GpuRenderer:
         self._gpu, self._settings = gpu, settings
         self._levels = colours.levels(settings).tobytes()
         self._fill = int.from_bytes(bytes(settings.fill), "little")
-        # The host's pictures are resized there, and at a scale of 1 the linear filter only copies.
+        # Pictures from the host are uploaded already resized, so the linear kernel just copies.
         self._copying = self._resizing = kernels.build(gpu, "linear", settings)
         if settings.filter != "linear":
             self._resizing = kernels.build(gpu, settings.filter, settings)
@@ -101,7 +101,7 @@ class GpuRenderer:
         outputs: OutputBuffers,
         workspace: Workspace,
     ) -> None:
-        """Copy the levels, the descriptors and the frames to a workspace, and queue the kernel."""
+        """Copy the normalisation table, descriptors and frames to a workspace, and launch."""
         images, preview, bgr, _, writable, frames = outputs
         address = workspace.buffer.address
         contents = b"".join([self._levels, *descriptors.table(pictures, views)])

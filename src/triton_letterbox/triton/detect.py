@@ -83,7 +83,7 @@ class DetectModel(LetterboxModel):
                 results = self._detect(call, indices)
         except DetectorError as error:
             log.error("%s", error)
-            code = "UNAVAILABLE" if error.is_passing else "INTERNAL"
+            code = "UNAVAILABLE" if error.is_transient else "INTERNAL"
             call.responses.refuse(indices, str(error), code)
         else:
             self._build_responses(call, indices, _DetectionTensors(results))

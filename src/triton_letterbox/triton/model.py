@@ -76,7 +76,7 @@ class LetterboxModel:
         device, rows = "cpu", 0
         if args["model_instance_kind"] == "GPU":
             gpu = cuda.Gpu(int(args["model_instance_device_id"]))
-            # This lasts, or else calls outside the engine would make a context on GPU 0.
+            # This is never undone, or CUDA calls outside the engine would make a context on GPU 0.
             gpu.cupy.cuda.runtime.setDevice(gpu.index)
             device, here = f"cuda:{gpu.index}", config.placements.count(gpu.index)
             rows = memory_split.output_rows(settings, here, config.max_batch_size, declared)
@@ -175,7 +175,7 @@ class LetterboxModel:
                     self._respond(call, ready)
                     responses.send(ready)
                 finished.update(submission.collect(PATIENCE_S))
-            if submission.metadata() is not expected:
+            if submission.metadata() is not expected:  # no responses were built, or they are stale
                 self._respond(call, sorted(responses.open))
             return submission.metadata()
 

@@ -105,7 +105,7 @@ class GpuOutputs:
 
 
 def _lent(name: str, on_gpu: Any) -> Any:
-    # Triton reads the memory only after the rows are finished, so a bare capsule spares it a wait.
+    # `stream=-1` skips DLPack's synchronisation, since Triton reads only rows that are finished.
     return pb_utils.Tensor.from_dlpack(name, on_gpu.__dlpack__(stream=-1))
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from triton_letterbox.core.settings import Settings
-from triton_letterbox.decode.cuda_jpeg import kernels, layout, statuses
-from triton_letterbox.decode.cuda_jpeg.layout import BATCH, Layout
+from triton_letterbox.decode.cuda_jpeg import kernels, statuses
+from triton_letterbox.decode.cuda_jpeg.layout import BATCH, FIXED_BYTES, Layout
 from triton_letterbox.decode.images import DecodeStatus, EncodedImage
 from triton_letterbox.decode.interface import (
     MAX_IMAGES,
@@ -40,7 +40,8 @@ class CudaJpeg(Decoder):
         self._uploader = Uploader(resources.gpu, resources.threads)
 
     def supports(self, image: EncodedImage) -> bool:
-        # A last zero may be data or padding, and the CPU can tell which more often.
+        # Without an end marker, a final zero may be scan data or a request's padding. The CPU can
+        # tell which more often, so such files are left to it.
         return image.header.scan is not None and (image.data[-1] != 0 or not self._has_cpu)
 
     def plan(self, images: Sequence[EncodedImage]) -> SubBatch:
@@ -49,15 +50,15 @@ class CudaJpeg(Decoder):
 
     def decode(self, sub_batch: SubBatch, workspace: Workspace | None) -> DecodedBatch:
         assert workspace
-        plan: Layout = sub_batch.layout
+        layout: Layout = sub_batch.layout
         # One upload holds the `File` structs, zeroed statuses, standard tables and files.
         tables = kernels.standard_tables()
-        head = b"".join((plan.files, bytes(len(plan.images) * statuses.STATUS.size), tables))
-        upload_bytes = len(head) + plan.file_bytes
+        head = b"".join((layout.files, bytes(len(layout.images) * statuses.STATUS.size), tables))
+        upload_bytes = len(head) + layout.file_bytes
         upload, images, spans, stretches, words, interval_ends, blocks, planes = workspace.allocate(
-            (upload_bytes, *plan.array_bytes)
+            (upload_bytes, *layout.array_bytes)
         )
-        statuses_address = upload + len(plan.files)
+        statuses_address = upload + len(layout.files)
         parameter = BATCH.pack(
             files=upload,
             statuses=statuses_address,
@@ -71,10 +72,10 @@ class CudaJpeg(Decoder):
             blocks=blocks,
             planes=planes,
         )
-        parts = [memoryview(head), *[image.data for image in plan.images]]
+        parts = [memoryview(head), *[image.data for image in layout.images]]
         self._uploader.send(parts, workspace, upload)
-        decoded = _DecodedJpegs(plan, workspace, self._kernels, parameter, statuses_address)
-        decoded.pictures = plan.pictures(planes)  # the GPU is at work by now
+        decoded = _DecodedJpegs(layout, workspace, self._kernels, parameter, statuses_address)
+        decoded.pictures = layout.pictures(planes)  # the GPU is at work by now
         return decoded
 
     @classmethod
@@ -106,17 +107,17 @@ class _DecodedJpegs(DecodedBatch):
 
     def __init__(
         self,
-        plan: Layout,
+        layout: Layout,
         workspace: Workspace,
         compiled: kernels.Kernels,
         parameter: bytes,
         statuses_address: int,
     ) -> None:
-        super().__init__(plan.images, {}, workspace)
-        self._layout, self._kernels, self._parameter = plan, compiled, parameter
+        super().__init__(layout.images, {}, workspace)
+        self._layout, self._kernels, self._parameter = layout, compiled, parameter
         self._statuses_address, self._has_recovered = statuses_address, False
         self._queue(kernels.DECODE, workspace)
-        self._all_good = statuses.all_good(plan.block_counts)
+        self._all_good = statuses.all_good(layout.block_counts)
 
     def _queue(self, names: tuple[str, ...], workspace: Workspace) -> None:
         self._kernels.launch(names, self._parameter, self._layout, workspace.stream)
@@ -138,7 +139,7 @@ class _DecodedJpegs(DecodedBatch):
 
 def _forecast(images: Sequence[EncodedImage], batch: int, limit: int) -> Forecast:
     """Return the memory for a batch that repeats the largest of these images."""
-    fixed, full = layout.FIXED_BYTES, min(workspace_limit(limit), MAX_GPU_BYTES)
+    fixed, full = FIXED_BYTES, min(workspace_limit(limit), MAX_GPU_BYTES)
     alone = (Layout([image]).gpu_bytes for image in images)
     if not (needs := [size - fixed for size in alone if size <= limit]):
         return Forecast()

@@ -100,6 +100,7 @@ class NvImageCodec(Decoder):
             return _declined(images, [_NONE_ALIVE] * len(images))
         try:
             chosen, wanted = remote.choose(_candidates(images), self._share())
+            sub_batch.tried = len(chosen)
             self._claim(remote, wanted)
         except SetupError as error:  # most likely for lack of memory; the images can go elsewhere
             log.warning("could not start an nvImageCodec decoder: %s", error)
