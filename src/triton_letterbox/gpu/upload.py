@@ -14,7 +14,6 @@ from triton_letterbox.runtime.threads import try_submit
 # The least and the most that one thread copies at a time. Less is not worth waking a thread for,
 # and with more the GPU would wait to start its transfer.
 _PIECE_BYTES = (4 << 20, 8 << 20)
-_COPIED_WITH_THE_GIL = 256 << 10  # up to this many bytes take less time than getting the GIL back
 
 
 def _pieces(parts: Sequence[memoryview], size: int) -> Iterator[list[memoryview]]:
@@ -32,15 +31,9 @@ def _pieces(parts: Sequence[memoryview], size: int) -> Iterator[list[memoryview]
 
 def join_into(target: memoryview, parts: Sequence[memoryview]) -> None:
     """Copy `parts` end to end into `target`, which is as long as all of them together."""
-    if len(target) > _COPIED_WITH_THE_GIL:
-        # OpenCV releases the GIL once for all the files. Doing so for each would cost more than the
-        # copies, whenever another thread is running Python.
-        cv2.hconcat([np.asarray(part)[None] for part in parts if part], np.asarray(target)[None])
-        return
-    start = 0
-    for part in parts:
-        target[start : start + len(part)] = part
-        start += len(part)
+    # OpenCV releases the GIL once for all the files. Doing so for each would cost more than the
+    # copies, whenever another thread is running Python.
+    cv2.hconcat([np.asarray(part)[None] for part in parts if part], np.asarray(target)[None])
 
 
 def _copy(
