@@ -6,6 +6,7 @@ import pytest
 
 from tests.postprocess.outputs import GRID, KINDS, make, read, rows_of
 from triton_letterbox import postprocess
+from triton_letterbox.core.settings import DETECTOR_FORMATS
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -20,6 +21,7 @@ def assert_rows(found, expected, image=0, tolerance=1e-5):
 
 def test_every_format_is_tested():
     assert {format for format, _ in KINDS.values()} == set(postprocess.FORMATS)
+    assert tuple(postprocess.FORMATS) == DETECTOR_FORMATS
 
 
 def test_importing_loads_no_codec():
