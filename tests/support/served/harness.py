@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -44,6 +45,16 @@ def wait_for(condition):
     while not condition():
         assert time.monotonic() < deadline, "waited for a minute"
         time.sleep(0.05)
+
+
+def wait_for_metrics(address):
+    """Triton opens its metrics port a moment after it has begun to say that it is ready."""
+
+    def is_open():
+        with socket.socket() as probe:
+            return probe.connect_ex((address.host, address.metrics_port)) == 0
+
+    wait_for(is_open)
 
 
 @contextmanager
@@ -98,7 +109,9 @@ class Triton:
         """One that somebody else has started."""
         flags = (f"--{service}-port" for service in ("http", "grpc", "metrics"))
         ports = (int(workarounds.values_of(flag, process.cmdline())[0]) for flag in flags)
-        return cls(SimpleNamespace(address=Address("127.0.0.1", *ports), process=process), None)
+        address = Address("127.0.0.1", *ports)
+        wait_for_metrics(address)
+        return cls(SimpleNamespace(address=address, process=process), None)
 
     @property
     def log(self):
@@ -163,6 +176,8 @@ def serving(models, *flags, safe=True, address=None, shares_memory=False):
         triton = Triton(server, log_path)
         try:
             assert server.wait_until_ready()
+            if "--allow-metrics=false" not in flags:
+                wait_for_metrics(server.address)
             yield triton
         except BaseException:
             print(triton.log[-6000:])
