@@ -54,16 +54,12 @@ def in_process(run: Run) -> list[Table]:
     with contextlib.ExitStack() as stack:
         processes = [stack.enter_context(checkout.new_process(_sides(run)[s])) for s in sides]
         for (workload, files), (batch, callers) in itertools.product(run.workloads.items(), cases):
-            median = sorted(files, key=len)[len(files) // 2]
-            chosen = [*itertools.islice(itertools.cycle(files), batch)] if batch > 1 else [median]
+            chosen = run._replace(batch=batch).batch_from(files)
             rates: dict[str, list[float]] = {side: [] for side in sides}
             sizes: dict[str, list[float]] = {side: [] for side in sides}
             digests = set()
             for side, process in zip(sides, processes, strict=True):
-                loading = process.submit(
-                    checkout.load, chosen, callers, run.on_gpu, {**run.settings}
-                )
-                digest, size = loading.result()
+                digest, size = process.submit(checkout.load, chosen, callers, run.on_gpu).result()
                 digests.add(digest)
                 sizes[side].append(size)
             if len(digests) > 1:

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import multiprocessing
 import sys
-from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -37,9 +36,7 @@ def _free_gpu_bytes() -> int:
     return int(cupy.cuda.runtime.memGetInfo()[0])
 
 
-def load(
-    files: list[bytes], callers: int, on_gpu: bool, settings: Mapping[str, Any]
-) -> tuple[str, float]:
+def load(files: list[bytes], callers: int, on_gpu: bool) -> tuple[str, float]:
     """Open a `Letterbox` for this batch, and warm it up.
 
     Returns a digest of its results, and the MB of GPU memory that it has then taken.
@@ -54,7 +51,7 @@ def load(
     if on_gpu:
         sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
     free = _free_gpu_bytes() if on_gpu else 0
-    letterbox = Letterbox(device="cuda" if on_gpu else "cpu", **settings)
+    letterbox = Letterbox(device="cuda" if on_gpu else "cpu")
     _open.update(letterbox=letterbox, files=files, callers=callers)
     rate(0.1)
     batch = letterbox(files)

@@ -52,8 +52,7 @@ def _trial(files: list[bytes], run: Run) -> Trial:
 def _time_module(module: str, run: Run) -> Results:
     results: Results = {}
     for workload, files in run.workloads.items():
-        # One image stands for the workload in a batch of one: that of the median size.
-        trial = _trial(files if run.batch > 1 else [sorted(files, key=len)[len(files) // 2]], run)
+        trial = _trial(run.batch_from(files), run)
         for name, settings in importlib.import_module(module).contenders(trial).items():
             best, rate = results.setdefault(name, {})[workload] = best_rate(trial, settings)
             print(f"{workload}: {name}: {rate:,.0f}", best.options, best.callers, file=sys.stderr)

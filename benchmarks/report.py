@@ -14,6 +14,12 @@ class Run(NamedTuple):
     settings: Mapping[str, Any] = {}  # of the preprocessing
     baseline: Path | None = None  # another checkout to compare with
 
+    def batch_from(self, files: list[bytes]) -> list[bytes]:
+        """Return one batch of a workload. A batch of one is its file of median size."""
+        if self.batch == 1:
+            return [sorted(files, key=len)[len(files) // 2]]
+        return list(itertools.islice(itertools.cycle(files), self.batch))
+
     def jpeg_batches(self) -> dict[str, list[bytes]]:
         return {
             name: list(itertools.islice(itertools.cycle(files), self.batch))
