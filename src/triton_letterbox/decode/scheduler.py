@@ -77,7 +77,6 @@ class Scheduler:
         self.revision = 0
         self._backlogs: list[_Backlog | None] = [None] * len(runners)
         self._unfinished = len(images)
-        self._waiting = 0  # images in the backlogs
         self._gpu_in_flight = 0  # sub-batches that have, or will have, GPU memory
         self._running: dict[Future[DecodedBatch], tuple[_Backlog, SubBatch]] = {}
         self._arrivals: queue.SimpleQueue[Future[DecodedBatch]] = queue.SimpleQueue()
@@ -96,11 +95,10 @@ class Scheduler:
         If nothing has happened, it waits up to `timeout_s` for a lease. None waits without a limit.
         """
         revision = self.revision
-        if self._waiting:
-            # The later decoders are the slower ones, so they get a head start.
-            for backlog in reversed(self._backlogs):
-                while backlog and backlog.images and self._start(backlog):
-                    pass
+        # The later decoders are the slower ones, so they get a head start.
+        for backlog in reversed(self._backlogs):
+            while backlog and backlog.images and self._start(backlog):
+                pass
         if self._running:
             self._receive(0 if self._untaken or self.revision != revision else timeout_s)
         taken, self._untaken = self._untaken, []
@@ -144,7 +142,6 @@ class Scheduler:
             else:
                 limit = runner.decoder.max_images
                 self._backlogs[position] = _Backlog(runner, position, supported, limit)
-            self._waiting += len(supported)
             for image in supported:
                 names[image.index] = name
             if len(supported) == len(images):
@@ -174,7 +171,6 @@ class Scheduler:
         if not (is_submitted or may_wait):
             return False
         del images[:count]
-        self._waiting -= count
         self._count_in_flight(backlog, 1)
         backlog.is_retrying = backlog.is_short_of_memory
         if not is_submitted:
@@ -223,9 +219,7 @@ class Scheduler:
         self._untaken.append(decoded)
         if len(decoded.images) < len(sub_batch.images):
             included = {image.index for image in decoded.images}
-            self._put_back(
-                backlog, [each for each in sub_batch.images if each.index not in included]
-            )
+            backlog.images[:0] = [each for each in sub_batch.images if each.index not in included]
 
     def _shrink(self, backlog: _Backlog, sub_batch: SubBatch, error: MemoryError) -> None:
         """Try a sub-batch that found no memory again by itself, and then in halves.
@@ -241,11 +235,7 @@ class Scheduler:
             backlog.max_images = tried // 2
         else:
             backlog.is_short_of_memory = True
-        self._put_back(backlog, images)
-
-    def _put_back(self, backlog: _Backlog, images: Sequence[EncodedImage]) -> None:
         backlog.images[:0] = images
-        self._waiting += len(images)
 
     def _count_in_flight(self, backlog: _Backlog, change: int) -> None:
         backlog.in_flight += change
