@@ -31,6 +31,7 @@ from triton_letterbox.triton.outputs import GpuOutputs, HostOutputs, Outputs
 from triton_letterbox.triton.request_batch import RequestBatch
 from triton_letterbox.triton.response_batch import ResponseBatch
 from triton_letterbox.triton.responses import TensorSource, build_response
+from triton_letterbox.triton.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +61,11 @@ class LetterboxModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         log_to_triton(f"{args['model_name']}/{args['model_instance_name']}")
+        self._watchdog = Watchdog()
         try:
             self._start(args)
         except (SetupError, ValueError, MemoryError) as error:
+            self._watchdog.stop()
             raise pb_utils.TritonModelException(str(error)) from None
 
     def _start(self, args: dict[str, str]) -> None:
@@ -222,3 +225,4 @@ class LetterboxModel:
             log.info("unloaded")
             # Triton 2.51's own code can hang from here on, and the server would wait for ever.
             signal.alarm(_EXIT_S)
+            self._watchdog.stop()
