@@ -115,7 +115,9 @@ def test_sigterm_lets_the_requests_in_flight_finish(models, scheme, model, capfd
         assert all((each.result() == expected).all() for each in calls)
         triton.close()
         assert process.wait(60) == 0
-    assert "ran out of time" not in capfd.readouterr().err
+    log = capfd.readouterr().err
+    print(log)  # pytest would show only its first lines, and the last ones tell which model hung
+    assert "ran out of time" not in log
 
 
 def test_an_instance_that_hangs_as_it_ends_does_not_stall_the_unload(models):

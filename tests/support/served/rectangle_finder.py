@@ -5,6 +5,7 @@ logs each call, and fails on an image that has no rectangle.
 """
 
 import json
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,9 @@ class TritonPythonModel:
 
     def execute(self, requests):
         return [self._answer(request.inputs()) for request in requests]
+
+    def finalize(self):
+        signal.alarm(3)  # on Triton 2.51, a model that has had GPU tensors can hang as it ends
 
     def _answer(self, tensors):
         on_gpu = any(not tensor.is_cpu() for tensor in tensors)

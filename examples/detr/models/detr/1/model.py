@@ -1,5 +1,6 @@
 """DETR from Transformers, as a model for Triton's Python backend."""
 
+import signal
 from typing import Any
 
 import torch
@@ -29,3 +30,6 @@ class TritonPythonModel:
         return pb_utils.InferenceResponse(
             [pb_utils.Tensor(name, outputs[name].cpu().numpy()) for name in names]
         )
+
+    def finalize(self) -> None:
+        signal.alarm(3)  # on Triton 2.51, a model that has had GPU tensors can hang as it ends
