@@ -13,6 +13,7 @@ from triton_letterbox.pipeline.detector_calls import DetectorSpec
 MAX_BATCH_SIZE = 32
 INSTANCES = 2  # one works while Triton feeds the other; each costs a CUDA context
 USUAL_INPUT = "image_bytes"
+_QUEUED_BATCHES = 4
 
 _MODEL_PY = '''\
 """The {name} model. Its settings are in ../config.pbtxt."""
@@ -68,6 +69,11 @@ def model_py(settings: Settings) -> str:
     if isinstance(settings, DetectSettings):
         return _MODEL_PY.format(name="detect", module="detect", model="DetectModel")
     return _MODEL_PY.format(name="letterbox", module="model", model="LetterboxModel")
+
+
+def queue_size(max_batch_size: int) -> int:
+    """Return how many requests may wait for a model: enough to keep its instances busy."""
+    return _QUEUED_BATCHES * max(max_batch_size, MAX_BATCH_SIZE)
 
 
 def placement(settings: Settings) -> str:
