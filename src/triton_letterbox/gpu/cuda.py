@@ -2,16 +2,16 @@
 
 import ctypes
 import functools
-import importlib.util
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import Settings
+from triton_letterbox.gpu import libraries
 from triton_letterbox.gpu.driver import DRIVER, Context, CudaError, Kernel
 from triton_letterbox.runtime.gpu_budget import GpuMemoryError
 
@@ -75,12 +75,9 @@ def load_cupy() -> Any:
         import cupy
     except ImportError as error:
         raise SetupError(f"CuPy does not import ({error}): {INSTALL_HINT}") from error
-    major = cupy.cuda.driver.get_build_version() // 1000
-    nvidia = importlib.util.find_spec("nvidia")
-    for folder in (nvidia and nvidia.submodule_search_locations) or []:
-        for name in (f"libnvrtc-builtins.so.{major}.*", f"libnvrtc.so.{major}"):
-            for library in Path(folder).glob(f"*/lib/{name}"):
-                ctypes.CDLL(str(library))
+    if nvrtc := libraries.find("cuda-nvrtc", cupy.cuda.driver.get_build_version() // 1000):
+        nvrtc.load("libnvrtc-builtins.so.*")
+        nvrtc.load("libnvrtc.so.*")
     return cupy
 
 
@@ -133,4 +130,24 @@ class Gpu:
             module = self.cupy.RawModule(code=source, options=NVRTC_OPTIONS)
             return [Kernel(module.get_function(name), *shape) for name, shape in threads.items()]
         except Exception as error:
-            raise SetupError(f"CuPy cannot build a kernel ({error}): {INSTALL_HINT}") from error
+            message = f"CuPy cannot build a kernel ({error}): {INSTALL_HINT}"
+            with suppress(Exception):  # NVRTC itself may be what is missing
+                message = self.nvrtc_mismatch() or message
+            raise SetupError(message) from error
+
+    def nvrtc_mismatch(self) -> str | None:
+        """Return the cause and the fix if the loaded NVRTC cannot compile for this GPU."""
+        nvrtc = self.cupy.cuda.nvrtc
+        architecture = int(self.cupy.cuda.Device(self.index).compute_capability)  # 10.3 is 103
+        known = list(nvrtc.getSupportedArchs())
+        if architecture in known:
+            return None
+        major, minor = nvrtc.getVersion()
+        if architecture < min(known):
+            age, fix = "new", "install triton-letterbox with the extra cu12"
+        else:
+            age, fix = "old", f"pip install --upgrade 'cuda-toolkit[nvrtc]=={major}.*'"
+        return (
+            f"NVRTC {major}.{minor} is too {age} for GPU {self.index}, whose compute capability "
+            f"is {architecture / 10}: {fix}"
+        )

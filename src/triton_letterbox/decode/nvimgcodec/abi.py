@@ -2,13 +2,17 @@
 
 import ctypes
 import functools
-import importlib.util
 from ctypes import POINTER, c_char, c_char_p, c_float, c_int, c_size_t, c_uint8, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any, ClassVar
 
 from triton_letterbox.core.errors import SetupError
+from triton_letterbox.gpu import libraries
 from triton_letterbox.gpu.cuda import INSTALL_HINT
+
+SERIES = "0.9."  # how the versions start that these declarations fit
+_LIBRARY = "libnvimgcodec.so.0"
+_CODECS = ("nvjpeg", "nvjpeg2k", "libnvcomp", "nvtiff")  # which its extensions load by name
 
 # Each is the header's name without its prefix NVIMGCODEC_.
 BACKEND_KIND_CPU_ONLY = 1
@@ -175,25 +179,38 @@ class Library:
         if properties.version // 100 != 9:  # 0.9.1 is 901
             raise SetupError(f"the installed nvImageCodec is not version 0.9: {INSTALL_HINT}")
         self.instance = c_void_p()
-        info = InstanceCreateInfo(load_builtin_modules=1, load_extension_modules=1)
+        info = InstanceCreateInfo(
+            load_builtin_modules=1,
+            load_extension_modules=1,
+            # Otherwise NVIMGCODEC_EXTENSIONS_PATH could name the extensions of another version.
+            extension_modules_path=bytes(path.with_name("extensions")),
+        )
         if status := library.nvimgcodecInstanceCreate(
             ctypes.byref(self.instance), ctypes.byref(info)
         ):
             raise SetupError(f"nvImageCodec does not start (status {status}): {INSTALL_HINT}")
 
 
+def _package() -> libraries.Package | None:
+    return libraries.find("nvimgcodec", *libraries.CUDA_MAJORS, series=SERIES)
+
+
 def package_folder() -> Path | None:
     """Return the folder in which pip put the library and its header, if they are installed."""
-    spec = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.nvimgcodec")
-    return Path(spec.origin).parent if spec and spec.origin else None
+    package = _package()
+    return package.libraries[_LIBRARY].parent if package else None
 
 
 @functools.cache
 def load() -> Library:
-    folder = package_folder()
-    if folder is None:
-        raise SetupError(f"nvImageCodec is not installed: {INSTALL_HINT}")
+    """Load nvImageCodec, and the codec libraries that were installed with it."""
+    package = _package()
+    if package is None:
+        raise SetupError(f"nvImageCodec 0.9 is not installed: {INSTALL_HINT}")
+    for name in _CODECS:
+        if codec := libraries.find(name, package.cuda, beside=package):
+            codec.load(f"lib{name.removeprefix('lib')}.so.*")
     try:
-        return Library(folder / "libnvimgcodec.so.0")
+        return Library(package.libraries[_LIBRARY])
     except (OSError, AttributeError) as error:
         raise SetupError(f"nvImageCodec does not load ({error}): {INSTALL_HINT}") from error

@@ -10,8 +10,10 @@ from importlib import metadata
 from pathlib import Path
 
 from triton_letterbox.core.errors import SetupError
+from triton_letterbox.decode.nvimgcodec import abi
 from triton_letterbox.deploy import install, perf_analyzer
 from triton_letterbox.deploy.doctor.finding import Finding, fail, from_error, ok, warn
+from triton_letterbox.gpu import libraries
 
 _PYTRITON = "0.7.0"
 _LEAST_GLIBC = (2, 35)
@@ -19,7 +21,14 @@ _FIRST_WITH_NUMPY_2 = "24.11"
 
 
 def version_of(package: str) -> str | None:
-    """Return the installed version of a package, or None if it is not installed."""
+    """Return the version of the copy of a package that is used, or None if it is not installed.
+
+    That is the first on `sys.path`, but for nvImageCodec, of which a copy that fits is preferred.
+    """
+    name, _, major = package.rpartition("-cu")
+    is_codec = name == "nvidia-nvimgcodec"
+    if is_codec and (codec := libraries.find("nvimgcodec", int(major), series=abi.SERIES)):
+        return codec.version
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
