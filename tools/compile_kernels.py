@@ -1,11 +1,17 @@
-"""Compile every kernel with NVRTC, as CuPy does at run time. Needs a CUDA extra, and no GPU."""
+"""Compile every kernel with NVRTC, as CuPy does at run time. Needs a CUDA extra, and no GPU.
+
+Arguments such as sm_90 name the architectures to compile for, in place of the default ones.
+"""
+
+import sys
 
 from triton_letterbox.core.settings import DTYPES, FILTERS, Settings
 from triton_letterbox.decode.cuda_jpeg import kernels
 from triton_letterbox.gpu.cuda import NVRTC_OPTIONS, load_cupy
 from triton_letterbox.render import kernels as render
 
-ARCHITECTURES = ("sm_75", "sm_90")
+# The oldest that is supported (T4), the one that is tested on (H100), and Blackwell's two families.
+ARCHITECTURES = ("sm_75", "sm_90", "sm_100", "sm_120")
 
 
 def main() -> None:
@@ -18,7 +24,7 @@ def main() -> None:
         for name, settings in variants.items()
     }
     for name, source in {**sources, "cuda_jpeg": kernels.source()}.items():
-        for architecture in ARCHITECTURES:
+        for architecture in sys.argv[1:] or ARCHITECTURES:
             program = nvrtc.createProgram(source, "kernels.cu", [], [])
             try:
                 nvrtc.compileProgram(program, [*NVRTC_OPTIONS, f"-arch={architecture}"])

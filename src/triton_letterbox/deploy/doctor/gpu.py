@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from triton_letterbox.core.errors import SetupError
+from triton_letterbox.decode.nvimgcodec import abi
 from triton_letterbox.deploy import gpu_check
 from triton_letterbox.deploy.doctor.finding import Finding, fail, from_error, ok, warn
 from triton_letterbox.deploy.doctor.packages import version_of
@@ -15,6 +16,7 @@ from triton_letterbox.gpu.driver import DRIVER
 _MAJOR, _MINOR = 75, 76  # the attributes of compute capability
 _TURING = (7, 5)
 _SIZE_LIMIT = "NVIMGCODEC_MAX_IMAGE_SIZE"
+_LOOK_AT_THE_GPU = "check nvidia-smi and CUDA_VISIBLE_DEVICES"
 
 
 def _driver() -> tuple[int, tuple[int, int]]:
@@ -50,11 +52,18 @@ def _packages(best: int) -> Iterator[Finding]:
     else:
         yield ok(f"CuPy {cupy} for CUDA {major}")
     codec = version_of(f"nvidia-nvimgcodec-cu{major}")
-    if codec and codec.startswith("0.9."):
+    if codec and codec.startswith(abi.SERIES):
         yield ok(f"nvImageCodec {codec}")
     else:
         fact = f"nvImageCodec is {codec or 'missing'}, not 0.9: JPEG 2000 and TIFF take the CPU"
         yield warn(fact, f"pip install '.[cu{major}]' in the project's folder")
+
+
+def _from_opening(error: SetupError) -> Finding:
+    """Return why a GPU did not open. The driver's errors end in a detail, and not in a fix."""
+    finding = from_error("FAIL", error)
+    has_a_fix = finding.fix.startswith(("check ", "install "))
+    return finding if has_a_fix else fail(str(error), _LOOK_AT_THE_GPU)
 
 
 def check() -> Iterator[Finding]:
@@ -64,8 +73,7 @@ def check() -> Iterator[Finding]:
         yield warn(fact, "unset it, and set max_pixels")
     if not (count := cuda.gpu_count()):
         if _has_a_device_file():
-            fix = "check nvidia-smi and CUDA_VISIBLE_DEVICES"
-            yield fail("a GPU is present, but the driver does not offer it", fix)
+            yield fail("a GPU is present, but the driver does not offer it", _LOOK_AT_THE_GPU)
         else:
             fix = "if there should be one, install NVIDIA's driver, or give Docker --gpus all"
             yield warn("there is no GPU, so the CPU decodes", fix)
@@ -81,4 +89,4 @@ def check() -> Iterator[Finding]:
         try:
             gpu_check.require_usable(0)
         except SetupError as error:
-            yield from_error("FAIL", error)
+            yield _from_opening(error)
