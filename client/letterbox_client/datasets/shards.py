@@ -1,6 +1,5 @@
 """Telling which kind of shard a file is, and reading any file's records."""
 
-import gzip
 import io
 import os
 import re
@@ -9,40 +8,50 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from letterbox_client.datasets import recordio, tar, tfrecord, webdataset
+from letterbox_client.datasets import compression, mjpeg, recordio, tar, tfrecord, webdataset
 from letterbox_client.datasets.record import IMAGE_SUFFIX, Record, record_of
-from letterbox_client.datasets.stream import Header, Inflated, Stream, unreadable
+from letterbox_client.datasets.stream import CHUNK, Stream, unreadable
 from triton_letterbox.core.errors import ImageError, too_many_bytes
-from triton_letterbox.formats import sniff
+from triton_letterbox.formats import mistakes, sniff
 
 HEAD_BYTES = 512
-_GZIP, _ZLIB = b"\x1f\x8b", (b"x\x01", b"x\x5e", b"x\x9c", b"x\xda")
+_READ_AT_ONCE = 16 << 20
 _NUMBERED = r"-\d{4,}-of-\d{4,}"
 
 
 class Format(NamedTuple):
-    """A kind of shard: how its records start, a regex for its file names, and its reader."""
+    """A kind of shard: a test of its first bytes, a regex for its file names, and its reader."""
 
-    header: Header
+    starts: Callable[[bytes], bool]
     ending: str
     records: Callable[[Path, Stream, str | None, int], Iterator[Record]]
 
 
+_MOTION_JPEG = Format(mjpeg.starts_with_a_part, mjpeg.ENDING, mjpeg.records)
 _FORMATS = (
-    Format(recordio.HEADER, r"\.rec", recordio.records),
-    Format(tar.HEADER, r"(?<!\.pth)(?<!\.pt)\.tar|\.tgz", webdataset.records),  # not a checkpoint
+    Format(recordio.HEADER.fits, r"\.rec", recordio.records),
     Format(
-        tfrecord.HEADER,
+        tar.HEADER.fits,
+        rf"(?<!\.pth)(?<!\.pt){tar.ENDING}",  # A PyTorch checkpoint is often named .pth.tar.
+        webdataset.records,
+    ),
+    Format(
+        tfrecord.HEADER.fits,
         rf"\.(tfrec|tfrecords?|record)({_NUMBERED}|-\d+)?|^[^.]*{_NUMBERED}",
         tfrecord.records,
     ),
+    _MOTION_JPEG,
 )
+_NAMES = [(re.compile(rf"({f.ending})({compression.SUFFIX})?\Z", re.I), f) for f in _FORMATS]
 
 
 def format_by_name(path: Path) -> Format | None:
     """Return the kind of shard that a file's name suggests, or None."""
-    named = (f for f in _FORMATS if re.search(rf"({f.ending})(\.gz)?\Z", path.name, re.I))
-    return next(named, None)
+    return next((kind for pattern, kind in _NAMES if pattern.search(path.name)), None)
+
+
+def _format_by_content(head: bytes) -> Format | None:
+    return next((kind for kind in _FORMATS if kind.starts(head)), None)
 
 
 def identify(path: Path, file: io.BufferedReader) -> tuple[Format | None, Stream]:
@@ -51,31 +60,57 @@ def identify(path: Path, file: io.BufferedReader) -> tuple[Format | None, Stream
     A compressed shard is decompressed. The content decides the kind, or the name does if the start
     is damaged. A file with an image's name is never a shard.
     """
+    stream = Stream(file)
     if IMAGE_SUFFIX.search(path.name):
-        return None, Stream(file)
-    head = file.peek(HEAD_BYTES)
-    # A TFRecord's first length, or a tar's first name, can look like one of these signatures.
-    is_packed = head.startswith((_GZIP, *_ZLIB)) and not any(f.header.fits(head) for f in _FORMATS)
-    if is_packed:
-        stream = Stream(gzip.GzipFile(fileobj=file) if head.startswith(_GZIP) else Inflated(file))
+        return None, stream
+    # A TFRecord's first length, or a tar's first name, can look like a compression's signature.
+    if kind := _format_by_content(stream.peek(HEAD_BYTES)):
+        return kind, stream
+    unpacked = compression.decompressed(stream, path.name)
+    head, named = (unpacked or stream).peek(HEAD_BYTES), format_by_name(path)
+    if named is _MOTION_JPEG:  # Other videos get this name too, and the model says what they are.
+        fits_name = sniff(head) == "JPEG" or not (sniff(head) or mistakes.recognise(head, ""))
     else:
-        stream = Stream(file)
-    head = stream.peek(HEAD_BYTES)
-    kind = next((each for each in _FORMATS if each.header.fits(head)), None)
-    if not kind and not sniff(head):
-        kind = format_by_name(path)
-    if is_packed and not kind and file.seekable():
+        fits_name = not sniff(head)
+    kind = _format_by_content(head) or (named if fits_name else None)
+    if unpacked and not kind and file.seekable():
         file.seek(0)
-        stream = Stream(file)
-    return kind, stream
+        return None, Stream(file)
+    return kind, unpacked or stream
 
 
-def _whole(path: Path, stream: Stream, size: int, max_bytes: int) -> Record:
-    data = stream.peek(max_bytes + 1) if size <= max_bytes else b""  # a pipe has no size
+def _in_file(path: Path, stream: Stream, size: int, max_bytes: int) -> Iterator[Record]:
+    """Yield the one record of an image file, or the frames if it turns out to be Motion JPEG.
+
+    The look-ahead grows in steps, so that a long or endless stream is not read whole first.
+    """
+    most = 2 * max_bytes + HEAD_BYTES  # This is room for two frames.
+    if size > max_bytes and sniff(stream.peek(HEAD_BYTES)) != "JPEG":
+        most = HEAD_BYTES
+    window = min(_READ_AT_ONCE if size else CHUNK, most)  # A pipe has a size of 0.
+    while True:
+        data = stream.peek(window)
+        if mjpeg.is_stream(data, is_whole=len(data) < window):
+            del data
+            yield from _in_shard(path, _MOTION_JPEG, stream, None, max_bytes)
+            return
+        if len(data) < window or window == most or (size > max_bytes and window > CHUNK):
+            break
+        window = min(4 * window, most)
     if (size := max(size, len(data))) > max_bytes:
-        return Record(path, error=too_many_bytes(size, max_bytes))
-    failure = stream.take_failure()
-    return Record(path, error=failure) if failure else Record(path, data=data)
+        yield Record(path, error=too_many_bytes(size, max_bytes))
+    elif failure := stream.take_failure():
+        yield Record(path, error=failure)
+    else:
+        yield Record(path, data=data)
+
+
+def _frames(record: Record, max_bytes: int) -> Iterator[Record]:
+    """Yield the frames of a shard's record that holds Motion JPEG, each with the record's place."""
+    stream = Stream(io.BytesIO(record.data))
+    for frame in _in_shard(record.file, _MOTION_JPEG, stream, None, max_bytes):
+        name = f"{record.name or 'frame'}[{frame.index}]"
+        yield replace(record, name=name, data=frame.data, error=frame.error)
 
 
 def _in_shard(
@@ -85,8 +120,11 @@ def _in_shard(
     for record in () if stream.at_end() else kind.records(path, stream, key, max_bytes):
         index = record.index or 0
         if (size := len(record.data)) > max_bytes:  # a reader leaves room for labels in its limit
-            record = replace(record, data=b"", error=too_many_bytes(size, max_bytes))
-        yield record
+            yield replace(record, data=b"", error=too_many_bytes(size, max_bytes))
+        elif kind is not _MOTION_JPEG and mjpeg.is_stream(record.data):
+            yield from _frames(record, max_bytes)
+        else:
+            yield record
     if failure := stream.take_failure():
         yield record_of(path, index + 1, stream.offset, None, failure)
     elif index < 0:
@@ -97,10 +135,17 @@ def records_in(path: Path, key: str | None, max_bytes: int) -> Iterator[Record]:
     """Yield the records of one image file or shard. Any fault becomes a record's error."""
     try:
         with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            # Most inputs are small image files, and a stream would copy each of them twice.
+            if 0 < size <= min(max_bytes, _READ_AT_ONCE) and IMAGE_SUFFIX.search(path.name):
+                if len(data := file.read(size + 1)) <= size and not mjpeg.is_stream(data):
+                    yield Record(path, data=data)
+                    return
+                file.seek(0)
             kind, stream = identify(path, file)
             if kind:
                 yield from _in_shard(path, kind, stream, key, max_bytes)
             else:
-                yield _whole(path, stream, os.fstat(file.fileno()).st_size, max_bytes)
+                yield from _in_file(path, stream, size, max_bytes)
     except OSError as error:
         yield Record(path, error=unreadable(error))

@@ -39,30 +39,10 @@ class Header(NamedTuple):
         return None
 
 
-class Inflated(io.BufferedIOBase):
-    """A file that decompresses zlib, the compression that TFRecord has besides gzip."""
-
-    def __init__(self, file: io.BufferedIOBase) -> None:
-        self._file, self._zlib = file, zlib.decompressobj()
-
-    def read1(self, size: int = CHUNK, /) -> bytes:
-        while True:
-            packed = self._zlib.unused_data if self._zlib.eof else self._zlib.unconsumed_tail
-            packed = packed or self._file.read1(io.DEFAULT_BUFFER_SIZE)
-            if self._zlib.eof:
-                if not packed:
-                    return b""
-                self._zlib = zlib.decompressobj()  # as when shards are joined with cat
-            if data := self._zlib.decompress(packed, size):
-                return data
-            if not packed:
-                raise EOFError
-
-
 class Stream:
     """A forward-only reader with look-ahead, whose `offset` counts the bytes consumed.
 
-    A failure to read raises nothing. It ends the stream early, and `cut` then says why.
+    A failure to read is raised only by `read`. It ends the stream early, and `cut` then says why.
     """
 
     def __init__(self, file: io.BufferedIOBase) -> None:
@@ -74,6 +54,8 @@ class Stream:
         while len(self._buffer) < size and not self._ended:
             try:
                 more = self._file.read1(CHUNK)
+            except ImageError as error:
+                more, self._failure = b"", error
             except (EOFError, zlib.error, OSError) as error:
                 more, self._failure = b"", _failure(error)
             self._buffer += more
@@ -94,6 +76,13 @@ class Stream:
             del self._buffer[:step]
             self.offset, size = self.offset + step, size - step
         return True
+
+    def read(self, size: int) -> bytes:
+        """Consume and return `size` bytes, as a file does. At the end, raise any failure."""
+        if not (data := self.peek(size)) and (failure := self.take_failure()):
+            raise failure
+        self.skip(len(data))
+        return data
 
     def at_end(self) -> bool:
         """Return whether no bytes are left."""
@@ -153,5 +142,10 @@ def _failure(error: Exception) -> ImageError:
         return ImageError("truncated", "the compressed data ends too soon")
     if isinstance(error, OSError) and not isinstance(error, gzip.BadGzipFile):
         return unreadable(error)
+    return damaged_compression(error)
+
+
+def damaged_compression(error: Exception) -> ImageError:
+    """Return a decompressor's error as a record's `corrupt` error."""
     lost = "any earlier record may be changed, and any later one is lost"
     return ImageError("corrupt", f"the compressed data is damaged ({error}): {lost}")

@@ -23,7 +23,8 @@ IMAGES = [jpeg(20 + 7 * n, 30, seed=n) for n in range(12)]
 def written(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shards")
     path, large = (folder / f"{name}{request.param}" for name in ("small", "large"))
-    offsets, at_large = SETS[request.param]({path: IMAGES, large: [IMAGES[0] * 400] * 100})
+    with_a_trailer = IMAGES[0].ljust(400 * len(IMAGES[0]), b"x")
+    offsets, at_large = SETS[request.param]({path: IMAGES, large: [with_a_trailer] * 100})
     return SimpleNamespace(path=path, offsets=offsets, large=large, at_large=at_large)
 
 

@@ -2,6 +2,7 @@
 
 import gzip
 import importlib.util
+import io
 import pickle
 import subprocess
 import sys
@@ -44,6 +45,17 @@ def webdataset(path, samples, **options):
             writer.write(sample)
     with tarfile.open(path) as tar:
         return {member.name: member.offset for member in tar}
+
+
+def tar_bytes(members, format=tarfile.GNU_FORMAT):
+    """A tar of (name, content) pairs. Under pax, each has an extended header for its time."""
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w", format=format) as tar:
+        for name, content in members:
+            info = tarfile.TarInfo(name)
+            info.size, info.mtime = len(content), 1.5 if format == tarfile.PAX_FORMAT else 1
+            tar.addfile(info, io.BytesIO(content))
+    return file.getvalue()
 
 
 def _recordio_set(shards):
