@@ -12,10 +12,19 @@ from triton_letterbox.formats.limits import Steps, too_many
 
 ORIENTATION = 274
 
+_BIGTIFF = 43  # its version number
 _MAX_TAGS = 4096  # as in libtiff and tifffile
 _MAX_REPEATS = 64  # tifffile takes quadratic time over a repeated tag
-_WHOLE_NUMBER_BYTES = {1: 1, 3: 2, 4: 4, 13: 4, 16: 8}  # BYTE, SHORT, LONG, IFD and LONG8
+# BYTE, SHORT, LONG and LONG8, then their signed forms, and then IFD and IFD8.
+_INTEGER_TYPES = {1, 3, 4, 16, 6, 8, 9, 17, 13, 18}
 _VALUE_BYTES = dict(enumerate((1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4, 0, 0, 8, 8, 8), start=1))
+
+
+def directory_offset(data: memoryview) -> int:
+    """Return the byte offset of the first directory of a TIFF or BigTIFF."""
+    order = "<" if data[:2] == b"II" else ">"
+    is_big = struct.unpack_from(order + "H", data, 2)[0] == _BIGTIFF
+    return int(struct.unpack_from(order + ("8xQ" if is_big else "4xI"), data)[0])
 
 
 def read_tags(
@@ -23,11 +32,11 @@ def read_tags(
 ) -> dict[int, NDArray[np.unsignedinteger[Any]]]:
     """Return the `wanted` integer tags of the first directory of a TIFF or BigTIFF, by number.
 
-    The values are views of `data`. Raises struct.error or OverflowError where the directory or a
-    value lies outside it.
+    The values are unsigned views of `data`, so a negative one reads as too large. Raises
+    struct.error or OverflowError where the directory or a value lies outside the data.
     """
     order = "<" if data[:2] == b"II" else ">"
-    if struct.unpack_from(order + "H", data, 2)[0] == 43:
+    if struct.unpack_from(order + "H", data, 2)[0] == _BIGTIFF:
         word, word_bytes, count_code, count_bytes = "Q", 8, "Q", 8
     else:
         word, word_bytes, count_code, count_bytes = "I", 4, "H", 2
@@ -50,8 +59,8 @@ def read_tags(
             raise too_many("TIFF", "repeated tags", _MAX_REPEATS)
         if offset + (size := count * _VALUE_BYTES.get(kind, 0)) <= len(data):
             value_bytes.take(size)
-        if tag in wanted and kind in _WHOLE_NUMBER_BYTES and count:
-            item = _WHOLE_NUMBER_BYTES[kind]
+        if tag in wanted and kind in _INTEGER_TYPES and count:
+            item = _VALUE_BYTES[kind]
             if count * item <= word_bytes:
                 offset = at + entry.size - word_bytes
             if offset + count * item > len(data):
