@@ -29,6 +29,8 @@ FILES = {kind: lossless(kind, PIXELS) for kind in LOSSLESS} | {
     "heic-cropped": heif(hevc(72, 48, clap(70, 45, -1, -1.5))),
     "heic-grid": tiled(70, 45, 3, 2, hevc(32, 32)),
     "heic-meta-last": heif(hevc(70, 45, irot(0)), meta_last=True),
+    "heic-idat": heif(hevc(70, 45), idat=6),
+    "heic-idat-first": heif(hevc(70, 45, irot(0)), idat=1),
     "sequence": encode(_WITH_ALPHA, "AVIF", quality=30, **_TWO_FRAMES),
 }
 

@@ -46,13 +46,27 @@ def av1(avif, *properties):
     return b"av01", [avif[at : at + 12], *properties], avif[avif.index(b"mdat") + 4 :]
 
 
+def only_item(file):
+    """The only frame of an AVIF or HEIC file as an item, with the properties of its picture."""
+    kept = []
+    for kind in b"av1C", b"hvcC", b"ispe", b"colr", b"pixi", b"clap":
+        if (at := file.find(kind) - 4) >= 0:
+            kept.append(file[at : at + int.from_bytes(file[at : at + 4], "big")])
+    codec = b"av01" if b"av1C" in file else b"hvc1"
+    return codec, kept, file[file.index(b"mdat") + 4 :]
+
+
 def grid(width, height, columns, rows, *properties):
     data = struct.pack(">2xBBHH", rows - 1, columns - 1, width, height)
     return b"grid", [ispe(width, height), *properties], data
 
 
-def heif(*items, primary=1, references=(), brands=b"heic\0\0\0\0mif1", meta_last=False):
-    """Items are numbered from 1. A reference is a type, an item and its targets."""
+def heif(*items, primary=1, references=(), brands=b"heic\0\0\0\0mif1", meta_last=False, idat=None):
+    """Items are numbered from 1. A reference is a type, an item and its targets.
+
+    With `idat`, their data is in an idat box at that index of the meta box, and there is no mdat.
+    """
+    method = b"" if idat is None else b"\0\1"  # only version 1 of iloc has this field
     known = list(dict.fromkeys(box for _, properties, _ in items for box in properties))
     types, links = [], []
     for number, (kind, properties, _) in enumerate(items, start=1):
@@ -67,20 +81,25 @@ def heif(*items, primary=1, references=(), brands=b"heic\0\0\0\0mif1", meta_last
     def meta(at):
         places = []
         for number, (_, _, data) in enumerate(items, start=1):
-            places.append(struct.pack(">H2xHII", number, 1, at, len(data)))
+            places.append(struct.pack(f">H{len(method)}s2xHII", number, method, 1, at, len(data)))
             at += len(data)
         ipma = full_box(b"ipma", struct.pack(">I", len(items)), *links)
-        return full_box(
-            b"meta",
+        iloc = struct.pack(">BxH", 0x44, len(items)), *places
+        inner = [
             full_box(b"hdlr", bytes(4), b"pict", bytes(13)),
             full_box(b"pitm", struct.pack(">H", primary)),
-            full_box(b"iloc", struct.pack(">BxH", 0x44, len(items)), *places),
+            full_box(b"iloc", *iloc, version=int(idat is not None)),
             full_box(b"iinf", struct.pack(">H", len(items)), *types),
             full_box(b"iref", *pointers),
             box(b"iprp", box(b"ipco", *known), ipma),
-        )
+        ]
+        if idat is not None:
+            inner.insert(idat, box(b"idat", *(data for _, _, data in items)))
+        return full_box(b"meta", *inner)
 
     ftyp, mdat = box(b"ftyp", brands), box(b"mdat", *(data for _, _, data in items))
+    if idat is not None:
+        return ftyp + meta(0)
     if meta_last:
         return ftyp + mdat + meta(len(ftyp) + 8)
     return ftyp + meta(len(ftyp) + len(meta(0)) + 8) + mdat

@@ -144,7 +144,7 @@ def test_a_jpeg_2000_with_an_impossible_layout_is_corrupt(small, offset, value):
 
 def test_kinds_that_would_come_out_wrong_are_refused(small):
     files = [
-        cv2.imencode(".tiff", np.zeros((9, 9), np.int8))[1].tobytes(),
+        cv2.imencode(".tiff", np.full((9, 9), -1, np.int8))[1].tobytes(),
         encode(scene(9, 9), "JPEG2000", signed=True),
         encode(np.zeros((1, 1_000_001), np.uint8), "PNG"),
     ]

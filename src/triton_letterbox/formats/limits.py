@@ -64,6 +64,13 @@ def check_coded_pixels(name: str, coded: int, width: int, height: int, max_pixel
         )
 
 
+def too_many_bands(name: str, bands: int) -> ImageError:
+    """Return the `unsupported` error for a picture whose `bands` are not grey or a colour model."""
+    return ImageError(
+        "unsupported", f"{name} of {bands} bands, which does not say which of them are colours"
+    )
+
+
 def check_samples(name: str, channels: int, bits: int) -> None:
     """Raise ImageError unless the samples per pixel and their bit depth are within limits."""
     if channels > MAX_CHANNELS:

@@ -9,7 +9,10 @@ import imagecodecs
 import numpy as np
 import tifffile
 
-from tests.support import noise, scene
+from tests.support import noise, peek, scene
+from triton_letterbox import ImageError
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.decode.cpu import codecs
 
 _ADAM7 = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2)]
 _ADAM7.append((1, 0, 2, 1))  # first row and column, and their steps
@@ -54,13 +57,40 @@ def png(samples, bits, kind, interlaced=False, **chunks):
     return png_of(width, height, bits, kind, zlib.compress(stream), interlaced, **chunks)
 
 
-def tiff(samples, photometric="rgb", planar=False, **options):
+def cgbi(samples, interlaced=False):
+    """Apple's PNG, of RGB or RGBA samples."""
+    height, width, channels = samples.shape
+    kind = 2 if channels == 3 else 6
+    standard = png(samples[..., [2, 1, 0, 3][:channels]], 8, kind, interlaced)
+    stream = standard[standard.index(b"IDAT") + 6 : -20]  # without zlib's header and checksum
+    rest = png_of(width, height, 8, kind, stream, interlaced)
+    return rest[:8] + png_chunk(b"CgBI", b"\x50\0\x20\2") + rest[8:]
+
+
+def tiff(samples, photometric="rgb", planar=False, counts=None, **options):
+    """`counts` is a function that changes the byte counts of the strips or tiles."""
     if samples.ndim == 3:
         options["planarconfig"] = "separate" if planar else "contig"
     file = io.BytesIO()
     stored = np.moveaxis(samples, 2, 0) if planar else samples
     tifffile.imwrite(file, stored, photometric=photometric, **options)
-    return file.getvalue()
+    if counts is None:
+        return file.getvalue()
+    return with_tag(
+        file.getvalue(), "TileByteCounts" if "tile" in options else "StripByteCounts", counts
+    )
+
+
+def with_tag(file, name, change):
+    """A TIFF in which `change` has been applied to the array of a tag's values."""
+    stream = io.BytesIO(file)
+    with tifffile.TiffFile(stream) as opened:
+        tag = opened.pages.first.tags[name]
+        item = np.dtype(opened.byteorder + tag.dataformat[-1].replace("I", "u4"))
+        values = change(np.atleast_1d(tag.value)).clip(0, min(np.iinfo(item).max, 1 << 62))
+        stream.seek(tag.valueoffset)
+        stream.write(values.astype(item).tobytes())
+    return stream.getvalue()
 
 
 def pnm(samples, maxval, text=False):
@@ -107,6 +137,17 @@ def heic(name):
 
 _RAMP = np.arange(64, dtype=np.uint8) * 4
 HEIC_RGBA = np.dstack(np.broadcast_arrays(_RAMP, _RAMP[:48, None], np.uint8(200), _RAMP[::-1]))
+
+
+def refusal(file):
+    """The error with which the header's reader or the codec refuses a file."""
+    try:
+        header = peek(file)
+    except ImageError as error:
+        return error
+    result = codecs.picture(memoryview(file)[: header.length], header, None, Settings())
+    assert isinstance(result, ImageError), "it decodes"
+    return result
 
 
 def assert_close(pixels, expected, tolerance=0):

@@ -9,8 +9,10 @@ import pytest
 from PIL import Image, ImageCms
 
 from tests.decode.cpu import files
-from tests.decode.cpu.files import GREY, RGB, as_rgb, assert_close, deepened, pnm, tiff
-from tests.support import decoded, encode, noise, upright
+from tests.decode.cpu.files import GREY, RGB, as_rgb, assert_close, deepened, pnm, refusal, tiff
+from tests.formats import heif_files
+from tests.formats.trailers import TRAILERS
+from tests.support import decoded, encode, noise, peek, upright
 
 PALETTE = noise(256, 1)[0]
 PLAIN = pytest.mark.parametrize("samples", [GREY, RGB], ids=["grey", "rgb"])
@@ -209,3 +211,32 @@ def test_grey_heic(name):
 
 def test_uncompressed_ycbcr_tiff():
     assert_close(decoded(encode(Image.fromarray(RGB).convert("YCbCr"), "TIFF")), RGB, 3)
+
+
+@pytest.mark.parametrize("place", [1, 6], ids=["before the tables", "last"])
+@pytest.mark.parametrize("format", ["AVIF", "HEIC"])
+def test_a_picture_in_the_idat_box(format, place):
+    original = encode(RGB, "AVIF") if format == "AVIF" else files.heic("grey")
+    expected = decoded(original)
+    item = heif_files.only_item(original)
+    file = heif_files.heif(item, brands=original[8:24], idat=place)
+    for trailer in b"", bytes(999), heif_files.box(b"mdat"), TRAILERS["text"], TRAILERS["MP4"]:
+        assert_close(decoded(file + trailer), expected)
+    for padding in b"", bytes(9999):
+        assert {decoded(file[:cut] + padding) for cut in range(24, len(file))} == {"truncated"}
+
+
+@pytest.mark.parametrize(
+    ("bands", "space"), [(7, None), (5, 0), (3, 17), (4, 17), (7, 17), (3, b"GRAY")], ids=str
+)
+def test_jpeg_2000_bands_are_not_taken_for_grey_or_rgb(bands, space):
+    samples = np.dstack([GREY] * bands)
+    colr = bytes(16) + space + bytes(108) if isinstance(space, bytes) else space
+    file = files.jpeg2000(samples, codec="j2k") if space is None else files.jp2(samples, colr)
+    error = refusal(file)
+    assert (error.code, f"{bands} bands" in error.message) == ("unsupported", True)
+    assert not peek(file).ordinary
+
+
+def test_jpeg_2000_in_srgb_may_have_further_components():
+    assert_close(decoded(files.jp2(np.dstack([RGB, RGB]))), RGB)

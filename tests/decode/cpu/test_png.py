@@ -5,9 +5,22 @@ import zlib
 import cv2
 import numpy as np
 import pytest
+from PIL import Image
 
-from tests.decode.cpu.files import assert_close, png, png_of
-from tests.support import decoded, encode, noise, opencv_decode, scene
+from tests.decode.cpu.files import (
+    GREY,
+    RGB,
+    assert_close,
+    cgbi,
+    deepened,
+    png,
+    png_chunk,
+    png_of,
+    refusal,
+)
+from tests.formats.trailers import TRAILERS
+from tests.support import decoded, encode, noise, opencv_decode, scene, upright
+from triton_letterbox.formats.png import chunks
 
 CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 DEPTHS = {0: (1, 2, 4, 8, 16), 2: (8, 16), 3: (1, 2, 4, 8), 4: (8, 16), 6: (8, 16)}
@@ -66,3 +79,58 @@ def test_a_flipped_bit_in_any_chunk_that_matters_is_seen():
             if b"tRNS" not in damaged and b"tRNS" in file:  # now a chunk of no meaning
                 continue
             assert isinstance(decoded(damaged, (1, 2, 3)), str), at
+
+
+KINDS = {
+    "RGB": png(RGB, 8, 2),
+    "interlaced": png(RGB, 8, 2, interlaced=True),
+    "palette": png(GREY, 8, 3, PLTE=noise(256, 1).tobytes()),
+    "16-bit": png(deepened(RGB, 16), 16, 2),
+    "many chunks": cv2.imencode(".png", scene(150, 100))[1].tobytes(),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_all_the_pixels_decode_without_iend_whatever_follows(kind):
+    file, expected = KINDS[kind], opencv_decode(KINDS[kind])
+    for lost in range(1, 13):
+        for trailer in b"", bytes(99), *TRAILERS.values():
+            assert_close(decoded(file[:-lost] + trailer), expected)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_lost_pixels_are_refused_whatever_follows(kind):
+    file = KINDS[kind]
+    ends = [end for name, _, end in chunks(memoryview(file)) if name != b"IEND"][:-1]
+    for cut in *range(40, len(file) - 16, len(file) // 9), *ends, len(file) - 17:
+        assert decoded(file[:cut]) == decoded(file[:cut] + bytes(len(file))) == "truncated"
+        for name, trailer in TRAILERS.items():
+            assert str(decoded(file[:cut] + trailer)) in ("truncated", "corrupt"), (cut, name)
+
+
+def test_an_orientation_after_the_pixels_is_kept_without_iend_and_refused_if_cut():
+    exif = Image.Exif()
+    exif[274] = 6
+    file = KINDS["RGB"][:-12] + png_chunk(b"eXIf", exif.tobytes()[6:])
+    assert_close(decoded(file), upright(RGB, 6))
+    assert decoded(file[:-12]) == decoded(file[:-12] + bytes(99)) == "truncated"
+
+
+@pytest.mark.parametrize("interlaced", [False, True])
+def test_apples_cgbi(interlaced):
+    assert_close(decoded(cgbi(RGB, interlaced)), RGB)
+    halved = np.dstack([RGB // 2, np.full_like(GREY, 128)])  # premultiplied by its alpha
+    file = cgbi(halved, interlaced)
+    assert_close(decoded(file), RGB // 2)
+    assert_close(decoded(file[:-12], (255, 255, 255)), RGB // 2 + 127)
+    assert {decoded(file[:cut] + bytes(9999)) for cut in range(9, len(file) - 16, 99)} == {
+        "truncated"
+    }
+
+
+def test_a_cgbi_that_is_damaged_or_of_another_kind_is_named():
+    start = cgbi(RGB)[:24]
+    too_many_rows = zlib.compress(bytes(10**7))[2:-4]
+    for kind, stream, code in (0, b"x", "unsupported"), (2, too_many_rows, "corrupt"):
+        error = refusal(start + png_of(8, 8, 8, kind, stream)[8:])
+        assert (error.code, "CgBI" in error.message) == (code, True)

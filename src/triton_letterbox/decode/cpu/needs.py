@@ -58,7 +58,7 @@ def _needs(header: Header, with_alpha: bool) -> tuple[int, int, int]:
             is_ready = header.bits == 8 and channels != 4
             return 2 if header.ordinary else 3, stored if is_ready else stored + _RGB, scratch
         case "PNG":  # the header does not say whether OpenCV will read it, which copies its result
-            return 2, 2 * 4 * sample if with_alpha else _RGB + max(_RGB, channels), 0
+            return 2, 2 * 4 * sample if with_alpha else _RGB + max(_RGB, channels), scratch
         case "WebP":  # two canvases, a copy of one, and Pillow's image
             return 3, 4 * 4, 0
         case "BMP":

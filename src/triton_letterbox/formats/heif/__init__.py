@@ -3,11 +3,11 @@
 import struct
 
 from triton_letterbox.core.errors import ImageError
-from triton_letterbox.formats.boxes import boxes, children
+from triton_letterbox.formats.boxes import boxes
 from triton_letterbox.formats.header import Header, cut_short, kept_length
 from triton_letterbox.formats.heif import frames, tracks, transforms
 from triton_letterbox.formats.heif.items import Items
-from triton_letterbox.formats.heif.picture import Coded, Picture
+from triton_letterbox.formats.heif.picture import Coded, Extent, Picture
 from triton_letterbox.formats.limits import MAX_PARTS, Steps, check_coded_pixels, check_size
 
 _MAX_STEPS = 5 * MAX_PARTS  # a tile takes about 25, and 200 megapixels are 800 tiles
@@ -26,21 +26,24 @@ def read(name: str, data: memoryview, length: int, max_pixels: int) -> Header:
     picture's codec, which may differ.
     """
     steps = Steps(name, "boxes, table entries and coded units", _MAX_STEPS)
-    top: dict[bytes, memoryview] = {}
+    top: dict[bytes, Extent] = {}
     claimed = 0  # how far the boxes reach
     try:
         for kind, start, end in boxes(data, 0, length, steps):
             if kind in _NEEDED:
-                top.setdefault(kind, data[start:end])
+                top.setdefault(kind, (start, end))
                 claimed = end
             elif b"mdat" in top and not kind.isalnum():  # bytes after the file
                 break
-        if b"mdat" not in top or top.keys() == {b"mdat"}:
+        inner = _box_types(data, top[b"meta"], steps) if b"meta" in top else []
+        if top.keys() == {b"mdat"} or (b"mdat" not in top and b"idat" not in inner):
             raise cut_short(name, length, "its picture")
         pictures = _pictures(data, top, steps, max_pixels)
         if claimed > len(data):
             raise cut_short(name, length, "the end of its last box")
-        if claimed > length and kind == b"meta" and _ends_in_associations(top[kind], steps):
+        # Zero padding in the table that links items to properties would read as "no property",
+        # and so drop a rotation or a crop unnoticed.
+        if claimed > length and kind == b"meta" and inner[-1] == b"iprp":
             raise cut_short(name, length, "the end of its meta box")
         header = _describe(data, length, pictures, steps, max_pixels)
         header.length = kept_length(data, max(length, claimed))
@@ -58,16 +61,13 @@ def read(name: str, data: memoryview, length: int, max_pixels: int) -> Header:
     raise cut_short(name, length, "the end of its last box") if claimed > length else failure
 
 
-def _ends_in_associations(meta: memoryview, steps: Steps) -> bool:
-    """Return whether the `meta` box ends with the table that links items to properties.
-
-    Zero padding there would read as "no property", and so drop a rotation or a crop unnoticed.
-    """
-    return [kind for kind, _ in children(meta[4:], steps)][-1] == b"iprp"
+def _box_types(data: memoryview, meta: Extent, steps: Steps) -> list[bytes]:
+    """Return the types of the boxes inside the `meta` box, as far as the file has them."""
+    return [kind for kind, _, _ in boxes(data, meta[0] + 4, min(meta[1], len(data)), steps)]
 
 
 def _pictures(
-    data: memoryview, top: dict[bytes, memoryview], steps: Steps, max_pixels: int
+    data: memoryview, top: dict[bytes, Extent], steps: Steps, max_pixels: int
 ) -> list[Picture]:
     """Return the colour picture, followed by its alpha if it has any.
 
@@ -75,7 +75,7 @@ def _pictures(
     """
     prefers_tracks = steps.name == "AVIF" and data[8:12] != b"avif"
     if b"moov" in top and (prefers_tracks or b"meta" not in top):
-        return tracks.pictures(top[b"moov"], steps)
+        return tracks.pictures(data[slice(*top[b"moov"])], steps)
     return Items(data, top[b"meta"], steps, max_pixels).pictures()
 
 

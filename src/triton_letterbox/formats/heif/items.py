@@ -1,10 +1,11 @@
 """Finding the primary picture and its alpha in the tables of a `meta` box."""
 
+import functools
 import struct
 from collections.abc import Iterator
 
 from triton_letterbox.core.errors import ImageError
-from triton_letterbox.formats.boxes import Fields, children
+from triton_letterbox.formats.boxes import Fields, boxes, children
 from triton_letterbox.formats.heif.picture import Coded, Extent, Picture, Properties, find
 from triton_letterbox.formats.limits import Steps, check_size
 
@@ -15,12 +16,14 @@ _IN_FILE, _IN_IDAT = 0, 1
 class Items:
     """The item tables of a HEIF file.
 
-    Parsing raises KeyError for a missing box or item, and struct.error for a short box.
+    `meta` is where the payload of the `meta` box lies in `data`. Parsing raises KeyError for a missing
+    box or item, and struct.error for a short box.
     """
 
-    def __init__(self, data: memoryview, meta: memoryview, steps: Steps, max_pixels: int) -> None:
+    def __init__(self, data: memoryview, meta: Extent, steps: Steps, max_pixels: int) -> None:
         self._data, self._steps, self._max_pixels = data, steps, max_pixels
-        self._boxes = dict(children(meta[4:], steps))
+        self._meta = meta[0] + 4, min(meta[1], len(data))  # after its version and flags
+        self._boxes = dict(children(data[slice(*self._meta)], steps))
         fields = Fields(self._boxes[b"pitm"])
         self._primary = fields.number(4 if fields.version_and_flags()[0] else 2)
         iprp = list(children(self._boxes[b"iprp"], steps))
@@ -51,16 +54,31 @@ class Items:
         return Picture(width, height, self._properties(item), [self._coded(tile) for tile in tiles])
 
     def _coded(self, item: int) -> Coded:
-        method, extents = self._places[item]
+        method, extents = self._places[item][0], self._in_file(item)
         self._steps.take(len(extents))  # tiles may share an item
-        if method != _IN_FILE:
-            raise ImageError("unsupported", f"{self._steps.name} with pixels outside its mdat box")
+        if method not in (_IN_FILE, _IN_IDAT):
+            raise ImageError("unsupported", f"{self._steps.name} with pixels inside another item")
         return Coded(self._types[item], self._properties(item), extents)
 
+    @functools.cached_property
+    def _idat(self) -> Extent:
+        """Where the payload of the `idat` box lies in the file."""
+        inner = boxes(self._data, *self._meta, self._steps)
+        return {kind: (start, end) for kind, start, end in inner}[b"idat"]
+
+    def _in_file(self, item: int) -> list[Extent]:
+        """Return the start and end in the file of each part of an item's data."""
+        method, parts = self._places[item]
+        origin, limit = self._idat if method == _IN_IDAT else (0, len(self._data))
+        starts = [(origin + offset, size) for offset, size in parts]
+        extents = [(start, start + size if size else max(start, limit)) for start, size in starts]
+        if method == _IN_IDAT and any(end > limit for _, end in extents):
+            raise struct.error("an item lies outside the idat box")
+        return extents
+
     def _tiles(self, grid: int, width: int, height: int) -> list[int]:
-        method, extents = self._places[grid]
-        source = self._boxes[b"idat"] if method == _IN_IDAT else self._data
-        fields = Fields(memoryview(b"".join(source[start:end][:12] for start, end in extents)))
+        parts = (self._data[start:end][:12] for start, end in self._in_file(grid))
+        fields = Fields(memoryview(b"".join(parts)))
         _, flags, last_row, last_column = fields.take(4)
         size = [fields.number(4 if flags & 1 else 2) for _ in range(2)]
         tiles = self._references[b"dimg", grid]
@@ -103,7 +121,11 @@ class Items:
             if (version := entry.version_and_flags()[0]) >= 2:
                 yield entry.number(2 if version == 2 else 4), bytes(entry.take(6)[2:])
 
-    def _read_places(self) -> Iterator[tuple[int, tuple[int, list[Extent]]]]:
+    def _read_places(self) -> Iterator[tuple[int, tuple[int, list[tuple[int, int]]]]]:
+        """Yield each item's id, with its construction method and its parts' offsets and sizes.
+
+        A size of 0 means the rest of the file, or of the `idat` box.
+        """
         fields = Fields(self._boxes[b"iloc"])
         version = fields.version_and_flags()[0]
         offset_size, length_size = divmod(fields.number(1), 16)
@@ -118,8 +140,7 @@ class Items:
             for _ in self._count(fields, 2):
                 fields.take(index_size if version else 0)
                 start = base + fields.number(offset_size)
-                size = fields.number(length_size)
-                extents.append((start, start + size if size else max(start, len(self._data))))
+                extents.append((start, fields.number(length_size)))
             yield item, (method, extents)
 
     def _read_references(self) -> Iterator[tuple[tuple[bytes, int], list[int]]]:

@@ -8,10 +8,11 @@ from triton_letterbox.core.errors import ImageError
 from triton_letterbox.decode.cpu.codecs.raster import COLOUR_CHANNELS, Raster, plain
 from triton_letterbox.formats import Header
 from triton_letterbox.formats.boxes import boxes
-from triton_letterbox.formats.limits import Steps
+from triton_letterbox.formats.limits import Steps, too_many_bands
 
 _ENUMERATED = 1  # the other methods of giving a colour space are ICC profiles
 _CMYK, _SRGB, _GREY, _SYCC = 12, 16, 17, 18
+_ICC_SPACES = {b"GRAY": _GREY, b"RGB ": _SRGB, b"CMYK": _CMYK}  # from byte 16 of a profile
 _OPACITY, _PREMULTIPLIED = 1, 2
 
 
@@ -30,9 +31,12 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
     if space == _CMYK and channels >= 4:
         raster.model, raster.alpha = "cmyk", None
     elif space == _GREY:
-        raster.model = "grey"
+        raster.model, raster.alpha = "grey", 1 if channels == 2 else None
     if b"cdef" in description:
         _find_alpha(raster, description[b"cdef"])
+    bands = channels - (raster.alpha is not None)
+    if bands > COLOUR_CHANNELS[raster.model] and space in (None, 0, _GREY):
+        raise too_many_bands("JPEG 2000", bands)
     return raster
 
 
@@ -50,8 +54,11 @@ def _description(data: memoryview) -> list[tuple[bytes, int, int]]:
 
 
 def _colour_space(colr: memoryview | None) -> int | None:
-    if colr is None or colr[0] != _ENUMERATED:
+    """Return the enumerated colour space, or the one that an ICC profile is a form of."""
+    if colr is None:
         return None
+    if colr[0] != _ENUMERATED:
+        return _ICC_SPACES.get(bytes(colr[19:23]))
     space = int.from_bytes(colr[3:7], "big")
     if space not in (0, _CMYK, _SRGB, _GREY, _SYCC):
         raise NotImplementedError(f"colour space {space}")

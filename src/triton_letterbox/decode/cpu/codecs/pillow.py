@@ -14,7 +14,7 @@ from triton_letterbox.formats import Header
 Image.MAX_IMAGE_PIXELS = None  # `max_pixels` has been checked instead
 
 _READERS = {"WebP": WebPImagePlugin.WebPImageFile, "BMP": BmpImagePlugin.BmpImageFile}
-_MODES = {"1", "L", "LA", "P", "PA", "RGB", "RGBA", "RGBX", "CMYK"}
+_MODES = {"1", "L", "LA", "P", "PA", "RGB", "RGBA", "RGBX", "CMYK", "LAB"}
 
 
 def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:

@@ -1,7 +1,9 @@
 """Decoding PNG with libdeflate and libspng for the usual kinds, and OpenCV's libpng otherwise."""
 
 import struct
+import zlib
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 import cv2
@@ -12,9 +14,10 @@ from numpy.typing import NDArray
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.core.resizing import bands
 from triton_letterbox.decode.cpu.codecs.buffers import joined
-from triton_letterbox.decode.cpu.codecs.raster import Raster, plain
+from triton_letterbox.decode.cpu.codecs.raster import Banded, Raster, plain
 from triton_letterbox.formats import Header
-from triton_letterbox.formats.png import SIGNATURE, chunks
+from triton_letterbox.formats.header import cut_short, unpadded_length
+from triton_letterbox.formats.png import SIGNATURE, chunks, is_cgbi
 
 _LONGEST_SIDE = 1_000_000  # libpng's limit
 _GREY, _RGB, _PALETTE, _GREY_ALPHA, _RGBA = 0, 2, 3, 4, 6
@@ -22,12 +25,58 @@ _USUAL_CHANNELS = {_GREY: 1, _RGB: 3, _RGBA: 4}
 _SUB, _LAST_FILTER = 1, 4
 _IHDR = struct.Struct(">IIBB3s")
 _NOT_INTERLACED = bytes(3)
+_ZLIB_HEADER = b"\x78\x9c"
+_INFLATE_STEP = 1 << 12  # deflate expands these bytes to at most about 4 MB
 
 
 def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
     """Return a PNG's 8-bit or 16-bit samples. Transparency may be dropped unless `with_alpha`."""
     if max(header.width, header.height) > _LONGEST_SIDE:
         raise ImageError("unsupported", f"PNG with a side of over {_LONGEST_SIDE:,} pixels")
+    try:
+        return (_cgbi_raster if is_cgbi(data) else _raster)(data, header, with_alpha)
+    except ImageError as error:
+        if error.code == "corrupt" and all(kind != b"IEND" for kind, _, _ in chunks(data)):
+            raise cut_short("PNG", unpadded_length(data), "the end of its pixels") from None
+        raise
+
+
+def _cgbi_raster(data: memoryview, header: Header, with_alpha: bool) -> Raster:
+    """Decode Apple's CgBI, which stores premultiplied BGR or BGRA without zlib's framing."""
+    ihdr = next(_checked(data, {b"IHDR"}))
+    _, _, bits, kind, _ = _IHDR.unpack(ihdr[8:-4])
+    if bits != 8 or kind not in (_RGB, _RGBA):
+        raise ImageError("unsupported", "CgBI, Apple's PNG, other than 8-bit RGB or RGBA")
+    stream = joined((chunk[8:-4] for chunk in _checked(data, {b"IDAT"})), len(data))
+    # The rows of interlacing have fewer than 2 filter bytes for each of the picture's.
+    checksum = _adler32(stream, header.height * (2 + header.width * header.channels) + 8)
+    idat = _chunk(b"IDAT", b"".join((_ZLIB_HEADER, stream, checksum)))
+    del stream
+    standard = memoryview(b"".join((SIGNATURE, ihdr, idat)))
+    del idat
+    bgr = _raster(standard, header, with_alpha).samples
+    order = [2, 1, 0, 3][: bgr.shape[2]]
+    height, width, channels = bgr.shape
+    raster = plain(Banded((height, width, channels), lambda rows: bgr[rows].take(order, axis=2)))
+    raster.premultiplied = True
+    return raster
+
+
+def _adler32(stream: memoryview, most_bytes: int) -> bytes:
+    """Return zlib's checksum for a raw deflate stream, which must hold at most `most_bytes`."""
+    inflater, checksum = zlib.decompressobj(-zlib.MAX_WBITS), zlib.adler32(b"")
+    with suppress(zlib.error):
+        for at in range(0, len(stream), _INFLATE_STEP):
+            piece = inflater.decompress(stream[at : at + _INFLATE_STEP])
+            checksum = zlib.adler32(piece, checksum)
+            if (most_bytes := most_bytes - len(piece)) < 0:
+                break
+            if inflater.eof:
+                return struct.pack(">I", checksum)
+    raise ImageError("corrupt", "the CgBI PNG's pixel data does not decode")
+
+
+def _raster(data: memoryview, header: Header, with_alpha: bool) -> Raster:
     _, _, bits, kind, methods = _IHDR.unpack(next(_checked(data, {b"IHDR"}))[8:-4])
     transparency = next(_checked(data, {b"tRNS"}), None) if with_alpha else None
     samples = None

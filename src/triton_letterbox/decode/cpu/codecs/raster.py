@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from triton_letterbox.core.presets import Colour
 from triton_letterbox.core.resizing import bands
 
-Model = Literal["grey", "rgb", "cmyk", "palette"]
-COLOUR_CHANNELS: dict[Model, int] = {"grey": 1, "rgb": 3, "cmyk": 4, "palette": 1}
+Model = Literal["grey", "rgb", "cmyk", "lab", "palette"]
+COLOUR_CHANNELS: dict[Model, int] = {"grey": 1, "rgb": 3, "cmyk": 4, "lab": 3, "palette": 1}
 
 
 @dataclass(slots=True)
@@ -36,7 +36,7 @@ class Raster:
 
     Attributes:
         samples: [height, width, channels], the colour model's channels first and then any others.
-        model: the colour model.
+        model: the colour model. In "lab", a and b are offset by half of the full scale.
         maximum: a sample's full scale.
         inverted: grey counts from white, or CMYK from full ink.
         palette: the 8-bit RGB of each index.
@@ -116,9 +116,27 @@ def _colour(band: NDArray[Any], raster: Raster) -> NDArray[Any]:
         colour = 255 - colour
     if raster.model == "grey":
         return cv2.cvtColor(colour, cv2.COLOR_GRAY2RGB)
+    if raster.model == "lab":
+        return _from_lab(colour)
     if raster.model == "cmyk":
         colour = (colour[..., :3].astype(np.uint16) * colour[..., 3:] + 127) // 255
     return colour
+
+
+@functools.cache
+def _lab_transform() -> Any:
+    from PIL import ImageCms  # here, since most workers never need Pillow
+
+    profiles = ImageCms.createProfile("LAB"), ImageCms.createProfile("sRGB")
+    return ImageCms.buildTransform(*profiles, "LAB", "RGB")
+
+
+def _from_lab(lab: NDArray[Any]) -> NDArray[Any]:
+    """Convert 8-bit Lab with a white point of D50 to sRGB, with LittleCMS as Pillow does."""
+    from PIL import Image
+
+    planes = [Image.fromarray(np.ascontiguousarray(lab[..., channel])) for channel in range(3)]
+    return np.asarray(_lab_transform().apply(Image.merge("LAB", planes)))
 
 
 def _over(

@@ -7,6 +7,7 @@ import io
 import logging
 import operator
 import struct
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,19 +21,27 @@ from triton_letterbox.decode.cpu.codecs.raster import COLOUR_CHANNELS, Model, Ra
 from triton_letterbox.formats import Header
 from triton_letterbox.formats.header import cut_short, unpadded_length
 from triton_letterbox.formats.ifd import ORIENTATION, read_tags
+from triton_letterbox.formats.tiff import (
+    ASSOCIATED,
+    MOST_FINAL_ZEROS,
+    SIGNED,
+    STREAM_COMPRESSIONS,
+    UNASSOCIATED,
+    UNSIGNED,
+    read_pieces,
+)
 
 logging.getLogger("tifffile").disabled = True  # it would log a few lines for each damaged file
 TiffImagePlugin.READ_LIBTIFF = True  # Pillow's own reader takes YCbCr for RGB
 
 # Compressions. tifffile knows many more, and would pass them to codecs of unlisted formats.
-_BY_TIFFFILE = {1, 5, 8, 32773, 32946, 34925, 50000}  # none, LZW, deflate, PackBits, LZMA, Zstd
-_BY_LIBTIFF = {2, 3, 4, 6, 7, 32771}  # CCITT and JPEG
-_UNCOMPRESSED = 1
-_MOST_FINAL_ZEROS = 256  # in compressed data; PackBits has literal runs of up to 128 bytes
-_WHITE_IS_ZERO, _YCBCR = 0, 6
+_UNCOMPRESSED, _OLD_JPEG = 1, 6
+_BY_TIFFFILE = {_UNCOMPRESSED, *STREAM_COMPRESSIONS}
+_BY_LIBTIFF = {2, 3, 4, _OLD_JPEG, 7, 32771}  # CCITT and JPEG
+_WHITE_IS_ZERO, _YCBCR, _CIE_LAB, _ICC_LAB = 0, 6, 8, 9
 _MODELS: dict[int, Model] = {_WHITE_IS_ZERO: "grey", 1: "grey", 2: "rgb", 3: "palette", 5: "cmyk"}
 _PHOTOMETRIC, _COLOUR_MAP, _INK_SET = 262, 320, 332
-_ASSOCIATED, _UNASSOCIATED = 1, 2
+_FINAL_ZEROS = 4  # a stream's own, as in a checksum, when its byte count cannot tell
 _TRANSPOSED = 5  # of the orientations
 _READ_BYTES = 1 << 20
 
@@ -46,6 +55,7 @@ def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
         _check_ending(data, page, file.tiff)
         _check_kind(page, header)
         if page.compression not in _BY_LIBTIFF:
+            _correct_byte_counts(data, page)
             if page.photometric != _YCBCR:
                 return _by_tifffile(page)
             if page.subsampling == (1, 1):
@@ -75,15 +85,53 @@ def _check_ending(data: memoryview, page: Any, variant: Any) -> None:
     except struct.error:
         raise cut_short("TIFF", length, "the end of its palette") from None
     ends = map(operator.add, page.dataoffsets, page.databytecounts)
-    if page.compression != _UNCOMPRESSED and max(ends) > length + _MOST_FINAL_ZEROS:
+    if page.compression in _BY_LIBTIFF and max(ends) > length + MOST_FINAL_ZEROS:
         raise cut_short("TIFF", length, "the end of its pixels")
+
+
+def _correct_byte_counts(data: memoryview, page: Any) -> None:
+    """Give tifffile the right byte counts of the strips or tiles, where the file's are wrong.
+
+    A count that reaches past the end of the file may also mean a cut. So a compressed piece whose
+    count was replaced must decode to exactly its size.
+    """
+    length = unpadded_length(data)
+    pieces = read_pieces(data, length)
+    if pieces is None:
+        return
+    used = len(page.databytecounts)  # tifffile drops any that the picture does not need
+    starts, counts = pieces.starts[:used].astype(int), pieces.counts[:used].astype(int)
+    if page.compression != _UNCOMPRESSED:
+        is_replaced = counts != page.databytecounts
+        # A count that is a little too high may also reach into padding, which Zstandard refuses.
+        for index in np.flatnonzero(is_replaced | (starts + counts > length)):
+            start, size = starts[index], int(pieces.sizes[index])
+            if count := _stream_bytes(data[start : start + counts[index]], size, page):
+                counts[index] = count
+            elif is_replaced[index]:
+                raise cut_short("TIFF", length, "the end of its pixels")
+    page.databytecounts = tuple(counts.tolist())
+
+
+def _stream_bytes(room: memoryview, size: int, page: Any) -> int:
+    """Return the length of the stream in `room` that decodes to `size` bytes, or else 0."""
+    decompress, shortest = tifffile.TIFF.DECOMPRESSORS[page.compression], unpadded_length(room)
+    for count in range(shortest, min(shortest + _FINAL_ZEROS, len(room)) + 1):
+        with suppress(RuntimeError, ValueError):
+            if len(decompress(room[:count], out=size + 1)) == size:  # a spare byte shows excess
+                return count
+    return 0
 
 
 def _check_kind(page: Any, header: Header) -> None:
     if page.compression not in _BY_TIFFFILE | _BY_LIBTIFF:
         raise NotImplementedError(f"compression {int(page.compression)}")
-    if page.imagedepth != 1 or page.tiledepth != 1 or page.sampleformat != 1:
-        raise NotImplementedError("a volume, or signed or float samples")
+    if page.imagedepth != 1 or page.tiledepth != 1:
+        raise NotImplementedError("a volume")
+    if page.sampleformat != UNSIGNED:
+        is_plain = page.compression in _BY_TIFFFILE and page.photometric in _MODELS
+        if page.sampleformat != SIGNED or header.bits not in (8, 16, 32, 64) or not is_plain:
+            raise NotImplementedError("float samples, or signed ones of this depth or coding")
     if page.bitspersample != header.bits:
         raise NotImplementedError("samples of different depths")
     found = page.imagewidth, page.imagelength, page.samplesperpixel
@@ -94,23 +142,45 @@ def _check_kind(page: Any, header: Header) -> None:
 def _by_tifffile(page: Any) -> Raster:
     if _PHOTOMETRIC not in page.tags:
         raise ImageError("corrupt", "the TIFF does not say what its samples mean")
+    is_lab = page.photometric in (_CIE_LAB, _ICC_LAB)
     model = _MODELS.get(page.photometric)
+    if is_lab and page.bitspersample in (8, 16):
+        model = "lab"
     if model is None or page.tags.valueof(_INK_SET, 1) != 1:
-        raise NotImplementedError("colours that are not grey, RGB, CMYK, YCbCr or a palette")
+        raise NotImplementedError(
+            "colours that are not grey, RGB, CMYK, YCbCr, a palette, or CIE Lab of 8 or 16 bits"
+        )
     colours = COLOUR_CHANNELS[model]
     if page.samplesperpixel < colours:
+        if is_lab:
+            raise NotImplementedError("Lab without its a and b")
         raise ImageError("corrupt", "the TIFF has too few samples for its colours")
-    raster = Raster(_stored(page), model, (1 << page.bitspersample) - 1)
+    samples = _unsigned(_stored(page))
+    if page.photometric == _CIE_LAB:  # its a and b are signed, where ICC's are offset
+        samples[..., 1:3] ^= 1 << page.bitspersample - 1
+    raster = Raster(samples, model, (1 << page.bitspersample) - 1)
     raster.inverted = page.photometric == _WHITE_IS_ZERO
     if model == "palette":
         raster.palette = _palette(page.colormap)
     # OpenCV writes RGBA without saying what the fourth sample is.
-    extras = page.extrasamples or (_UNASSOCIATED,) * (page.samplesperpixel == colours + 1)
+    extras = page.extrasamples or (UNASSOCIATED,) * (page.samplesperpixel == colours + 1)
     for channel, meaning in zip(range(colours, page.samplesperpixel), extras, strict=False):
-        if meaning in (_ASSOCIATED, _UNASSOCIATED):
-            raster.alpha, raster.premultiplied = channel, meaning == _ASSOCIATED
+        if meaning in (ASSOCIATED, UNASSOCIATED):
+            raster.alpha, raster.premultiplied = channel, meaning == ASSOCIATED
             break
     return raster
+
+
+def _unsigned(samples: NDArray[Any]) -> NDArray[Any]:
+    """Return signed samples as the unsigned ones of the same value and depth.
+
+    Negative ones are refused, since the file does not say which value is black.
+    """
+    if samples.dtype.kind != "i":
+        return samples
+    if (lowest := samples.min()) < 0:
+        raise ImageError("unsupported", f"TIFF with negative samples, down to {lowest}")
+    return samples.view(samples.dtype.str.replace("i", "u"))
 
 
 def _stored(page: Any) -> NDArray[Any]:
