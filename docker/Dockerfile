@@ -1,19 +1,26 @@
 # From the repository's root: docker build -f docker/Dockerfile -t triton-letterbox .
-# For CUDA 13, add --build-arg CUDA=13.
+# For CUDA 13, add --build-arg CUDA=13. BASE_IMAGE names another Triton image with that CUDA.
 ARG CUDA=12
+ARG BASE_IMAGE=cuda${CUDA}
 
 # 25.07 is the last Triton image with CUDA 12.
 FROM nvcr.io/nvidia/tritonserver:25.07-py3 AS cuda12
 FROM nvcr.io/nvidia/tritonserver:26.07-py3 AS cuda13
 
-# It names a stage above, and needs no tag.
+# By default it names a stage above, and needs no tag.
 # hadolint ignore=DL3006
-FROM cuda${CUDA}
+FROM ${BASE_IMAGE}
 ARG CUDA
 
-# The image is built for numpy 1, so pip must not raise it.
+# In a virtual environment, pip can use the image's packages but cannot uninstall them. It must not
+# see DALI's folder on PYTHONPATH, or it would take DALI's older codecs for ours. numpy keeps the
+# version that the image was built for. Triton's Python backend uses the first python3 on the PATH.
+ENV PATH=/opt/triton-letterbox/bin:${PATH}
 RUN --mount=type=bind,target=/source \
-    python3 -m pip install --no-cache-dir "/source[cu${CUDA}]" 'numpy<2'
+    unset PYTHONPATH \
+    && python3 -m venv --system-site-packages --without-pip /opt/triton-letterbox \
+    && /opt/triton-letterbox/bin/python3 -m pip install --no-cache-dir "/source[cu${CUDA}]" \
+        "numpy==$(python3 -c 'import numpy; print(numpy.__version__)')"
 
 COPY --chown=1000:1000 model_repository /models
 

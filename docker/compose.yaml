@@ -8,6 +8,8 @@ services:
       dockerfile: docker/Dockerfile
       args:
         CUDA: ${CUDA:-12}
+        # With no value here, it is taken from the environment if it is set there.
+        BASE_IMAGE:
     # `serve` gives Triton the flags that keep GPU outputs right: --pinned-memory-pool-byte-size=0,
     # and a CUDA pool that is sized for these models. Settings go here too, as in --width=320.
     command: [triton-letterbox, serve, --model-repository=/models, --host=0.0.0.0]

@@ -1,4 +1,4 @@
-"""The files for Docker and Kubernetes follow their schemas, and agree with a real server."""
+"""The files for Docker and Kubernetes follow their schemas, and agree with each other."""
 
 import re
 import subprocess
@@ -6,12 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-import urllib3
 import yaml
 
-from tests.cli.test_serve import serve
 from tests.support import ROOT
-from tests.support.served.harness import Triton, command
 
 KUBERNETES = ROOT / "kubernetes"
 COMPOSE = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]["letterbox"]
@@ -64,20 +61,8 @@ def test_the_manifests_agree_with_each_other():
     assert CONTAINER["image"] == COMPOSE["image"] == FILES["kustomization"]["images"][0]["name"]
 
 
-@pytest.mark.parametrize("words", [COMPOSE["command"], CONTAINER["args"]], ids=["compose", "pod"])
-def test_the_command_serves_safely_and_answers_the_probes(words):
-    assert words[:2] == ["triton-letterbox", "serve"]
-    here = {"=/models": f"={ROOT}/model_repository", "0.0.0.0": "127.0.0.1"}
-    words = [re.sub("|".join(here), lambda found: here[found[0]], word) for word in words[2:]]
-    with serve(*words) as (_, server, _):
-        assert "--pinned-memory-pool-byte-size=0" in server.cmdline()
-        address = Triton.of(server).address
-        ports = f"--http-port={address.http_port}", f"--metrics-port={address.metrics_port}"
-        for probe in "readinessProbe", "livenessProbe":
-            assert command(*CONTAINER[probe]["exec"]["command"][1:], *ports).returncode == 0
-        with urllib3.PoolManager() as http:
-            started = address.url("http") + CONTAINER["startupProbe"]["httpGet"]["path"]
-            assert http.request("GET", started, headers={"Connection": "close"}).status == 200
-            metrics = http.request("GET", f"{address.url('metrics')}/metrics").data.decode()
-    needed = set(re.findall(r"nv_\w+", (KUBERNETES / "prometheus-adapter.yaml").read_text()))
-    assert needed and needed <= set(re.findall(r"^nv_\w+", metrics, re.M))
+def test_cuda_picks_nvidias_image_unless_another_is_named():
+    text = (ROOT / "docker/Dockerfile").read_text()
+    assert re.findall("^ARG (.*=.*)", text, re.M) == ["CUDA=12", "BASE_IMAGE=cuda${CUDA}"]
+    assert re.findall(r"^FROM.* (\S+)$", text, re.M) == ["cuda12", "cuda13", "${BASE_IMAGE}"]
+    assert COMPOSE["build"]["args"] == {"CUDA": "${CUDA:-12}", "BASE_IMAGE": None}

@@ -1,125 +1,131 @@
-"""The Dockerfile's own commands, run in a clean Python 3.12 in place of a container.
-
-The Triton of the `server` extra stands in for the image's, and a folder for its root.
-"""
+"""The real Dockerfile, built on a stand-in for NVIDIA's image, and containers of the result."""
 
 import json
-import os
 import re
-import shutil
 import signal
 import subprocess
 import tempfile
-from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
-import psutil
 import pytest
-from dockerfile_parse import DockerfileParser
 
+from tests.container import stand_in
+from tests.container.buildah import Buildah, Container
+from tests.container.test_files import COMPOSE, CONTAINER, KUBERNETES
+from tests.support import ROOT
+
+pytestmark = pytest.mark.timeout(1800)
+
+OUR_FOLDER = "/opt/triton-letterbox/"
+STARTUP_PROBE = CONTAINER["startupProbe"]["httpGet"]["path"]
+
+LOADED_LIBRARIES = """
+import json, psutil
+from triton_letterbox.deploy.doctor import gpu
+from triton_letterbox.gpu.cuda import load_cupy
+from triton_letterbox.runtime.counters import Counters
+from triton_letterbox.runtime.workers.worker import Worker
+
+load_cupy().cuda.nvrtc.getVersion()
+worker = Worker("nvimgcodec", Counters(), "triton_letterbox.decode.nvimgcodec.abi:load", ())
+worker.start()
+processes = psutil.Process(), *psutil.Process().children()
+paths = [region.path for process in processes for region in process.memory_maps()]
+print(json.dumps([paths, list(gpu._packages(13))]))
+"""
+
+A_CLIENT = f"""
+import urllib.request
 from letterbox_client import Client
-from tests.cli.test_serve import ANY_PORTS
-from tests.support import ROOT, assert_row, jpeg
-from tests.support.served.harness import Triton
+from tests.support import assert_row, jpeg
+from tests.support.served.harness import Address, wait_for_metrics
 
-with (ROOT / "docker/Dockerfile").open("rb") as _file:
-    _STEPS = DockerfileParser(fileobj=_file).structure
-
-
-def steps(instruction):
-    return [step["value"] for step in _STEPS if step["instruction"] == instruction]
-
-
-USER, GROUP = map(int, steps("USER")[-1].split(":"))
-AS_THE_USER = {"user": USER, "group": GROUP, "extra_groups": []} if os.geteuid() == 0 else {}
+for url in "grpc://127.0.0.1:8001", "http://127.0.0.1:8000":
+    with Client(url) as client:
+        assert_row(client([jpeg()]), 0, jpeg())
+wait_for_metrics(Address("127.0.0.1", 8000, 8001, 8002))
+local = urllib.request.build_opener(urllib.request.ProxyHandler({{}}))
+local.open("http://127.0.0.1:8000{STARTUP_PROBE}").close()
+print(local.open("http://127.0.0.1:8002/metrics").read().decode())
+"""
 
 
-@pytest.fixture(scope="module")
-def scratch():
-    """Unlike pytest's folders, it is open to the image's user."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder).chmod(0o755)
-        yield Path(folder)
+@pytest.fixture(scope="module", params=["12", "13"], ids="cuda{}".format)
+def built(request):
+    """A container of the stand-in as `base`, and one of our image on top of it as `ours`."""
+    cuda = request.param
+    with tempfile.TemporaryDirectory(prefix="buildah-") as folder:
+        buildah = Buildah(Path(folder))
+        base = stand_in.create(buildah, cuda, Path(folder))
+        buildah("commit", "--quiet", "--format=docker", base.name, "stand-in")
+        arguments = {"BASE_IMAGE": "localhost/stand-in"} | ({} if cuda == "12" else {"CUDA": cuda})
+        buildah.build(ROOT / "docker/Dockerfile", ROOT, "ours", **arguments)
+        yield SimpleNamespace(cuda=cuda, base=base, ours=Container(buildah, "localhost/ours"))
 
 
-@pytest.fixture(scope="module")
-def python(scratch):
-    with suppress(OSError, subprocess.CalledProcessError):
-        subprocess.run(
-            ["python3.12", "-m", "venv", "-h"],
-            check=True,
-            capture_output=True,
-            cwd="/",
-            **AS_THE_USER,
-        )
-        return "python3.12"
-    assert shutil.which("micromamba"), "this needs python3.12, or micromamba to fetch it"
-    create = ["micromamba", "create", "-qy", "-p", scratch / "python", "-c", "conda-forge"]
-    subprocess.run([*create, "python=3.12"], check=True)
-    return scratch / "python/bin/python3.12"
+def test_no_file_of_the_base_image_changes(built):
+    diff = ["diff", "--recursive", "--brief", "--no-dereference", "--exclude=__pycache__"]
+    for folder in "usr", "opt/tritonserver":
+        before, after = built.base.root / folder, built.ours.root / folder
+        changes = subprocess.run([*diff, before, after], capture_output=True, text=True)
+        assert (changes.returncode, changes.stdout) == (0, "")
 
 
-def copy_context(target):
-    """What .dockerignore lets through."""
-    target.mkdir(parents=True)
-    for name in re.findall("^!(.*)", (ROOT / ".dockerignore").read_text(), re.M):
-        if (ROOT / name).is_dir():
-            shutil.copytree(
-                ROOT / name, target / name, ignore=shutil.ignore_patterns("__pycache__")
-            )
-        else:
-            shutil.copy(ROOT / name, target)
+def test_the_packages_fit_together_and_numpy_is_the_images(built):
+    built.ours.run("env", "--unset=PYTHONPATH", "python3", "-m", "pip", "check")
+    script = "import numpy; print(numpy.__file__)"
+    assert built.ours.run("python3", "-c", script) == built.base.run("python3", "-c", script)
 
 
-def test_the_default_is_cuda_12_and_not_root():
-    assert steps("ARG")[0] == "CUDA=12" and USER != 0
-    assert [value.split()[-1] for value in steps("FROM")] == ["cuda12", "cuda13", "cuda${CUDA}"]
+def test_our_cuda_libraries_are_loaded_and_not_dalis(built):
+    paths, findings = json.loads(built.ours.run("python3", "-c", LOADED_LIBRARIES))
+    libraries = [path for path in paths if "/nvidia/" in path]
+    assert all(path.startswith(OUR_FOLDER) for path in libraries), libraries
+    names = {Path(path).name.partition(".")[0] for path in libraries}
+    codecs = {
+        f"lib{name}{end}" for name in ("nvjpeg", "nvjpeg2k", "nvtiff") for end in ("", "_ext")
+    }
+    assert names >= {"libnvrtc", "libnvimgcodec", *codecs}
+    assert any(path.endswith(f"libnvrtc.so.{built.cuda}") for path in libraries)
+    assert [level for level, *_ in findings] == ["ok", "ok"], findings
 
 
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize("cuda", ["12", "13"])
-def test_install_start_health_check_and_stop(scratch, python, cuda):
-    root = scratch / "root"
-    shutil.rmtree(root, ignore_errors=True)
-    copy_context(root / "source")
-    subprocess.run([python, "-m", "venv", root / "usr"], check=True)
-    path = f"{root}/usr/bin:{os.defpath}"
+def test_the_kernels_compile(built):
+    # These are the oldest and the newest. `make kernels` compiles for more, with CUDA 13.
+    architectures = ["sm_75", "sm_120"] if built.cuda == "12" else ["sm_75"]
+    script = (ROOT / "tools/compile_kernels.py").read_text()
+    built.ours.run("python3", "-c", script, *architectures)
 
-    def rooted(text):
-        text = re.sub(r"/(source|models|tmp)\b", lambda found: f"{root}{found[0]}", text)
-        return text.replace("0.0.0.0", "127.0.0.1")
 
-    def build(line):
-        # pip would spend much of its time compiling modules that nothing here imports.
-        variables = {"PATH": path, "CUDA": cuda, "PIP_COMPILE": "no"}
-        subprocess.run(line, shell=True, check=True, env=os.environ | variables)
+def test_start_answer_health_check_and_stop(built):
+    """One image is started as Docker and Compose do it, and the other as the pod does."""
+    config = built.ours.config
+    assert COMPOSE["command"] == config["Cmd"]
+    words = config["Cmd"] if built.cuda == "12" else CONTAINER["args"]
+    probes = (CONTAINER[name]["exec"]["command"] for name in ("readinessProbe", "livenessProbe"))
+    checks = {tuple(check) for check in (config["Healthcheck"]["Test"][1:], *probes)}
+    with built.ours.started(words) as running:
+        assert any(line.startswith("Ready at") for line in running.process.stdout)
+        server = running.find("tritonserver")
+        assert (server.uids().real, server.gids().real) == (1000, 1000)
+        assert server.cmdline()[0] == "/opt/tritonserver/bin/tritonserver"
+        assert "--pinned-memory-pool-byte-size=0" in server.cmdline()
+        metrics = running.from_outside(A_CLIENT, ROOT)
+        # A worker's arguments end in the sys.path of the instance that started it.
+        path = running.find("python3").cmdline()
+        assert path.index(stand_in.DALI) < path.index(f"{OUR_FOLDER}lib/python3.12/site-packages")
+        for check in checks:
+            done = running.execute(check)
+            assert (done.returncode, done.stdout) == (0, "healthy: letterbox\n")
+        server.parent().send_signal(signal.SIGTERM)
+        running.process.communicate()
+    assert running.process.returncode == 0
+    needed = set(re.findall(r"nv_\w+", (KUBERNETES / "prometheus-adapter.yaml").read_text()))
+    assert needed and needed <= set(re.findall(r"^nv_\w+", metrics, re.M))
 
-    for line in steps("RUN"):
-        build(rooted(re.sub(r"^--mount=\S+", "", line)))
-    build("python3 -m pip check && python3 -m pip install -q --no-deps nvidia-pytriton==0.7.0")
-    subprocess.run([root / "usr/bin/python3", ROOT / "tools/compile_kernels.py"], check=True)
-    for *_, source, target in map(str.split, steps("COPY")):
-        shutil.copytree(root / "source" / source, rooted(target))
-    shutil.rmtree(root / "source")
-    (root / "tmp").mkdir()
-    (root / "tmp").chmod(0o1777)
 
-    variables = dict(rooted(value).split("=") for value in steps("ENV"))
-    inside = {"env": variables | {"PATH": path}, "cwd": root, "text": True, **AS_THE_USER}
-    start = [*json.loads(rooted(steps("CMD")[-1])), *ANY_PORTS]
-    with subprocess.Popen(start, stdout=subprocess.PIPE, **inside) as process:
-        try:
-            url = next(line for line in process.stdout if line.startswith("Ready at")).split()[-1]
-            (server,) = psutil.Process(process.pid).children()
-            assert server.uids().real != 0
-            with Client(url) as client:
-                assert_row(client([jpeg()]), 0, jpeg())
-            address = Triton.of(server).address
-            check = json.loads(steps("HEALTHCHECK")[-1].partition(" CMD ")[2])
-            check += [f"--http-port={address.http_port}", f"--metrics-port={address.metrics_port}"]
-            assert subprocess.check_output(check, **inside) == "healthy: letterbox\n"
-        finally:
-            process.send_signal(signal.SIGTERM)
-            process.communicate()
-    assert process.returncode == 0
-    assert subprocess.call(check, **inside) == 1
+def test_the_health_check_fails_without_a_server(built):
+    with built.ours.started(built.ours.config["Healthcheck"]["Test"][1:]) as running:
+        running.process.communicate()
+    assert running.process.returncode == 1
