@@ -1,11 +1,10 @@
-"""What `init --detector` and `run` make of the files and options that users give them."""
+"""What `init --detector` makes of the files and options that users give them."""
 
 import pytest
 
 from tests.support.served.detectors import FP32, INT64, add_detect, add_detector
 from tests.support.served.harness import command
-from triton_letterbox.cli.labels import read_labels
-from triton_letterbox.modelspec import pbtxt, repository
+from triton_letterbox.modelspec import overlay, pbtxt, repository
 
 IMAGES = {"images": (FP32, [3, 256, 320])}
 
@@ -65,24 +64,18 @@ def test_the_dtype_comes_from_an_input_of_any_size(models):
     assert pbtxt.parameters(pbtxt.read(models / "detect"))["dtype"] == "fp16"
 
 
+def test_init_names_a_field_of_the_detector_that_it_ignores(models, caplog):
+    add_detector(models)
+    config = models / "finder" / "config.pbtxt"
+    config.write_bytes(b"# caf\xe9\ndynamic_batchng [ { } ]" + config.read_bytes())
+    add_detect(models)
+    assert "has the unknown field 'dynamic_batchng' at 2:1, which is ignored" in caplog.text
+
+
 def test_settings_reach_a_model_under_another_name(models, tmp_path):
     add_detector(models)
     repository.write(models, {"preset": "dali"}, "my_dali_model")
-    repository.overlay(models, {"gpu_memory_mb": "512"}, tmp_path / "view")
+    overlay.write(models, {"gpu_memory_mb": "512"}, tmp_path / "view")
     stored = {each.name: pbtxt.parameters(pbtxt.read(each)) for each in tmp_path.glob("view/*")}
     assert stored["my_dali_model"]["gpu_memory_mb"] == "512"
     assert "gpu_memory_mb" not in stored["finder"]
-
-
-@pytest.mark.parametrize(
-    "text", ["", " \n", "nc: 1\nnames: [cat]", "0: cat\n1: dog", '{"0": "cat"}', '[\n "cat"]']
-)
-def test_labels_in_another_format_are_refused(tmp_path, text):
-    (tmp_path / "names").write_text(text)
-    with pytest.raises(ValueError, match="one class's name on each line"):
-        read_labels(tmp_path / "names")
-
-
-def test_labels_keep_their_lines(tmp_path):
-    (tmp_path / "names").write_text("[none]\n\n0\nsign: stop\n\n")
-    assert read_labels(tmp_path / "names") == ["[none]", "", "0", "sign: stop"]

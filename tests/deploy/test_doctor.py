@@ -5,25 +5,34 @@ import re
 import shutil
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
+from tests.release.stored import copy_repository
 from tests.support import HAS_GPU, ROOT, faulty
 from tests.support.served.detectors import add_detect, add_detector
-from tests.support.served.harness import add_model, command, serving, wait_for
+from tests.support.served.harness import EXPLICIT_LOADING, add_model, command, serving, wait_for
 from triton_letterbox.deploy import install
-from triton_letterbox.deploy.doctor import gpu, packages, shared_memory
+from triton_letterbox.deploy.doctor import gpu, packages, running, shared_memory
 from triton_letterbox.deploy.doctor import models as model_checks
 from triton_letterbox.gpu import cuda
-from triton_letterbox.modelspec import repository
+from triton_letterbox.modelspec import repository, templates
+from triton_letterbox.modelspec.flags import ServerFlags
 from triton_letterbox.triton import allocator
+from triton_letterbox.triton.workarounds import SAFE_FLAG
 
 WARM_UP = """model_warmup { name: "w" batch_size: 1
   inputs { key: "image_bytes" value { data_type: TYPE_UINT8 dims: 9 zero_data: true } } }"""
-BATCHING = "dynamic_batching { }"
+CACHE = "response_cache { enable: true }"
+BACKEND = 'backend: "python"'
 
 
 def troubles(findings):
     return "\n".join(" | ".join(finding) for finding in findings if finding.level != "ok")
+
+
+def running_with(*flags, backends=None):
+    return model_checks.RunningServer(ServerFlags(flags), backends or install.backend_directory())
 
 
 @pytest.mark.alone  # `doctor` inspects every Triton on the machine
@@ -39,19 +48,88 @@ def test_a_sound_machine_and_the_shipped_models():
     ("edit", "expected"),
     [
         ((" allow_ragged_batch: true }", " }"), r"warn .* \| add `allow_ragged_batch: true`"),
-        ((BATCHING, ""), r"warn .* not batched \| add `dynamic_batching"),
-        ((BATCHING, f"{BATCHING} {WARM_UP}"), r"FAIL .* \| remove model_warmup"),
-        ((BATCHING, "model_transaction_policy { decoupled: true }"), "FAIL .* cannot be decoupled"),
-        ((BATCHING, 'input { name: "b" data_type: TYPE_STRING dims: 1 }'), "exactly one input"),
+        ((BACKEND, f"{BACKEND} {WARM_UP}"), r"FAIL .* \| remove model_warmup"),
+        ((BACKEND, f"{BACKEND} {CACHE}"), r"\Awarn .* response cache .* \| remove response_cache"),
+        ((BACKEND, "model_transaction_policy { decoupled: true }"), "FAIL .* cannot be decoupled"),
+        ((BACKEND, 'input { name: "b" data_type: TYPE_STRING dims: 1 }'), "exactly one input"),
+        (("count: 2", "cuont: 2"), r"FAIL .* the unknown field 'cuont' at \d+:20"),
         (("kind: KIND_AUTO", "kind: KIND_GPU gpus: 99"), r"FAIL .* \| use KIND_AUTO"),
         (("3, 640, 640", "3, 320, 320"), r"FAIL .* it is TYPE_FP32 \[3, 640, 640\]"),
         (('key: "preset"', 'key: "prest"'), "FAIL .* unknown setting 'prest'"),
-        (("max_batch_size: 32", "max_batch_size: 3 2"), r"FAIL \| cannot read .* 3:1"),
+        (("max_batch_size: 32", "max_batch_size: 3 2"), r"FAIL \| cannot read .* 2:19"),
     ],
 )
 def test_traps_in_a_configuration(models, edit, expected):
     add_model(models, edits=[edit], instances=2)
     assert re.search(expected, troubles(model_checks.check(models)))
+
+
+def test_the_first_releases_queue_has_no_limit(models):
+    config = copy_repository("plain", models) / "letterbox" / "config.pbtxt"
+    text, policy = config.read_text(), "default_queue_policy { max_queue_size: 128 }"
+    assert templates.queue_size(32) == 128
+    assert re.search(
+        f"warn .* queue has no limit.* `{policy}`", troubles(model_checks.check(models))
+    )
+    config.write_text(text.replace("dynamic_batching { }", f"dynamic_batching {{ {policy} }}"))
+    assert "queue" not in troubles(model_checks.check(models))
+    config.write_text(text.replace("dynamic_batching { }", ""))
+    assert re.search(r"not batched \| add `dynamic_batching", troubles(model_checks.check(models)))
+
+
+def add_other(models, config, *files, name="other"):
+    for file in files:
+        (models / name / file).parent.mkdir(parents=True, exist_ok=True)
+        (models / name / file).touch()
+    if config is not None:
+        (models / name / "config.pbtxt").write_text(config)
+
+
+@pytest.mark.parametrize(
+    ("config", "files", "expected"),
+    [
+        ('backend: "onnxruntime"', ["1/a"], "the backend 'onnxruntime'"),
+        ('platform: "tensorrt_plan"', ["1/a"], "the backend 'tensorrt'"),
+        ('default_model_filename: "model.pt"', ["1/model.pt"], "the backend 'pytorch'"),
+        (None, ["1/model.onnx"], "the backend 'onnxruntime'"),
+        ("max_batch_size: 1", ["1/model.xml"], "the backend 'openvino'"),
+        (None, ["1/model.py"], None),
+        ('backend: "own"', ["1/libtriton_own.so"], None),
+        ('backend: "own"', ["1/a", "libtriton_own.so"], None),
+        ('backend: "own"', ["1/libtriton_own.so", "2/a"], "the backend 'own'"),
+        ('backend: "own" runtime: "x.so"', ["1/x.so"], None),
+        ('backend: "dali"', ["1/a"], None),
+        ('backend: "vllm"', ["1/a"], None),
+        (None, ["1/best.onnx"], "cannot tell which backend"),
+        (BACKEND, ["model.py"], "no folder of a version"),
+        (BACKEND, ["1/model.py", "10/a", "9/model.py"], "no file '10/model.py'"),
+    ],
+)
+def test_what_another_model_needs(models, tmp_path, monkeypatch, config, files, expected):
+    installed = "python/libtriton_python.so", "dali/libtriton_dali.so", "vllm/model.py"
+    add_other(tmp_path, None, *installed, name="backends")
+    monkeypatch.setattr(install, "backend_directory", lambda: tmp_path / "backends")
+    add_model(models)
+    add_other(models, config, *files)
+    failures = troubles(each for each in model_checks.check(models) if each.level == "FAIL")
+    assert re.search(f"other: .*{expected}", failures) if expected else not failures
+
+
+def test_a_running_server_is_judged_by_its_own_flags(models, monkeypatch):
+    add_model(models, instances=2)
+    add_other(models, 'backend: "absent"', "1/a")
+    text = (models / "letterbox/config.pbtxt").read_text()
+    (models / "letterbox/configs").mkdir()
+    (models / "letterbox/configs/big.pbtxt").write_text(text.replace("size: 32", "size: 64", 1))
+    (models / "letterbox/config.pbtxt").write_text("not read")
+    flags = "--model-config-name", "big", "--cuda-memory-pool-byte-size=0:200000000"
+    with serving(models, EXPLICIT_LOADING, "--load-model=letterbox", *flags) as triton:
+        process = psutil.Process(triton.pid)
+        monkeypatch.setattr(cuda, "gpu_count", lambda: 1)
+        found = troubles(running.check(process, running.inspect(process)))
+    assert "FAIL" not in found and "cannot read" not in found
+    assert "other, if it is loaded: it needs the backend 'absent'" in found
+    assert f"--cuda-memory-pool-byte-size=0:{4 * 64 * 3 * 640 * 640 * 4}" in found
 
 
 def test_a_path_with_a_space(tmp_path):
@@ -62,10 +140,10 @@ def test_a_path_with_a_space(tmp_path):
 def test_traps_in_settings(models, monkeypatch):
     monkeypatch.setattr(cuda, "gpu_count", lambda: 1)
     add_model(models, decoder_threads=128, output_memory="gpu")
-    found = troubles(model_checks.check(models, pool_is_off=False))
+    found = troubles(model_checks.check(models, running_with()))
     assert "set `count: 2`" in found and "decoder_threads is cut" in found
     assert re.search("FAIL .* wrong pixels .*--pinned-memory-pool-byte-size=0", found)
-    assert "wrong pixels" not in troubles(model_checks.check(models, pool_is_off=True))
+    assert "wrong pixels" not in troubles(model_checks.check(models, running_with(SAFE_FLAG)))
 
 
 def test_a_python_detector_that_gets_host_tensors(models):
@@ -159,9 +237,10 @@ def test_a_hidden_gpu_and_nvimgcodecs_variable(monkeypatch):
     assert re.search(r"set max_pixels\nFAIL .*CUDA_VISIBLE_DEVICES", troubles(gpu.check()))
 
 
-def test_dockers_small_shared_memory_and_a_crashed_servers_file(tmp_path, monkeypatch):
+@pytest.mark.parametrize("prefix", ["triton_python_backend_shm_region_", "triton_letterbox_"])
+def test_dockers_small_shared_memory_and_a_crashed_servers_file(tmp_path, monkeypatch, prefix):
     monkeypatch.setattr(shared_memory, "FOLDER", tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=64 << 20))
-    (tmp_path / "triton_python_backend_shm_region_2").touch()
+    (tmp_path / f"{prefix}2").touch()
     found = troubles(shared_memory.check())
-    assert re.search(r"FAIL .* 64 MB free.*--shm-size.*\nwarn .*region_2 \| .*delete", found)
+    assert re.search(r"FAIL .* 64 MB free.*--shm-size.*\nwarn .*_2 \| .*delete", found)

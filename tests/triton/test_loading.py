@@ -7,8 +7,17 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.support import TOLERANCE, assert_row, faulty, jpeg
+from tests.support.served.detectors import add_detect, add_detector, with_rectangle
 from tests.support.served.harness import EXPLICIT_LOADING, add_model, serving, wait_for
+from triton_letterbox.core.settings import Settings
+from triton_letterbox.deploy import install
+from triton_letterbox.modelspec import flags
+from triton_letterbox.modelspec.config import ModelConfig
 
+CACHED = ("backend:", "response_cache { enable: true }\nbackend:")
+WARM_UP = """model_warmup { name: "w" batch_size: 1
+  inputs { key: "image_bytes" value { data_type: TYPE_UINT8 dims: 9 %s: true } } }
+"""
 # Name: an edit to config.pbtxt, and a part of the reason for which it does not load.
 MISTAKES = {
     "name": (('key: "preset"', 'key: "prest"'), "unknown setting 'prest'; the settings are preset"),
@@ -17,6 +26,8 @@ MISTAKES = {
     "type": (('"fp32"', '"uint8"'), "it is TYPE_UINT8 [3, 640, 640]"),
     "output": (('"scale"', '"ratio"'), "unknown output 'ratio'"),
     "input": (("TYPE_UINT8", "TYPE_FP32"), "declare exactly one input"),
+    "zeros": (("backend:", WARM_UP % "zero_data" + "backend:"), "remove model_warmup"),
+    "noise": (("backend:", WARM_UP % "random_data" + "backend:"), "remove model_warmup"),
 }
 
 
@@ -28,6 +39,46 @@ def test_a_mistake_in_the_configuration_fails_the_load_and_says_which(models):
             with pytest.raises(InferenceServerException) as caught:
                 triton.load(name)
             assert reason in caught.value.message()
+
+
+def test_a_cached_model_does_not_load_on_a_server_with_a_cache(models):
+    add_model(models, edits=[CACHED])
+    add_detector(models)
+    add_detect(models, edits=[CACHED])
+    caches = f"--cache-directory={install.backend_directory().parent / 'caches'}"
+    with serving(
+        models, EXPLICIT_LOADING, "--cache-config", "local,size=1048576", caches
+    ) as triton:
+        for name in "letterbox", "detect":
+            with pytest.raises(InferenceServerException, match="remove response_cache"):
+                triton.load(name)
+
+
+def test_a_cached_model_does_not_load_in_a_program_that_embeds_triton(monkeypatch):
+    monkeypatch.setattr(flags, "parent_arguments", lambda: ["python3", "app.py"])
+    with pytest.raises(ValueError, match="remove response_cache"):
+        ModelConfig.parse({"max_batch_size": 1, "response_cache": {"enable": True}}, Settings)
+
+
+def test_a_cache_setting_and_a_warm_up_that_do_no_harm_still_load(models):
+    add_model(models, edits=[CACHED])
+    add_model(models, "marks", [("backend:", WARM_UP % "zero_data" + "backend:")], on_error="mark")
+    with serving(models) as triton:
+        for name in "shift", "scale":
+            assert triton.call([jpeg()], outputs=[name]).as_numpy(name) is not None
+
+
+def test_detect_reads_the_configuration_that_the_server_chose_for_its_detector(models):
+    add_detector(models)
+    add_detect(models)
+    config = models / "finder" / "config.pbtxt"
+    (config.parent / "configs").mkdir()
+    (config.parent / "configs" / "single.pbtxt").write_text(
+        config.read_text().replace("max_batch_size: 32", "max_batch_size: 1")
+    )
+    file, _ = with_rectangle((320, 200), (10, 20, 90, 80), format="PNG")
+    with serving(models, "--model-config-name=single") as triton:
+        assert triton.call([file] * 2, model="detect").as_numpy("count").tolist() == [[1], [1]]
 
 
 def test_unloading_leaves_no_process_and_no_shared_memory(models):

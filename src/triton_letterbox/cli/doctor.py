@@ -12,6 +12,7 @@ from letterbox_client.datasets.record import printable
 from triton_letterbox.deploy import processes
 from triton_letterbox.deploy.doctor import gpu, models, packages, running, shared_memory, trial
 from triton_letterbox.deploy.doctor.finding import Finding, warn
+from triton_letterbox.modelspec import stored
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,10 +30,21 @@ def _servers() -> Iterator[tuple[str, list[Finding]]]:
         title = f"The running Triton, process {process.pid}"
         with contextlib.suppress(psutil.NoSuchProcess):
             try:
-                if folders := running.repositories(process):
-                    yield title, list(running.check(process, folders))
+                found = running.inspect(process)
+                if any(map(stored.our_models, found.repositories)):
+                    yield title, list(running.check(process, found))
             except (psutil.AccessDenied, PermissionError):
                 yield title, [warn("it cannot be inspected", "run this as its user")]
+
+
+def _server_of(folder: Path) -> models.RunningServer | None:
+    """Return a running server of the repository `folder`, whose flags decide how it is read."""
+    for process in processes.servers():
+        with contextlib.suppress(psutil.Error, OSError):
+            found = running.inspect(process)
+            if any(map(folder.samefile, found.repositories)):
+                return found
+    return None
 
 
 def main(options: argparse.Namespace) -> int:
@@ -54,7 +66,7 @@ def main(options: argparse.Namespace) -> int:
     show("GPU", gpu.check())
     show("Shared memory", shared_memory.check())
     if given:
-        show(f"The models in {given}", models.check(given))
+        show(f"The models in {given}", models.check(given, _server_of(given)))
     for title, findings in _servers():
         show(title, findings)
     if can_serve:

@@ -9,11 +9,12 @@ from pathlib import Path
 from triton_letterbox.cli.options import add_settings, chosen_settings
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import DetectSettings
-from triton_letterbox.deploy import probe
+from triton_letterbox.deploy import exposure, probe
 from triton_letterbox.deploy.address import Address
-from triton_letterbox.deploy.launch import models_to_serve
-from triton_letterbox.deploy.server import Server, safe_flags
-from triton_letterbox.modelspec import repository
+from triton_letterbox.deploy.launch import check_before_start, models_to_serve
+from triton_letterbox.deploy.server import Server, safe_flags, served_models
+from triton_letterbox.modelspec import stored
+from triton_letterbox.modelspec.flags import ServerFlags
 
 log = logging.getLogger(__name__)
 
@@ -38,18 +39,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, DetectSettings)
 
 
-def _serve(server: Server, models: Path) -> bool:
+def _serve(server: Server, models: Path, flags: ServerFlags) -> bool:
     """Wait while Triton serves. Return True after a signal, or False if it ends by itself.
 
     After a signal, requests between two models get time to finish. A second signal cuts that short.
     """
     if server.wait_until_ready():
-        urls = server.address.url("http"), server.address.url("grpc")
-        print("Ready at {} and {}".format(*urls), flush=True)
+        urls = (server.services[s].url(s) for s in ("http", "grpc") if s in server.services)
+        print("Ready at", " and ".join(urls), flush=True)
     try:
         server.process.wait()
     except KeyboardInterrupt:
-        if repository.chains_models(models):
+        if stored.any_chain(served_models(models, flags)):
             probe.flush(server.address, _FLUSH_S)
         return True
     return False
@@ -58,14 +59,18 @@ def _serve(server: Server, models: Path) -> bool:
 def main(options: argparse.Namespace) -> int:
     """Serve until a signal comes, and return 0. Raises SetupError if Triton fails."""
     address = Address(options.host, options.http_port, options.grpc_port, options.metrics_port)
-    was_asked = True
+    given, chosen = options.model_repository, chosen_settings(options)
+    flags, was_asked = ServerFlags(options.flags), True
     with tempfile.TemporaryDirectory(prefix="triton-letterbox-") as scratch:
-        models = models_to_serve(options.model_repository, chosen_settings(options), Path(scratch))
+        models = models_to_serve(given, chosen, Path(scratch), config_name=flags.config_name)
+        check_before_start(models, flags)
+        if risk := exposure.warning(address, flags):
+            log.warning("%s", risk)
         with (
-            Server(models, address, [*safe_flags(models), *options.flags]) as server,
+            Server(models, address, [*safe_flags(models, options.flags), *options.flags]) as server,
             contextlib.suppress(KeyboardInterrupt),
         ):
-            was_asked = _serve(server, models)
+            was_asked = _serve(server, models, flags)
     if was_asked and server.process.returncode == 1:
         log.warning("Triton ran out of time to stop, as it does if an HTTP client stays connected")
     elif server.process.returncode:

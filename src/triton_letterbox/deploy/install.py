@@ -2,12 +2,16 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import sys
 import sysconfig
 from pathlib import Path
 
 from triton_letterbox.core.errors import SetupError
+
+EXTRA_RELEASE = "24.10"  # of the Triton 2.51 in the `server` extra
+DEFAULT_BACKENDS = "/opt/tritonserver/backends"
 
 
 def prepend(environment: dict[str, str], name: str, *folders: Path) -> None:
@@ -40,6 +44,22 @@ def extra_folders() -> tuple[Path, Path] | None:
         return None
     folder = Path(package.origin).parent
     return folder / "tritonserver", folder.parent / "nvidia_pytriton.libs"
+
+
+def release() -> str | None:
+    """Return the release of the Triton that would run, such as "25.07", or None if unknown."""
+    if not installed_server():
+        return EXTRA_RELEASE
+    found = re.match(r"\d\d\.\d\d", os.environ.get("NVIDIA_TRITON_SERVER_VERSION", ""))
+    return found[0] if found else None
+
+
+def backend_directory() -> Path | None:
+    """Return the folder with the backends of the Triton that would run, or None without one."""
+    if installed_server():
+        return Path(DEFAULT_BACKENDS)
+    folders = extra_folders()
+    return folders[0] / "backends" if folders else None
 
 
 def server_command(scratch: Path) -> tuple[list[str], dict[str, str]]:

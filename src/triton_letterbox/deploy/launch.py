@@ -1,22 +1,23 @@
 """Choosing the models to serve, and starting a Triton for the length of one command."""
 
-import re
+import logging
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from letterbox_client.datasets.record import printable
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import Settings
-from triton_letterbox.deploy import gpu_check
+from triton_letterbox.deploy import gpu_check, hazards, server_log
 from triton_letterbox.deploy.address import Address
-from triton_letterbox.deploy.server import Server, safe_flags
+from triton_letterbox.deploy.server import Server, safe_flags, served_models
 from triton_letterbox.gpu import cuda
-from triton_letterbox.modelspec import repository
+from triton_letterbox.modelspec import overlay, repository
+from triton_letterbox.modelspec.flags import ServerFlags
 
-_MODEL_WARNING = re.compile(r"^W\d{4} .*?\] \"?[\w.+@-]+/[\w.+@-]+: (.*?)\"?$", re.M)
-_LOAD_FAILURE = re.compile(r"failed to load .*? version \d+: (?:\w+: )+(.*?)(?:\\n|\"?$)", re.M)
+log = logging.getLogger(__name__)
 
 
 def _for_this_machine(chosen: dict[str, str]) -> dict[str, str]:
@@ -34,22 +35,40 @@ def _for_this_machine(chosen: dict[str, str]) -> dict[str, str]:
 
 
 def models_to_serve(
-    given: Path | None, chosen: dict[str, str], scratch: Path, only: str | None = None
+    given: Path | None,
+    chosen: dict[str, str],
+    scratch: Path,
+    only: str | None = None,
+    config_name: str = "",
 ) -> Path:
     """Return the path of a model repository that has the `chosen` settings.
 
     It holds the models of `given`, or if that is None the letterbox model alone. Any files are
     written to `scratch`. With `only`, the settings apply to just that model of `given`.
+    `config_name` is the server's --model-config-name.
     """
     if given is None:
         repository.write(scratch, _for_this_machine(chosen), for_our_client=True)
     elif not given.is_dir():
         raise SetupError(f"{str(given)!r} is not a folder: `triton-letterbox init` writes one")
     elif chosen:
-        repository.overlay(given, chosen, scratch, only)
+        overlay.write(given, chosen, scratch, only, config_name)
     else:
         return given
     return scratch
+
+
+def check_before_start(models: Path, flags: ServerFlags) -> None:
+    """Raise SetupError if serving `models` would crash, hang or mislead, and log lesser risks."""
+    served, failures = served_models(models, flags), []
+    found = [finding for _, finding in hazards.find(served, flags)]
+    for level, fact, fix in [*found, *hazards.of_shared_memory(served, flags)]:
+        if level == "FAIL":
+            failures.append(f"{fact}: {fix}")
+        else:
+            log.warning("%s", printable(f"{fact}: {fix}"))
+    if failures:
+        raise SetupError("\n".join(map(printable, failures)))
 
 
 @contextmanager
@@ -70,17 +89,18 @@ def own_server(
     with tempfile.TemporaryDirectory(prefix="triton-letterbox-") as scratch:
         log_path = Path(scratch, "triton.log")
         models = models_to_serve(given, chosen, Path(scratch, "models"), model)
+        check_before_start(models, ServerFlags())
         print("Starting Triton", file=sys.stderr)
         with (
-            log_path.open("wb") as log,
-            Server(models, Address(), safe_flags(models), log, shares_memory) as server,
+            log_path.open("wb") as output,
+            Server(models, Address(), safe_flags(models), output, shares_memory) as server,
         ):
             ready = server.wait_until_ready()
             text = log_path.read_text(errors="replace")
             if not ready:
-                failure = _LOAD_FAILURE.search(text)
-                reason = failure[1] if failure else "\n" + text[-3000:]
+                reason = server_log.why_it_failed(text, server.process.returncode, given is None)
+                reason = reason.replace(str(server.repository), str(given or server.repository))
                 raise SetupError(f"Triton did not start: {reason}")
-            for warning in dict.fromkeys(_MODEL_WARNING.findall(text)):
+            for warning in server_log.model_warnings(text):
                 print(f"triton-letterbox: {warning}", file=sys.stderr)
             yield server.address

@@ -18,9 +18,10 @@ import urllib3
 
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.deploy import install
-from triton_letterbox.deploy.address import Address
+from triton_letterbox.deploy.address import SERVICES, Address
 from triton_letterbox.gpu import cuda
-from triton_letterbox.modelspec import repository
+from triton_letterbox.modelspec import stored
+from triton_letterbox.modelspec.flags import ServerFlags
 from triton_letterbox.triton import allocator, workarounds
 
 # Runs its arguments after prctl(PR_SET_PDEATHSIG, SIGTERM). preexec_fn is unsafe beside threads.
@@ -30,6 +31,8 @@ _DIE_WITH_PARENT = (
 _STOP_WAIT_S = 40  # Triton gives the requests in flight 30
 _BATCHES_IN_POOL = 4
 _POOL_BYTES = (64 << 20, 2 << 30)  # least and most
+# From 25.07, Triton lets no client register shared memory whose key starts with this.
+REGION_PREFIX = "triton_python_backend_shm_region_"
 HTTP_LIMIT = "--http-max-input-size"
 NO_HTTP_LIMIT = f"{HTTP_LIMIT}={(2 << 30) - 1}"
 
@@ -68,9 +71,18 @@ def pool_flag(gpu: int, size: int) -> str:
     return f"--cuda-memory-pool-byte-size={gpu}:{size}"
 
 
-def safe_flags(models: Path) -> list[str]:
-    """Return the flags that turn the pinned pool off, and size each GPU's pool for `models`."""
-    pools = (pool_bytes(repository.largest_batch_bytes(models, n)) for n in range(cuda.gpu_count()))
+def served_models(models: Path, flags: ServerFlags) -> list[stored.StoredModel]:
+    """Return the models of a server with the repository `models` and these further flags."""
+    return stored.models([models, *map(Path, flags.repositories)], flags.config_name)
+
+
+def safe_flags(models: Path, others: Sequence[str] = ()) -> list[str]:
+    """Return the flags that turn the pinned pool off, and size each GPU's pool for `models`.
+
+    `others` are the server's other flags, which may choose more models or other configurations.
+    """
+    served = served_models(models, ServerFlags(others))
+    pools = (pool_bytes(stored.largest_batch_bytes(served, n)) for n in range(cuda.gpu_count()))
     return [workarounds.SAFE_FLAG, *(pool_flag(gpu, size) for gpu, size in enumerate(pools))]
 
 
@@ -107,7 +119,13 @@ def _shell_safe_path(models: Path, scratch: Path) -> Path:
 
 
 class Server:
-    """A Triton process that ends with this object's context, or with the thread that made it."""
+    """A Triton process that ends with this object's context, or with the thread that made it.
+
+    Attributes:
+        address: where it listens. If `flags` give its services different hosts, this has HTTP's.
+        services: the address of each service that is turned on.
+        repository: the path by which it knows its models.
+    """
 
     def __init__(
         self,
@@ -117,16 +135,19 @@ class Server:
         log: IO[bytes] | None = None,
         shares_memory: bool = False,
     ) -> None:
-        self.address, self._ports = _reserve_ports(address)
-        self._region_prefix = f"triton_letterbox_{uuid.uuid4().hex}_"
+        address, self._ports = _reserve_ports(address)
+        self.services = address.by_service(ServerFlags(flags))
+        self.address = self.services.get("http", address)
+        self._region_prefix = f"{REGION_PREFIX}letterbox_{uuid.uuid4().hex}_"
         self._scratch = tempfile.TemporaryDirectory(prefix="triton-letterbox-")
         command, environment = install.server_command(Path(self._scratch.name))
         # Newer Tritons refuse HTTP requests over 64 MiB, and clients' shared memory.
         newer = [NO_HTTP_LIMIT, *["--allow-client-shm=true"] * shares_memory]
         command += _known_flags(command, environment, newer)
-        command.append(f"--model-repository={_shell_safe_path(models, Path(self._scratch.name))}")
+        self.repository = _shell_safe_path(models, Path(self._scratch.name))
+        command.append(f"--model-repository={self.repository}")
         command.append(f"--backend-config=python,shm-region-prefix-name={self._region_prefix}")
-        for service, port in zip(("http", "grpc", "metrics"), self.address[1:], strict=True):
+        for service, port in zip(SERVICES, address[1:], strict=True):
             host = (
                 f"[{address.host}]" if service == "grpc" and ":" in address.host else address.host
             )
@@ -140,13 +161,24 @@ class Server:
             start_new_session=True,  # so that Ctrl-C reaches it once, through stop()
         )
 
+    def _has_opened_metrics(self) -> bool:
+        """Return False until Triton opens its metrics port, a moment after it says it is ready."""
+        metrics = self.services.get("metrics")
+        if metrics is None or not metrics.metrics_port:
+            return True
+        with contextlib.suppress(OSError):
+            socket.create_connection((metrics.local_host, metrics.metrics_port), timeout=2).close()
+            return True
+        return False
+
     def wait_until_ready(self) -> bool:
-        """Return True once every model has loaded, or False if the server exits first."""
+        """Return True once the models have loaded and the ports are open, or False if it exits."""
         # The pool closes its connection: Triton waits 30 s for an open one before it stops.
         with urllib3.connection_from_url(self.address.url("http"), retries=0, timeout=2) as http:
             while self.process.poll() is None:
                 with contextlib.suppress(urllib3.exceptions.HTTPError):
-                    if http.request("GET", "/v2/health/ready").status == 200:
+                    is_ready = http.request("GET", "/v2/health/ready").status == 200
+                    if is_ready and self._has_opened_metrics():
                         return True
                 time.sleep(0.1)
         return False

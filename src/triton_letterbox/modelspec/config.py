@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from triton_letterbox.core.settings import DetectSettings, Settings
+from triton_letterbox.modelspec.flags import ServerFlags
 
 log = logging.getLogger(__name__)
 
@@ -13,6 +14,12 @@ log = logging.getLogger(__name__)
 _BACKEND_PARAMETERS = {"EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS"}
 _INPUT_KINDS = (("TYPE_UINT8", [-1]), ("TYPE_STRING", [1]))
 
+# Triton's key is only the model's name and version, and the input's bytes.
+NO_CACHE = (
+    "a server's response cache would answer with other outputs than were asked for, hide a bad "
+    "image, or keep results from before a reload: remove response_cache"
+)
+NO_WARM_UP = "remove model_warmup, since the model warms itself up"
 
 Tensors = dict[str, tuple[str, list[int]]]  # each tensor's data type and dims, by name
 
@@ -102,6 +109,35 @@ def _check_outputs(declared: Tensors, settings: Settings) -> None:
             raise ValueError(f"unknown output {name!r}; the outputs are {', '.join(known)}")
 
 
+def marks_bad_images(config: Mapping[str, Any], settings: Settings) -> bool:
+    """Return whether a request for all outputs succeeds even if its image is bad."""
+    names = (output.get("name") for output in config.get("output", ()))
+    return settings.on_error == "mark" and "status" in names
+
+
+def check_warm_up(config: Mapping[str, Any], settings: Settings) -> None:
+    """Raise ValueError if a configuration's JSON form has a warm-up with made-up data that fails.
+
+    When a warm-up sample gets an error, Triton 2.51 sometimes ends with a segmentation fault.
+    """
+    samples = (sample for sample in config.get("model_warmup", ()) if sample.get("batch_size"))
+    tensors = (tensor for sample in samples for tensor in sample.get("inputs", {}).values())
+    is_made_up = any(tensor.keys() & {"zero_data", "random_data"} for tensor in tensors)
+    if is_made_up and not marks_bad_images(config, settings):
+        raise ValueError(
+            "a warm-up sample is no image, which fails the load and can crash the server: "
+            + NO_WARM_UP
+        )
+
+
+def _check_cache(config: Mapping[str, Any]) -> None:
+    """Raise ValueError if responses may be cached. A server without a cache ignores the setting."""
+    if config.get("response_cache", {}).get("enable"):
+        server = ServerFlags.of_parent()
+        if server is None or server.has_cache:
+            raise ValueError(NO_CACHE)
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     """The validated configuration of a letterbox or detect model."""
@@ -126,6 +162,8 @@ class ModelConfig:
             raise ValueError("max_batch_size must be at least 1")
         if config.get("model_transaction_policy", {}).get("decoupled"):
             raise ValueError("the model cannot be decoupled: remove model_transaction_policy")
+        _check_cache(config)
+        check_warm_up(config, settings)
         inputs = config["input"]
         if len(inputs) != 1 or (inputs[0]["data_type"], inputs[0]["dims"]) not in _INPUT_KINDS:
             raise ValueError("declare exactly one input: TYPE_UINT8 [-1], or TYPE_STRING [1]")

@@ -10,6 +10,7 @@ import numpy as np
 from triton_letterbox.core.settings import DTYPES, DetectSettings
 from triton_letterbox.modelspec import config, pbtxt
 from triton_letterbox.modelspec.config import Tensors
+from triton_letterbox.modelspec.flags import ServerFlags
 from triton_letterbox.pipeline.detector_calls import MASK, SIZES, DetectorSpec
 from triton_letterbox.postprocess import shapes
 
@@ -42,11 +43,16 @@ class Declared(NamedTuple):
         return next((name for name in self.inputs if name not in (SIZES, MASK)), None)
 
 
-def declared(folder: Path) -> Declared:
-    """Read the model in `folder`. Raises ValueError if it cannot take a batch of our tensors."""
-    if not (folder / "config.pbtxt").exists():
+def declared(folder: Path, config_name: str | None = None) -> Declared:
+    """Read the model in `folder`. Raises ValueError if it cannot take a batch of our tensors.
+
+    `config_name` is a --model-config-name, by default that of the server that runs this process.
+    """
+    if config_name is None:
+        config_name = (ServerFlags.of_parent() or ServerFlags()).config_name
+    if not pbtxt.path_of(folder, config_name).exists():
         return Declared({}, {}, None, False)
-    model = pbtxt.read(folder)
+    model = pbtxt.read(folder, config_name)
     inputs = pbtxt.tensors(each for each in model.input if not each.optional or each.name == MASK)
     outputs = pbtxt.tensors(model.output)
     if model.max_batch_size:

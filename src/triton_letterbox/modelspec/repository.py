@@ -1,18 +1,13 @@
-"""Writing model repositories, and reading what the launcher needs to know of one."""
+"""Writing model repositories."""
 
-import contextlib
 import logging
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import text_format
-from tritonclient.grpc import model_config_pb2
-
 from triton_letterbox.core.errors import SetupError
-from triton_letterbox.core.settings import DetectSettings, Settings, kind_for
+from triton_letterbox.core.settings import DetectSettings, Settings
 from triton_letterbox.modelspec import config, detector, pbtxt, templates
 
 log = logging.getLogger(__name__)
@@ -25,7 +20,7 @@ _LETTERBOX_SETTINGS = frozenset(each.name for each in fields(Settings))
 Files = dict[Path, str]
 
 
-def _letterbox_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
+def letterbox_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
     """Return `chosen` without the settings that only `detect` has."""
     return {name: value for name, value in chosen.items() if name in _LETTERBOX_SETTINGS}
 
@@ -75,7 +70,11 @@ def _settings_for_detector(
     folder = repository / DetectSettings(detector=chosen["detector"]).detector
     if folder.name in names:
         raise ValueError(f"the detector is named {folder.name!r} too: give another --name")
-    found = detector.declared(folder)
+    found = detector.declared(folder, config_name="")
+    if pbtxt.path_of(folder).exists():
+        file = pbtxt.load(folder)
+        for each in file.unknown:
+            log.warning("%s, which is ignored here", file.describe(each))
     chosen = {**detector.fitting_settings(found), **chosen}
     return chosen, DetectSettings.parse(chosen), found
 
@@ -126,7 +125,7 @@ def write_ensemble(repository: Path, chosen: Mapping[str, Any], name: str = ENSE
         )
     status_outputs = _STATUS_OUTPUTS if settings.on_error == "mark" else ()
     facts = templates.ours(settings, (*_MAPPING_BACK, *status_outputs))
-    own = _letterbox_settings(chosen)
+    own = letterbox_settings(chosen)
     files = _model(repository / LETTERBOX, Settings.parse(own), templates.config_text(own))
     text = templates.ensemble_text(LETTERBOX, facts, called, its_outputs)
     # Triton wants a version's folder, and git would not keep an empty one.
@@ -134,97 +133,3 @@ def write_ensemble(repository: Path, chosen: Mapping[str, Any], name: str = ENSE
         files | {repository / name / "config.pbtxt": text, repository / name / "1" / ".keep": ""}
     )
     return repository / name
-
-
-def _with_settings(model: Any, chosen: Mapping[str, Any]) -> str:
-    """Apply `chosen` to a ModelConfig message, and return its text for config.pbtxt."""
-    stored = pbtxt.parameters(model)
-    settings = config.settings_from({**stored, **chosen}, kind_for(stored))
-    for name in chosen.keys() - {"device"}:
-        model.parameters[name].string_value = settings.text(name)
-    known = config.outputs(settings)
-    for output in model.output:
-        if output.name in known:
-            data_type, output.dims[:] = known[output.name]
-            output.data_type = model_config_pb2.DataType.Value(data_type)
-    if "device" in chosen:
-        count = max((group.count for group in model.instance_group), default=1)
-        del model.instance_group[:]
-        text_format.Merge(templates.placement(settings), model.instance_group.add(count=count))
-    return str(text_format.MessageToString(model))
-
-
-def our_models(repository: Path) -> list[str]:
-    """Return the sorted names of the models whose model.py imports this package's models."""
-    programs = repository.glob("*/*/model.py")
-    ours = (p.parts[-3] for p in programs if b"from triton_letterbox.triton." in p.read_bytes())
-    return sorted(set(ours))
-
-
-def _to_overlay(repository: Path) -> list[str]:
-    """Return the models that settings apply to: ours under their usual names, or else any."""
-    usual = [name for name in (LETTERBOX, DETECT) if (repository / name).is_dir()]
-    return usual or our_models(repository) or [LETTERBOX]
-
-
-def overlay(
-    repository: Path, chosen: Mapping[str, Any], target: Path, only: str | None = None
-) -> None:
-    """Fill `target` with links to a repository, and with configurations that have `chosen`.
-
-    The settings apply to the model `only`, or by default to the letterbox and detect models. The
-    repository itself is not changed.
-    """
-    names = [only] if only else _to_overlay(repository)
-    models = {name: pbtxt.read(repository / name) for name in names}
-    detects = any("detector" in model.parameters for model in models.values())
-    entries = list(repository.iterdir())
-    for name, model in models.items():
-        (target / name).mkdir(parents=True)
-        is_spared = detects and "detector" not in model.parameters
-        text = _with_settings(model, _letterbox_settings(chosen) if is_spared else chosen)
-        (target / name / "config.pbtxt").write_text(text)
-        entries += (repository / name).iterdir()
-    for entry in entries:
-        link = target / entry.relative_to(repository)
-        if not link.exists():
-            link.symlink_to(entry.resolve())
-
-
-def _image_bytes(model: Any) -> int:
-    """Return the bytes that a model hands Triton for one image, at 4 for each tensor value."""
-    stored = pbtxt.parameters(model)
-    try:
-        canvas = Settings(**{k: stored[k] for k in ("width", "height") if k in stored})  # type: ignore[arg-type]
-    except ValueError:
-        canvas = Settings()
-    values = 3 * canvas.width * canvas.height
-    sizes = {
-        kind: math.prod(dims) if min(dims, default=0) > 0 else values
-        for name, (_, dims) in pbtxt.tensors(model.output).items()
-        if (kind := config.PICTURES.get(name))
-    }
-    return 4 * sizes.get("images", values * ("detector" in stored)) + sizes.get("bgr", 0)
-
-
-def _configs(repository: Path) -> Iterator[Any]:
-    """Yield each configuration that can be read. Triton itself reports the others."""
-    for path in repository.glob("*/config.pbtxt"):
-        with contextlib.suppress(SetupError):
-            yield pbtxt.read(path.parent)
-
-
-def chains_models(repository: Path) -> bool:
-    """Return whether a request may pass from one of the repository's models to another."""
-    return any(m.platform == "ensemble" or "detector" in m.parameters for m in _configs(repository))
-
-
-def largest_batch_bytes(repository: Path, gpu: int) -> int:
-    """Return the bytes of the largest full batch of tensors that any model makes on `gpu`."""
-    largest = 0
-    for model in _configs(repository):
-        groups = model.instance_group or [model.instance_group.add()]
-        here = any(g.kind != g.KIND_CPU and (gpu in g.gpus or not g.gpus) for g in groups)
-        if here and model.platform != "ensemble":
-            largest = max(largest, model.max_batch_size * _image_bytes(model))
-    return largest

@@ -1,14 +1,13 @@
 """Guards against the ways in which Triton itself delivers wrong tensors as a success."""
 
 import logging
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from triton_letterbox.core.errors import SetupError
+from triton_letterbox.modelspec.flags import parent_arguments, values_of
 
 log = logging.getLogger(__name__)
 
@@ -28,30 +27,9 @@ def check_numpy(tensor_type: Any) -> None:
         )
 
 
-def values_of(flag: str, arguments: Sequence[str]) -> list[str]:
-    """Return every value that a server's command line gives for `flag`, in order.
-
-    As in getopt_long, a name may be shortened, and its value may be the next argument. The server
-    has already refused any short name that could mean another flag too.
-    """
-    values = []
-    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        name, equals, value = argument.partition("=")
-        if len(name) > len("--p") and flag.startswith(name):
-            values.append(value if equals else following)
-    return values
-
-
 def pinned_pool_is_off(arguments: Sequence[str]) -> bool:
     """Return whether a server with this command line has no pool of pinned memory."""
     return values_of(_PINNED_POOL, arguments)[-1:] == ["0"]
-
-
-def _server_arguments() -> list[str]:
-    try:
-        return os.fsdecode(Path(f"/proc/{os.getppid()}/cmdline").read_bytes()).split("\0")
-    except OSError:
-        return []
 
 
 def outputs_on_gpu(output_memory: str) -> bool:
@@ -62,7 +40,7 @@ def outputs_on_gpu(output_memory: str) -> bool:
     """
     if output_memory == "host":
         return False
-    if pinned_pool_is_off(_server_arguments()):
+    if pinned_pool_is_off(parent_arguments()):
         return True
     if output_memory == "gpu":
         log.warning(

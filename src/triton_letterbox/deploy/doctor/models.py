@@ -1,26 +1,38 @@
 """Checks of the configurations in a model repository."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf import json_format
 
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import Settings, kind_for
 from triton_letterbox.decode.factory import MOST_THREADS, usable_cores
+from triton_letterbox.deploy import backends, hazards, install
 from triton_letterbox.deploy.doctor.finding import Finding, fail, ok, warn
 from triton_letterbox.deploy.server import needs_shell_quoting
 from triton_letterbox.gpu import cuda
-from triton_letterbox.modelspec import config, pbtxt, repository
+from triton_letterbox.modelspec import config, pbtxt, stored, templates
+from triton_letterbox.modelspec.flags import ServerFlags
+from triton_letterbox.modelspec.stored import StoredModel
 from triton_letterbox.triton import workarounds
+
+
+class RunningServer(NamedTuple):
+    """The server of a repository: its flags, and the paths by which this process sees its files."""
+
+    flags: ServerFlags
+    backend_directory: Path
+    repositories: Sequence[Path] = ()
 
 
 def _as_triton_config(model: Any) -> dict[str, Any]:
     """Return a ModelConfig message in the JSON form that Triton hands to a model.
 
     Ragged batching is set and the instance groups are emptied, because Triton would complete the
-    groups and this module checks both with a better fix.
+    groups and this module checks both with a better fix. The cache and the warm-up are left to
+    `hazards`.
     """
     given: dict[str, Any] = json_format.MessageToDict(model, preserving_proto_field_name=True)
     for side in "input", "output":
@@ -28,7 +40,8 @@ def _as_triton_config(model: Any) -> dict[str, Any]:
             {"name": name, "data_type": kind, "dims": dims, "allow_ragged_batch": True}
             for name, (kind, dims) in pbtxt.tensors(getattr(model, side)).items()
         ]
-    return given | {"max_batch_size": model.max_batch_size, "instance_group": []}
+    left_out: dict[str, Any] = {"instance_group": [], "response_cache": {}, "model_warmup": []}
+    return given | left_out | {"max_batch_size": model.max_batch_size}
 
 
 def _batching(model: Any) -> Iterator[Finding]:
@@ -38,6 +51,12 @@ def _batching(model: Any) -> Iterator[Finding]:
         yield warn(fact, "add `allow_ragged_batch: true` to the input")
     if not model.HasField("dynamic_batching"):
         yield warn("requests are not batched", "add `dynamic_batching { }`")
+    if not model.dynamic_batching.default_queue_policy.max_queue_size:
+        size = templates.queue_size(model.max_batch_size)
+        yield warn(
+            "its queue has no limit, so under overload memory and latency keep growing",
+            f"put `default_queue_policy {{ max_queue_size: {size} }}` in dynamic_batching",
+        )
 
 
 def _instances(model: Any, settings: Settings) -> Iterator[Finding]:
@@ -53,11 +72,7 @@ def _instances(model: Any, settings: Settings) -> Iterator[Finding]:
 
 
 def _unsafe_settings(model: Any, settings: Settings, pool_is_off: bool | None) -> Iterator[Finding]:
-    """Yield findings on settings that can crash the server or give wrong pixels."""
-    kinds = {i.WhichOneof("input_data_type") for s in model.model_warmup for i in s.inputs.values()}
-    if kinds & {"zero_data", "random_data"}:
-        fact = "a warm-up sample is no image, which fails the load and can crash the server"
-        yield fail(fact, "remove model_warmup: the model warms itself up")
+    """Yield findings on settings that can give wrong pixels."""
     if settings.output_memory == "gpu" and not pool_is_off and "detector" not in model.parameters:
         fact = "output_memory=gpu gives an ensemble wrong pixels if Triton has its pinned pool"
         fix = f"remove output_memory, or run Triton with {workarounds.SAFE_FLAG}"
@@ -96,27 +111,73 @@ def _check_model(
             yield warn(f"Triton copies its tensor to the host for {consumer!r}", fix)
 
 
-def check(folder: Path, pool_is_off: bool | None = None) -> Iterator[Finding]:
-    """Yield findings on the letterbox and detect models in the repository `folder`.
-
-    `pool_is_off` says whether their server has no pinned pool, and is None if no server is known.
-    """
-    models, our_names = {}, repository.our_models(folder)
-    for path in sorted(folder.glob("*/config.pbtxt")):
+def _files(
+    folder: Path, config_name: str, server: RunningServer | None
+) -> Iterator[tuple[str, Finding]]:
+    """Yield what is wrong with the text of each model's configuration, with the model's name."""
+    # tritonclient's schema is at least as new as the Triton of the `server` extra.
+    may_be_newer = server is not None or install.release() != install.EXTRA_RELEASE
+    for model in stored.folders_in(folder):
+        if not pbtxt.path_of(model, config_name).exists():
+            if stored.is_ours(model):
+                fix = "write one with `triton-letterbox init`"
+                yield model.name, fail(f"{model.name}: it has no config.pbtxt", fix)
+            continue
         try:
-            models[path.parent.name] = pbtxt.read(path.parent)
+            file = pbtxt.load(model, config_name)
         except SetupError as error:
-            yield (fail if path.parent.name in our_names else warn)(str(error), "correct that line")
+            level = fail if stored.is_ours(model) else warn
+            yield model.name, level(str(error), "correct that line")
+            continue
+        for fact in map(file.describe, file.unknown):
+            if may_be_newer:
+                yield model.name, warn(fact, "correct it, unless this Triton knows it")
+            else:
+                yield model.name, fail(fact, "correct it, or use a Triton that knows it")
+
+
+def _backend(model: StoredModel, directory: Path) -> Iterator[Finding]:
+    backend = backends.backend_of(model)
+    if not (backend or model.is_ensemble):
+        fix = "set `backend` in its config.pbtxt, or if it is no model, move the folder away"
+        yield fail("Triton cannot tell which backend it needs", fix)
+    elif backend and not backends.is_installed(backend, model, directory):
+        fix = "use NVIDIA's Triton container, or give Triton a --backend-directory that has it"
+        yield fail(f"it needs the backend {backend!r}, which this Triton lacks", fix)
+    if not model.versions():
+        yield fail("it has no folder of a version to load", "put its files in a folder named 1")
+
+
+def check(folder: Path, server: RunningServer | None = None) -> Iterator[Finding]:
+    """Yield findings on the models in the repository `folder`, above all letterbox and detect.
+
+    Without a `server`, they are for the Triton that `serve` would run, with flags that are unknown.
+    """
+    flags = server.flags if server else None
+    config_name = flags.config_name if flags else ""
+    pool_is_off = workarounds.pinned_pool_is_off(flags.arguments) if flags else None
+    directory = server.backend_directory if server else install.backend_directory()
+    others = [each for each in server.repositories if not each.samefile(folder)] if server else []
+    served = stored.models([folder, *others], config_name)
+    here = {model.name: model for model in served if model.folder.parent == folder}
+    our_names, loaded = stored.our_models(folder), hazards.loaded_at_start(served, flags)
+
+    found = list(_files(folder, config_name, server))
+    found += (each for each in hazards.find(served, flags) if each[0] in here)
+    configs = {model.name: model.config for model in served}
+    for name, model in here.items():
+        findings = list(_backend(model, directory)) if directory else []
+        if name in our_names and pbtxt.path_of(model.folder, config_name).exists():
+            findings += _check_model(name, configs, pool_is_off)
+        found += ((name, hazards.about(name, each, name in loaded)) for each in findings)
+
     if any(needs_shell_quoting(folder.absolute() / name) for name in our_names):
         fact = "a model's path has a space or the like, at which Triton 24.10 hangs"
         yield warn(fact, "rename it; `triton-letterbox serve` copes with all but the model's name")
+    if server is None:  # one that runs has taken its share already
+        yield from hazards.of_shared_memory(served, flags)
     if not our_names:
         yield fail("it has no letterbox or detect model", "add one with `triton-letterbox init`")
-    for name in our_names:
-        if name in models:
-            findings = list(_check_model(name, models, pool_is_off)) or [
-                ok("its configuration is sound")
-            ]
-            yield from (each._replace(fact=f"{name}: {each.fact}") for each in findings)
-        elif not (folder / name / "config.pbtxt").exists():
-            yield fail(f"{name}: it has no config.pbtxt", "write one with `triton-letterbox init`")
+    for name in sorted({*our_names, *dict(found)}):
+        own = [finding for about, finding in found if about == name]
+        yield from own or [ok(f"{name}: its configuration is sound")]

@@ -10,10 +10,11 @@ import psutil
 from triton_letterbox.core.settings import MB
 from triton_letterbox.deploy import processes
 from triton_letterbox.deploy.doctor.finding import Finding, fail, ok, warn
+from triton_letterbox.deploy.server import REGION_PREFIX
 
 FOLDER = Path("/dev/shm")
 _LEAST_BYTES = 512 * MB  # at the defaults, two instances' outputs and files of 3 MB
-_REGIONS = ("triton_python_backend_shm_region_*", "triton_letterbox_*")
+_REGIONS = (f"{REGION_PREFIX}*", "triton_letterbox_*")  # the first release's `serve` had the second
 
 
 def _stale_regions() -> list[Path]:

@@ -1,0 +1,128 @@
+"""Serving a stored repository with other settings, through a folder of links to it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from triton_letterbox.core.errors import SetupError
+from triton_letterbox.core.settings import Settings, kind_for
+from triton_letterbox.modelspec import config, pbtxt, repository, stored, templates
+from triton_letterbox.modelspec.config import Tensors
+from triton_letterbox.modelspec.pbtxt import ConfigFile
+from triton_letterbox.modelspec.text_layout import Editor
+
+
+def _set_parameters(file: ConfigFile, editor: Editor, texts: Mapping[str, str]) -> None:
+    values = {name: f"string_value: {pbtxt.quoted(text)}" for name, text in texts.items()}
+    written = set()
+    for entry in file.layout.messages("parameters"):
+        if (name := file.key_of(entry)) in values:
+            written.add(name)
+            for value in entry.messages("value"):
+                editor.replace(value, values[name], "string_value")
+            if not entry.messages("value"):
+                editor.add(entry, f"value {{ {values[name]} }}")
+    for name in sorted(values.keys() - written):
+        editor.add(file.layout, f'parameters {{ key: "{name}" value {{ {values[name]} }} }}')
+
+
+def _set_outputs(file: ConfigFile, editor: Editor, before: Tensors, after: Tensors) -> None:
+    """Change the types and sizes that the new settings change. A mistake or a -1 stays as it is."""
+    for output, place in zip(file.model.output, file.layout.messages("output"), strict=True):
+        if output.name not in after:
+            continue
+        declared_type, declared_dims = pbtxt.tensors([output])[output.name]
+        old_type, old_dims = before.get(output.name, (declared_type, declared_dims))
+        new_type, new_dims = after[output.name]
+        if declared_type == old_type != new_type:
+            editor.replace(place, f"data_type: {new_type}", "data_type")
+        if len(declared_dims) == len(new_dims):
+            sizes = zip(declared_dims, old_dims, new_dims, strict=True)
+            dims = [new if size == old else size for size, old, new in sizes]
+            if dims != declared_dims:
+                editor.replace(place, f"dims: {dims}", "dims")
+
+
+def _set_device(file: ConfigFile, editor: Editor, settings: Settings) -> None:
+    """Move the largest instance group to the device, and remove the others."""
+    groups = dict(
+        zip(file.layout.messages("instance_group"), file.model.instance_group, strict=True)
+    )
+    if not groups:
+        editor.add(file.layout, f"instance_group {{ {templates.placement(settings)} }}")
+        return
+    kept = max(groups, key=lambda place: (not groups[place].passive, groups[place].count))
+    for each in file.unknown:
+        if any(place.start <= each.start < place.end for place in groups if place is not kept):
+            raise SetupError(
+                f"{file.describe(each)}, in an instance_group that --device would remove: correct "
+                "it, or leave out --device"
+            )
+    editor.keep_only(file.layout, "instance_group", kept)
+    editor.replace(kept, templates.placement(settings), "kind", "gpus")
+
+
+def with_settings(file: ConfigFile, chosen: Mapping[str, Any]) -> bytes:
+    """Return a configuration's text with the `chosen` settings, and with no other change.
+
+    So Triton judges the rest of the file just as it would without them.
+    """
+    parameters, editor = pbtxt.parameters(file.model), Editor(file.data)
+    kind = kind_for(parameters)
+    settings = config.settings_from({**parameters, **chosen}, kind)
+    try:
+        before = config.outputs(config.settings_from(parameters, kind))
+    except ValueError:  # the chosen settings replace a bad one
+        before = {}
+    _set_parameters(file, editor, {n: settings.text(n) for n in chosen if n != "device"})
+    _set_outputs(file, editor, before, config.outputs(settings))
+    if "device" in chosen:
+        _set_device(file, editor, settings)
+    return editor.result()
+
+
+def _targets(source: Path, only: str | None, config_name: str) -> list[str]:
+    """Return the names of the models that the settings apply to."""
+    if only:
+        models = stored.models([source], config_name)
+        inner = stored.with_steps([only], models) - {only}
+        return sorted(inner.intersection(stored.our_models(source))) or [only]
+    usual = (repository.LETTERBOX, repository.DETECT)
+    names = [name for name in usual if any((source / name).glob("*/*.py"))]
+    return names or stored.our_models(source) or [repository.LETTERBOX]
+
+
+def _link_the_rest(source: Path, target: Path) -> None:
+    """Give `target` a link to everything in `source` that it does not have already."""
+    for entry in source.iterdir():
+        link = target / entry.name
+        if link.is_dir():
+            _link_the_rest(entry, link)
+        elif not link.exists():
+            link.symlink_to(entry.resolve())
+
+
+def write(
+    source: Path,
+    chosen: Mapping[str, Any],
+    target: Path,
+    only: str | None = None,
+    config_name: str = "",
+) -> None:
+    """Fill `target` with links to the repository `source`, and configurations that have `chosen`.
+
+    The settings apply to the model `only`, or if that is an ensemble, to our models in it. By
+    default they apply to `letterbox` and `detect`, or without those to ours under other names.
+    `config_name` is the server's --model-config-name. The repository itself is not changed.
+    """
+    files = [pbtxt.load(source / name, config_name) for name in _targets(source, only, config_name)]
+    detects = any("detector" in file.model.parameters for file in files)
+    for file in files:
+        is_spared = detects and "detector" not in file.model.parameters
+        text = with_settings(file, repository.letterbox_settings(chosen) if is_spared else chosen)
+        copy = target / file.path.relative_to(source)
+        if not copy.resolve().is_relative_to(target.resolve()):
+            raise SetupError(f"{str(file.path)!r} is outside the repository: move it into configs/")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(text)
+    _link_the_rest(source, target)
