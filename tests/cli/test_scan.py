@@ -1,13 +1,14 @@
 """The command `scan`, and `run` on shards."""
 
 import json
+import lzma
 import re
 
 import pytest
 
 from tests import big_scan
 from tests.cli.test_run import assert_line, lines, write
-from tests.client.datasets.writers import SETS, needs_writers, tfrecord, webdataset
+from tests.client.datasets.writers import SETS, needs_writers, tar_bytes, tfrecord, webdataset
 from tests.support import LOSSLESS, bad_files, encode, half, jpeg, lossless, scene
 from tests.support.served.harness import command
 from tests.support.served.proxy import proxy
@@ -94,3 +95,18 @@ def test_run_on_shards(tmp_path, triton):
     places = [(line["input"], line["index"], line["offset"]) for line in results]
     assert places == [("a.tfrecord", n, at) for n, at in enumerate(offsets)]
     assert_line(tmp_path / "out", results[2], files[2])
+
+
+def test_tars_of_folders_under_xz_and_motion_jpeg(tmp_path, triton):
+    files = [jpeg(48, 32, seed=n) for n in range(3)]
+    members = [(f"images/{n}.jpg", file) for n, file in enumerate(files)]
+    members += [(f"labels/{n}.txt", b"0 0.5 0.5 1 1") for n in range(3)]
+    shards = {"a.tar.xz": lzma.compress(tar_bytes(members)), "b.mjpeg": b"".join(files)}
+    write(tmp_path / "in", {**shards, "c.jpg": b"".join(files)})
+    url = triton.address.url("grpc")
+    done = command("scan", "in", "--url", url, cwd=tmp_path)
+    assert (done.returncode, done.stdout.splitlines()[0]) == (0, "9 records: 9 good, 0 bad")
+    done = command("run", "in/c.jpg", "--out=out", "--url", url, cwd=tmp_path)
+    assert "Images: 3 in" in done.stderr
+    for line, file in zip(lines(tmp_path / "out"), files, strict=True):
+        assert_line(tmp_path / "out", line, file)

@@ -1,12 +1,14 @@
 """The `triton-letterbox` command."""
 
 import argparse
+import errno
 import importlib
 import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from triton_letterbox import __version__
 from triton_letterbox.core.errors import SetupError
@@ -37,6 +39,23 @@ def _parser(first: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def _reason(error: Exception) -> list[str]:
+    """Return the lines that tell the user why a command could not work."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        what = "the output" if error.filename is None else repr(str(error.filename))
+        return [f"the disk is full, so {what} cannot be written ({error.strerror})"]
+    return str(error).split("\n") if isinstance(error, SetupError) else [str(error)]
+
+
+def _flush_or_discard() -> None:
+    """Empty the buffers of stdout and stderr, so that Python does not fail on them as it exits."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def _run(arguments: Sequence[str]) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would print our errors a second time
     from letterbox_client import ServerError
@@ -48,14 +67,17 @@ def _run(arguments: Sequence[str]) -> int:
         if signal.getsignal(stop) != signal.SIG_IGN:
             signal.signal(stop, signal.default_int_handler)
     try:
-        return int(options.main(options))
+        status = int(options.main(options))
+        print(end="", flush=True)  # A full disk may show only now.
+        return status
     except BrokenPipeError:  # as in `scan | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 2
     except (SetupError, ServerError, ValueError, OSError) as error:
-        lines = str(error).split("\n") if isinstance(error, SetupError) else [error]
-        print("triton-letterbox:", "\n".join(map(printable, lines)), file=sys.stderr)
+        with suppress(OSError):  # The same full disk may hold stderr.
+            print("triton-letterbox:", "\n".join(map(printable, _reason(error))), file=sys.stderr)
         return 2
+    finally:
+        _flush_or_discard()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -34,7 +34,7 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
         "inputs",
         metavar="INPUT",
         nargs="+",
-        help="an image, a shard of RecordIO, TFRecord or WebDataset, a folder, or a pattern",
+        help="an image, a shard (RecordIO, TFRecord, tar or Motion JPEG), a folder, or a pattern",
     )
     add_key(parser)
 
@@ -73,6 +73,10 @@ class Progress:
     def step(self) -> None:
         """Count one more image."""
         self._count += 1
+        if self._total and self._count > self._total:  # A file has turned out to be Motion JPEG.
+            self._total = None
+            if self._bar is not None:
+                self._bar.total = None
         if self._bar is not None:
             self._bar.update()
         elif time.monotonic() > self._shown + _LINE_EVERY_S:

@@ -1,17 +1,41 @@
-"""The file that names a detector's classes."""
+"""The option --labels, and the names that it gives to a detector's classes."""
 
-import re
+import argparse
+import logging
 from pathlib import Path
 
-_STRUCTURED = re.compile(r"""\A\s*(\{|\[\s*["'])|^names:|^\s*0: """, re.M)  # JSON or YAML
+from triton_letterbox.core.labels import read_labels
+
+log = logging.getLogger(__name__)
 
 
-def read_labels(path: Path) -> list[str]:
-    """Return the class names in a text file, in which line n names class n, counting from 0."""
-    try:
-        text = path.read_text("utf-8-sig").rstrip()
-    except UnicodeDecodeError:
-        raise ValueError(f"{str(path)!r} must be saved as UTF-8") from None
-    if not text or _STRUCTURED.search(text):
-        raise ValueError(f"{str(path)!r} must be plain text, with one class's name on each line")
-    return [line.strip() for line in text.split("\n")]
+def add_labels(parser: argparse.ArgumentParser) -> None:
+    """Add --labels, which names a detector's classes."""
+    parser.add_argument(
+        "--labels",
+        metavar="FILE",
+        type=Path,
+        help="the names of the classes: one to a line, or CSV, JSON or YAML",
+    )
+
+
+class Labels:
+    """The names of a detector's classes, from the file at `path` if there is one."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path, self._names = path, read_labels(path) if path else {}
+        self._has_warned = False
+
+    def name(self, number: int) -> str:
+        """Return a class's name, or else its number as text.
+
+        The first class that the file lacks is warned of, since the file may count in another way.
+        """
+        if self.path and number not in self._names and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "%r has no name for class %d: check that it numbers them as the detector does",
+                str(self.path),
+                number,
+            )
+        return self._names.get(number, str(number))

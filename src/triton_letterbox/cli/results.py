@@ -1,9 +1,15 @@
 """The folder that `run` writes."""
 
+import fcntl
+import io
 import json
+import logging
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -12,10 +18,34 @@ from letterbox_client import ImageError, Record
 from letterbox_client.model import Model, Reply
 from letterbox_client.results import BATCH_OUTPUTS, DETECTION_OUTPUTS, detections_of
 from triton_letterbox.cli.drawing import Painter
+from triton_letterbox.cli.labels import Labels
 from triton_letterbox.core import colours
 from triton_letterbox.core.settings import DetectSettings, Settings
 
+log = logging.getLogger(__name__)
+
 FOLDERS = ("tensors", "previews")
+LINES = "results.jsonl"
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out of `folder` for the block. Raises ValueError if one is in it.
+
+    The lock is on the folder itself, and the kernel releases it however the process ends.
+    """
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            fix = "wait for it to end, or give another --out"
+            raise ValueError(f"another run is writing to {str(folder)!r}: {fix}") from None
+        except OSError as error:  # Some network file systems have no locks.
+            log.warning("%r cannot be locked against other runs: %s", str(folder), error.strerror)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 class _Folder:
@@ -29,22 +59,61 @@ class _Folder:
         self._folder = folder
         for name in self._FOLDERS:
             (folder / name).mkdir(parents=True, exist_ok=True)
-        self._lines: TextIO | None = None
-        self._count = 0
+        self._lines: io.FileIO | None = None
+        self._count = self._whole_bytes = 0
 
     def _name(self, source: Record) -> str:
         # The line's number keeps names apart, whatever the inputs are called.
         label = source.file.name + f"-{source.index}" * (source.index is not None)
         return f"{self._count:06}-" + re.sub(r"[^\w.-]", "_", label)[-48:]
 
+    def _open_lines(self) -> io.FileIO:
+        """Return results.jsonl, which replaces an earlier run's only once there is a result."""
+        if not self._lines:
+            path = self._folder / LINES
+            replaces = path.is_file() and path.stat().st_size > 0
+            self._lines = path.open("wb", buffering=0)
+            if replaces:
+                log.warning("replacing %r from an earlier run", str(path))
+        return self._lines
+
+    def _write_file(self, name: str, content: io.BytesIO) -> None:
+        """Write a file whole, or leave none of it.
+
+        The content is made in memory, because NumPy's own writes do not say why they failed.
+        """
+        self._open_lines()  # An earlier run's lines must not outlive the files that they name.
+        path = self._folder / name
+        try:
+            path.write_bytes(content.getbuffer())
+        except OSError as error:
+            if error.filename is None:  # The file was opened, so part of it may be there.
+                with suppress(OSError):
+                    path.unlink()
+            raise OSError(error.errno, error.strerror, str(path)) from None
+
+    def _append(self, line: bytes) -> None:
+        """Add a line to results.jsonl whole, or leave none of it."""
+        lines, written = self._open_lines(), 0
+        try:
+            while written < len(line):
+                written += lines.write(line[written:])
+        except OSError as error:
+            with suppress(OSError):
+                lines.truncate(self._whole_bytes)
+            raise OSError(error.errno, error.strerror, str(self._folder / LINES)) from None
+        self._whole_bytes += written
+
+    def _write_preview(self, name: str, picture: Image.Image, format: str, **options: int) -> None:
+        picture.save(content := io.BytesIO(), format, **options)
+        self._write_file(name, content)
+
     def _write_line(self, source: Record, **values: Any) -> None:
-        # The file is opened late, so that an earlier run's results survive a server that fails.
-        self._lines = self._lines or (self._folder / "results.jsonl").open("w", buffering=1)
         blank = dict.fromkeys((*self._KEYS, "error"))
         place: dict[str, Any] = {"input": str(source.file)}
         if source.index is not None:
             place |= {"index": source.index, "offset": source.offset, "name": source.name}
-        print(json.dumps({**place, **blank, **values}), file=self._lines)
+        self._append(json.dumps({**place, **blank, **values}).encode() + b"\n")
         self._count += 1
 
     def add_failure(self, source: Record, error: ImageError) -> None:
@@ -69,9 +138,10 @@ class Tensors(_Folder):
         """Write one image's tensor, preview and line."""
         name, image = self._name(source), reply.arrays["images"]
         tensor, preview = f"tensors/{name}.npy", f"previews/{name}.png"
-        np.save(self._folder / tensor, image)
+        np.save(content := io.BytesIO(), image)
+        self._write_file(tensor, content)
         picture = Image.fromarray(colours.picture(self._settings, image))
-        picture.save(self._folder / preview, compress_level=1)
+        self._write_preview(preview, picture, "PNG", compress_level=1)
         facts = {key: reply.arrays[key].tolist() for key in BATCH_OUTPUTS[1:]}
         self._write_line(source, tensor=tensor, preview=preview, **facts)
 
@@ -82,19 +152,19 @@ class Boxes(_Folder):
     outputs, _FOLDERS = DETECTION_OUTPUTS, ("previews",)
     _KEYS = ("preview", "boxes", "scores", "classes", "labels")
 
-    def __init__(self, folder: Path, settings: Settings, labels: list[str]) -> None:
+    def __init__(self, folder: Path, settings: Settings, labels: Labels) -> None:
         super().__init__(folder)
-        self._painter, self._labels = Painter(settings), dict(enumerate(labels))
+        self._painter, self._labels = Painter(settings), labels
 
     def add(self, source: Record, reply: Reply) -> None:
         """Write one image's line, and its preview if that can be drawn."""
         found = detections_of([reply])
         boxes, scores, classes = (x[0].tolist() for x in (found.boxes, found.scores, found.classes))
-        labels = [self._labels.get(number) or str(number) for number in classes]
+        labels = [self._labels.name(number) for number in classes]
         preview = None
         if picture := self._painter.draw(source, boxes, scores, classes, labels):
             preview = f"previews/{self._name(source)}.jpg"
-            picture.save(self._folder / preview, quality=90)
+            self._write_preview(preview, picture, "JPEG", quality=90)
         self._write_line(
             source, preview=preview, boxes=boxes, scores=scores, classes=classes, labels=labels
         )
@@ -104,7 +174,7 @@ class Boxes(_Folder):
         super().close()
 
 
-def folder_for(model: Model, folder: Path, labels: list[str]) -> Tensors | Boxes:
+def folder_for(model: Model, folder: Path, labels: Labels) -> Tensors | Boxes:
     """Create and return the output folder that suits `model`.
 
     If the model lacks the outputs to fill it, this raises before anything is changed.
@@ -114,6 +184,6 @@ def folder_for(model: Model, folder: Path, labels: list[str]) -> Tensors | Boxes
         model.require(Boxes.outputs)
         return Boxes(folder, settings, labels)
     model.require(Tensors.outputs)
-    if labels:
+    if labels.path:
         raise ValueError(f"the model {model.name!r} returns no classes: leave out --labels")
     return Tensors(folder, settings)

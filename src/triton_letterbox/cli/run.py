@@ -8,7 +8,7 @@ from pathlib import Path
 from letterbox_client.datasets import Files
 from letterbox_client.datasets.record import printable
 from triton_letterbox.cli import calling, inputs, results
-from triton_letterbox.cli.labels import read_labels
+from triton_letterbox.cli.labels import Labels, add_labels
 from triton_letterbox.cli.options import make_folder
 
 
@@ -16,21 +16,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options of `run` to its parser."""
     inputs.add_inputs(parser)
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to write")
-    parser.add_argument(
-        "--labels", metavar="FILE", type=Path, help="the name of each class, one to a line"
-    )
+    add_labels(parser)
     calling.add_arguments(parser)
 
 
 def main(options: argparse.Namespace) -> int:
     """Write every image's results to --out. Return 1 if some were bad, and otherwise 0."""
-    labels = read_labels(options.labels) if options.labels else []
+    labels = Labels(options.labels)
     out: Path = options.out
     files = Files(options.inputs, excluded=[out / name for name in results.FOLDERS])
     make_folder(out)
     good, bad, is_complete = 0, 0, False
     try:
-        with calling.connected(options) as connection:
+        with results.locked(out), calling.connected(options) as connection:
             model = connection.model(options.model)
             with (
                 closing(results.folder_for(model, out, labels)) as folder,
@@ -50,5 +48,5 @@ def main(options: argparse.Namespace) -> int:
     finally:
         if good or bad:
             line = inputs.totals_line(f"{good:,} done", bad, files, is_complete)
-            print(f"{line}: see {printable(out / 'results.jsonl')}")
+            print(f"{line}: see {printable(out / results.LINES)}")
     return 1 if bad else 0
