@@ -1,5 +1,7 @@
 """`gpu_memory_mb` and `host_memory_mb` hold, and a GPU that is full or lost costs no image."""
 
+import contextlib
+import os
 import threading
 import time
 import weakref
@@ -32,6 +34,7 @@ from triton_letterbox.gpu import cuda
 from triton_letterbox.gpu.driver import CudaError
 from triton_letterbox.gpu.workspace import DeviceBuffer
 from triton_letterbox.pipeline import forecast
+from triton_letterbox.pipeline.engine import Engine
 from triton_letterbox.pipeline.plan import plan_letterbox
 from triton_letterbox.render.gpu import GpuRenderer
 
@@ -232,6 +235,22 @@ def test_the_host_budget_makes_workers_take_turns():
         batch, rise = _largest_rise_of_the_workers(lambda: letterbox([file] * 6))
     assert batch.errors == [None] * 6
     assert 80 * MB < rise <= 150 * MB
+
+
+def test_small_images_pass_large_ones_that_wait_for_host_memory():
+    large, small = encode(flat(4000, 3000)), jpeg()
+    settings = Settings(device="cpu", width=64, height=64, host_memory_mb=100, decoder_threads=1)
+    with contextlib.closing(Engine(settings, os.getpid())) as engine:
+        plan = engine.plan([memoryview(file) for file in (large, large, small, large, small)])
+        with contextlib.ExitStack() as slow_decode:
+            slow_decode.enter_context(engine.host_budget.reserve(80 * MB))
+            with engine.submit(plan, engine.allocate(5, False, frozenset({"images"}))) as batch:
+                first, deadline = [], time.monotonic() + 30
+                while len(first) < 2 and time.monotonic() < deadline:
+                    first += batch.collect(0.05)
+                slow_decode.close()
+                assert (sorted(first), sorted(batch.collect())) == ([2, 4], [0, 1, 3])
+                assert batch.metadata().errors == [None] * 5
 
 
 @pytest.mark.parametrize(

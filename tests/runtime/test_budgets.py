@@ -115,3 +115,34 @@ def test_instances_share_one_host_budget_and_each_may_use_all_of_it():
 
     with ThreadPoolExecutor(9) as pool:
         assert max(pool.map(work, range(120))) == 900
+
+
+@pytest.mark.parametrize("instances", [1, 3])
+@pytest.mark.parametrize("waiting_need", [700, 1000])
+def test_small_needs_pass_a_large_one_that_waits_and_it_still_finishes(instances, waiting_need):
+    share = Share(uuid.uuid4().hex, in_all=instances)
+    budgets = [HostBudget(1000, os.getpid(), share) for _ in range(instances)]
+    running, waiting, other = (budgets * 3)[:3]
+    is_over = threading.Event()
+
+    def use(budget, need):
+        with budget.reserve(need):
+            time.sleep(0.002)
+
+    def keep_using(budget):
+        while not is_over.is_set():
+            use(budget, 10)
+            time.sleep(0.001)  # as between two batches
+
+    with ThreadPoolExecutor(5) as pool:
+        try:
+            with running.reserve(700):
+                large = pool.submit(use, waiting, waiting_need)
+                assert not wait([large], 0.2).done
+                for budget in running, waiting, other:
+                    pool.submit(use, budget, 10).result(10)
+                streams = [pool.submit(keep_using, each) for each in (running, waiting, other)]
+            large.result(30)
+        finally:
+            is_over.set()
+    assert all(stream.exception() is None for stream in streams)

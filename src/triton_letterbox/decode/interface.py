@@ -55,12 +55,15 @@ class SubBatch:
         layout: whatever the decoder worked out in `plan` and wants back in `decode`.
         tried: a decoder whose `decode` picks the first image and only some others sets this to
             their number, so that the scheduler knows what a MemoryError was for.
+        may_wait_long: it may wait a long time for host memory, and must not keep the threads of
+            the other sub-batches meanwhile.
     """
 
     images: Sequence[EncodedImage]
     gpu_bytes: int = 0
     layout: Any = None
     tried: int | None = None
+    may_wait_long: bool = False
 
 
 class Forecast(NamedTuple):

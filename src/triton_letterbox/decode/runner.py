@@ -24,9 +24,11 @@ class Runner:
         self._start_pool()
 
     def _start_pool(self) -> None:
-        self._pool = ThreadPoolExecutor(self.decoder.threads, f"letterbox-{self.decoder.name}")
+        threads, name = self.decoder.threads, f"letterbox-{self.decoder.name}"
+        self._pool = ThreadPoolExecutor(threads, name)
+        self._waiting_pool = ThreadPoolExecutor(threads, f"{name}-large")
         # A workspace outlasts the thread's call, so the pool's size alone would not limit them.
-        self._pool_workspaces = threading.Semaphore(self.decoder.threads)
+        self._pool_workspaces = threading.Semaphore(threads)
 
     def _selected(self) -> contextlib.AbstractContextManager[None]:
         return self._gpu.selected() if self._gpu else contextlib.nullcontext()
@@ -53,7 +55,8 @@ class Runner:
             else:
                 future.set_result(decoded)
 
-        return try_submit(self._pool, work) is not None
+        pool = self._waiting_pool if sub_batch.may_wait_long else self._pool
+        return try_submit(pool, work) is not None
 
     def _decode(self, sub_batch: SubBatch, permits: threading.Semaphore | None) -> DecodedBatch:
         if not (need := sub_batch.gpu_bytes):
@@ -108,3 +111,4 @@ class Runner:
     def close(self) -> None:
         self.decoder.close()  # first, so that no thread goes on waiting for a hung worker
         self._pool.shutdown()
+        self._waiting_pool.shutdown()

@@ -4,81 +4,136 @@ import hashlib
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from triton_letterbox.runtime import slots
 from triton_letterbox.runtime.share import Share
 
 _POLL_S = 0.005
+_PARTS = 32
+_SMALL_SHARE = 8  # a need is small if it is within this fraction of the budget
+
+
+class _Pool:
+    """A stretch of the budget. Its caller holds the budget's lock.
+
+    Where instances share it, it is cut into equal parts, and each instance holds as many as its
+    running decodes need. A part is held by binding a socket name, as a decoder slot is.
+
+    Attributes:
+        turn: lets one thread wait at a time, so that larger needs do not starve.
+    """
+
+    def __init__(self, limit: int, prefix: str | None) -> None:
+        self.limit, self.used, self.turn = limit, 0, threading.Lock()
+        self._prefix = prefix
+        self._held: list[socket.socket] = []
+        # Only one instance collects parts at a time, or two could each wait for the other's.
+        self._collecting: socket.socket | None = None
+
+    def take(self, need: int) -> bool:
+        """Take `need` bytes if they are free. If not, keep collecting parts until `stop`."""
+        if self.used + need > self.limit:
+            return False
+        wanted = self._parts_for(self.used + need)
+        if self._prefix and len(self._held) < wanted:
+            self._collecting = self._collecting or slots.hold(self._prefix + "lock")
+            for number in range(_PARTS if self._collecting else 0):
+                if len(self._held) < wanted and (part := slots.hold(self._prefix + str(number))):
+                    self._held.append(part)
+            if len(self._held) < wanted:
+                return False
+        self.used += need
+        return True
+
+    def take_in_passing(self, need: int) -> bool:
+        """Take `need` bytes only if they are free now, and no thread is waiting for this pool."""
+        if self.turn.locked():
+            return False
+        try:
+            return self.take(need)
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        """Stop collecting, and let go of the parts that are not in use."""
+        if self._collecting:
+            self._collecting.close()
+            self._collecting = None
+        self.give_back(0)
+
+    def give_back(self, size: int) -> None:
+        self.used -= size
+        while not self._collecting and len(self._held) > self._parts_for(self.used):
+            self._held.pop().close()
+
+    def _parts_for(self, size: int) -> int:
+        return -(-size * _PARTS // self.limit)
 
 
 class HostBudget:
     """A limit in bytes on the host memory that a model's decodes reserve. It is thread-safe.
 
-    The limit is cut into equal parts, as many as there are instances. An instance holds as many
-    parts as its running decodes need, so one image may use them all. A part is held by binding a
-    socket name, as a decoder slot is.
+    Large needs wait in line for the main pool, and nothing new enters it while one waits. Small
+    needs pass them through a second pool. A need that is larger than the main pool takes the rest
+    from the second one last, so it waits there only for small decodes.
     """
 
     def __init__(self, limit: int, owner_pid: int, share: Share) -> None:
-        self.limit, self._parts = limit, share.in_all
-        if self._parts > 1:
-            model = hashlib.blake2b(share.model.encode(), digest_size=8).hexdigest()
-            self._prefix = slots.prefix(owner_pid, f"host-{model}")
+        model = hashlib.blake2b(share.model.encode(), digest_size=8).hexdigest()
+        self.limit = limit
+        self._prefix = slots.prefix(owner_pid, f"host-{model}") if share.in_all > 1 else None
         self.reset()
 
     def reset(self) -> None:
         """Start with nothing reserved, as a forked process must."""
-        self._used = self._peak = 0
-        self._turn = threading.Lock()  # one waiter at a time, so that large needs do not starve
-        self._changed = threading.Condition()
-        self._held: list[socket.socket] = []
-        # Only one instance collects parts at a time, or two could each wait for the other's.
-        self._collecting: socket.socket | None = None
+        small, prefix = self.limit // _SMALL_SHARE, self._prefix
+        self._main = _Pool(self.limit - small, prefix and prefix + "main/")
+        self._small = _Pool(small, prefix and prefix + "small/")
+        self._changed, self._peak = threading.Condition(), 0
+
+    def is_large(self, need: int) -> bool:
+        """Return whether a need waits in line with the large ones."""
+        return need > self._small.limit
 
     @contextmanager
     def reserve(self, need: int) -> Iterator[None]:
         """Wait for `need` bytes, which must be within the limit, and keep them for the block."""
-        with self._turn, self._changed:
+        main, small = self._main, self._small
+        with ExitStack() as held:
+            if self.is_large(need):
+                held.enter_context(self._reserved(min(need, main.limit), main))
+                if need > main.limit:
+                    held.enter_context(self._reserved(need - main.limit, small))
+            else:
+                held.enter_context(self._reserved(need, small, rather=main))
+            yield
+
+    @contextmanager
+    def _reserved(self, need: int, pool: _Pool, rather: _Pool | None = None) -> Iterator[None]:
+        """Wait in line for `pool`, but take the bytes from `rather` whenever that has room."""
+        with pool.turn, self._changed:
             try:
-                while not self._covers(self._used + need):
+                while not (passed := rather and rather.take_in_passing(need)):
+                    if pool.take(need):
+                        break
                     self._changed.wait(_POLL_S)
-                self._used += need
                 self._peak = max(self._peak, self._used)
             finally:
-                if self._collecting:
-                    self._collecting.close()
-                    self._collecting = None
-                self._drop_spare_parts()
+                pool.stop()
         try:
             yield
         finally:
             with self._changed:
-                self._used -= need
-                self._drop_spare_parts()
-                self._changed.notify()
+                (rather if rather and passed else pool).give_back(need)
+                self._changed.notify_all()
+
+    @property
+    def _used(self) -> int:
+        return self._main.used + self._small.used
 
     def drain_peak(self) -> int:
         """Return the most bytes that were reserved at once since the last call."""
         with self._changed:
             peak, self._peak = self._peak, self._used
         return peak
-
-    def _parts_for(self, size: int) -> int:
-        return -(-size * self._parts // self.limit) if self._parts > 1 else 0
-
-    def _covers(self, size: int) -> bool:
-        """Take free parts as needed, and return whether those held now cover `size` bytes."""
-        if size > self.limit:
-            return False
-        wanted = self._parts_for(size)
-        if len(self._held) < wanted:
-            self._collecting = self._collecting or slots.hold(self._prefix + "lock")
-        for number in range(self._parts if self._collecting else 0):
-            if len(self._held) < wanted and (part := slots.hold(self._prefix + str(number))):
-                self._held.append(part)
-        return len(self._held) >= wanted
-
-    def _drop_spare_parts(self) -> None:
-        while not self._collecting and len(self._held) > self._parts_for(self._used):
-            self._held.pop().close()

@@ -1,6 +1,6 @@
 """The decoder that takes every supported file, in worker processes that do one image at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import numpy as np
@@ -62,6 +62,10 @@ class CpuDecoder(Decoder):
     def supports(self, image: EncodedImage) -> bool:
         return True
 
+    def plan(self, images: Sequence[EncodedImage]) -> SubBatch:
+        is_large = self._budget.is_large(need_of(images[0], self._settings))
+        return SubBatch(images[:1], may_wait_long=is_large)
+
     def decode(self, sub_batch: SubBatch, workspace: Workspace | None) -> DecodedBatch:
         (image,) = sub_batch.images
         result = self.decode_one(image)
@@ -70,42 +74,47 @@ class CpuDecoder(Decoder):
         return DecodedBatch([image], {}, statuses=[result])
 
     def decode_one(self, image: EncodedImage) -> Result:
-        """Wait for a worker and for host memory, and return the picture or why there is none."""
+        """Wait for host memory and for a worker, and return the picture or why there is none."""
         need, limit = need_of(image, self._settings), self._budget.limit
         if need > limit:
             message = f"it needs {need >> 20:,} MB to decode, and host_memory_mb is {limit >> 20:,}"
             return Declined("out_of_memory", message)
+        result, is_last = None, False
         try:
-            with self._workers.borrowed() as running_worker:
-                return self._attempt(running_worker, image, need, is_last=False)
+            while result is None:
+                need = limit if self._understated.find(image.data) else need
+                # The memory comes first, so that an image that waits for it keeps no worker.
+                with self._budget.reserve(need), self._workers.borrowed() as running_worker:
+                    result = self._attempt(running_worker, image, need, is_last)
+                is_last = True
         except SetupError as error:
             return Declined("decoder_crashed", str(error))
         except MemoryError:
             return Declined("out_of_memory", "no host memory for the resized picture")
+        return result
 
     def _attempt(
         self, running_worker: Callable[[], Worker], image: EncodedImage, need: int, is_last: bool
-    ) -> Result:
+    ) -> Result | None:
+        """Decode within `need` bytes. Returns None if the image should try the whole budget."""
         if known := self._quarantine.find(image.data):
             return Declined(*known)
-        if self._understated.find(image.data):
-            need = self._budget.limit
         worker, seconds = running_worker(), self._settings.decode_timeout_s
         # The file is not sent as a PickleBuffer. Older Pythons crash on collecting one together
         # with its memoryview, as they may after an exception.
         arguments = np.frombuffer(image.data, np.uint8), image.header, image.resize_to
         try:
-            with self._budget.reserve(need):
-                result = worker.call("decode", *arguments, seconds=seconds, most_bytes=need)
+            result = worker.call("decode", *arguments, seconds=seconds, most_bytes=need)
             return cast("HostPicture | ImageError", result)
         except WorkerFailure as failure:
             code, message = failure.code, str(failure)
         if is_last or code == "timeout":
             self._quarantine.add(image.data, code, message, is_sure=is_last)
             return Declined(code, message)
-        # Something else may have killed the worker, or the header understated the need.
-        if code == "out_of_memory":
+        if code == "out_of_memory":  # the header understated the need
             self._understated.add(image.data, code, message, is_sure=True)
+            return None
+        # Something else may have killed the worker.
         return self._attempt(running_worker, image, need, is_last=True)
 
     def workers_alive(self) -> int:
