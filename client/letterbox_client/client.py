@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import TypeVar
 
 from letterbox_client import results
@@ -46,10 +45,11 @@ class Client:
         Args:
             url: grpc://HOST:PORT or http://HOST:PORT, or with TLS grpcs:// or https://.
             model: the model's name, if it is not letterbox or detect.
-            in_flight: the most requests at once, over all threads.
+            in_flight: the most requests at once, over all threads. Fewer are sent while the
+                server's queue is full.
             timeout_s: the time limit of each request. One that times out is not sent again.
             retries: how often a request is sent again, with growing waits, while the server is
-                unavailable. The default is 7, or 2 if the server has never answered.
+                unavailable or full. The default is 7, or 2 if the server has never answered.
             headers: sent with every request.
             ca_cert, client_cert, client_key: PEM files for TLS.
             shared_memory: "system" or "cuda", to receive `images` through shared memory from a
@@ -67,7 +67,7 @@ class Client:
         Raises ServerError if the server cannot be reached or does not serve the model.
         """
         items, model = _checked(files), self._model("letterbox")
-        return self._batch_of(model, self._replies(model, items, BATCH_OUTPUTS))
+        return self._batch_of(self._replies(model, items, BATCH_OUTPUTS))
 
     def detect(self, files: Iterable[Encoded | Record]) -> Detections:
         """Return the boxes in each image. A bad image raises nothing: `errors` says which and why.
@@ -86,8 +86,7 @@ class Client:
         The next requests are in flight while you work on a batch.
         """
         model = self._model("letterbox")
-        finish = partial(self._batch_of, model)
-        return self._stream(model, files, batch_size, BATCH_OUTPUTS, finish)
+        return self._stream(model, files, batch_size, BATCH_OUTPUTS, self._batch_of)
 
     def detect_stream(
         self, files: Iterable[Item], batch_size: int = 32
@@ -99,8 +98,9 @@ class Client:
     def _model(self, usual_name: str) -> Model:
         return self._connection.model(self._name or usual_name)
 
-    def _batch_of(self, model: Model, replies: list[Reply]) -> Batch:
-        return results.batch_of(model, replies, self._connection.arrays)
+    def _batch_of(self, replies: list[Reply]) -> Batch:
+        # The model is looked up again, because the replies may come from after a reload.
+        return results.batch_of(self._model("letterbox"), replies, self._connection.arrays)
 
     def _replies(self, model: Model, files: list[Item], outputs: Sequence[str]) -> list[Reply]:
         return [reply for _, reply in self._connection.ask(model, files, outputs)]

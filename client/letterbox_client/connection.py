@@ -6,6 +6,7 @@ import json
 import math
 import random
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,12 +16,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from letterbox_client import packing
-from letterbox_client.errors import Oversized, ServerError, Unavailable
+from letterbox_client.errors import Missing, NotReady, Oversized, ServerError, Unavailable
 from letterbox_client.model import Model, Reply
 from letterbox_client.options import Options, Url
 from letterbox_client.packing import Item, Payload
 from letterbox_client.shared_memory import Regions
 from letterbox_client.transport import Request, connect
+from letterbox_client.window import Window
 from triton_letterbox.core.errors import STATUS, ImageError
 
 Result = TypeVar("Result")
@@ -29,6 +31,7 @@ _CODES: dict[int, Any] = {number: code for code, number in STATUS.items()}
 # A server that has never answered is more likely a mistake in the URL than a restart.
 _RETRIES_AT_FIRST, _RETRIES = 2, 7
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.25, 8
+_CONFIG_AGE_S = 1.0  # after which it is fetched again, since the model may have been reloaded
 _SHARED = "images"
 
 
@@ -40,7 +43,8 @@ class Connection:
         self._transport, kind = connect(self.url, self.options), self.options.shared_memory
         self._regions = Regions(kind, self._transport) if kind else None
         self._pool = ThreadPoolExecutor(self.options.in_flight, "letterbox-client")
-        self._models: dict[str, Model] = {}
+        self._models: dict[str, tuple[Model, float]] = {}  # each with the time of its fetching
+        self._window = Window(self.options.in_flight)
         self._closing = threading.Event()
 
     @property
@@ -48,32 +52,40 @@ class Connection:
         """The array module of the `images` output: CuPy with CUDA shared memory, or NumPy."""
         return self._regions.arrays if self._regions else np
 
-    def _with_retries(self, call: Callable[[], Result]) -> Result:
-        """Return `call()`, trying again with growing waits while it raises Unavailable."""
-        retries = self.options.retries
-        if retries is None:
-            retries = _RETRIES if self._models else _RETRIES_AT_FIRST
-        wait_s = _FIRST_WAIT_S
-        for _ in range(retries):
+    def _with_retries(self, call: Callable[[], Result], is_known: bool = True) -> Result:
+        """Return `call()`, trying again with growing waits while the server is unavailable.
+
+        `is_known` says that the server has had the model before, so that it may be back.
+        """
+        wait_s, has_answered, failures = _FIRST_WAIT_S, bool(self._models), 0
+        while True:
             try:
                 return call()
-            except Unavailable:
+            except (Unavailable, Missing) as error:
+                has_answered |= isinstance(error, NotReady)
+                retries = self.options.retries
+                if retries is None:
+                    retries = _RETRIES if has_answered else _RETRIES_AT_FIRST
+                if failures >= retries or (isinstance(error, Missing) and not is_known):
+                    raise
                 # The jitter keeps clients from coming back all at once.
                 if self._closing.wait(wait_s * random.uniform(0.8, 1.2)):
                     raise
-                wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
-        return call()
+                wait_s, failures = min(2 * wait_s, _LONGEST_WAIT_S), failures + 1
 
-    def model(self, name: str) -> Model:
-        """Return the served model of this name. Its configuration is fetched only once."""
+    def model(self, name: str, age_s: float = _CONFIG_AGE_S) -> Model:
+        """Return the served model of this name, as it was at most `age_s` seconds ago."""
         if self._closing.is_set():
             raise RuntimeError("the client is closed")
-        if name not in self._models:
-            config = self._with_retries(functools.partial(self._transport.config, name))
-            if not isinstance(config, dict) or not config.get("input"):
-                raise ServerError(f"{self.url}: the answer is not Triton's, for a model of ours")
-            self._models[name] = Model.parse(name, config)
-        return self._models[name]
+        known = self._models.get(name)
+        if known and time.monotonic() - known[1] < age_s:
+            return known[0]
+        config = self._with_retries(functools.partial(self._transport.config, name), bool(known))
+        if not isinstance(config, dict) or not config.get("input"):
+            raise ServerError(f"{self.url}: the answer is not Triton's, for a model of ours")
+        model = Model.parse(name, config)
+        self._models[name] = model, time.monotonic()
+        return model
 
     def call(self, model: Model, file: bytes, outputs: Iterable[str]) -> Any:
         """Send one file and return tritonclient's result. A bad image raises ServerError."""
@@ -85,7 +97,7 @@ class Connection:
         """Send `group` as one request, and return a reply for each of its files."""
         wanted: dict[str, Any] = dict.fromkeys([*outputs, "status", *{"info"} & {*model.outputs}])
         rows, arrays = packing.rows(group, model.input["data_type"]), {}
-        with ExitStack() as held:
+        with self._window.place(), ExitStack() as held:
             if self._regions and _SHARED in wanted:
                 size = (
                     math.prod(model.largest_shape(_SHARED))
@@ -131,7 +143,9 @@ class Connection:
         lets small neighbours share one.
         """
         model.require(outputs)
-        payloads = packing.payloads(items, model.max_bytes)
+        payloads = packing.payloads(
+            items, model.max_bytes, lambda: self.model(model.name, age_s=0).max_bytes
+        )
         groups = packing.groups(payloads, model.max_batch_size if together else 1)
         window: deque[tuple[list[Payload], Future[list[Reply]]]] = deque()
         # More than are in flight, so that one slow image does not idle the other threads at once.

@@ -11,3 +11,19 @@ class Unavailable(ServerError):
 
 class Oversized(ServerError):
     """The request is over a size limit of the server, or of a proxy before it."""
+
+
+class Overloaded(Unavailable):
+    """The server works, but has no room for the request just now."""
+
+
+class NotReady(Unavailable):
+    """The server answers, but it or the model is starting or stopping."""
+
+
+class Missing(ServerError):
+    """The server lacks a model or a region. If it once had it, it may have restarted since."""
+
+
+class TimedOut(ServerError):
+    """The server has not answered in the time that was allowed."""

@@ -1,6 +1,6 @@
 """Putting files into requests."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -33,15 +33,21 @@ class Payload(NamedTuple):
         return Payload(self.item, _NOTHING, error)
 
 
-def payloads(items: Iterable[Encoded | Record], max_bytes: int) -> Iterator[Payload]:
-    """Yield a payload for each item. One over `max_bytes` or a request's limit gets an error."""
+def payloads(
+    items: Iterable[Encoded | Record], max_bytes: int, fetch_max_bytes: Callable[[], int]
+) -> Iterator[Payload]:
+    """Yield a payload for each item. One over `max_bytes` or a request's limit gets an error.
+
+    The limit is fetched again before a file is refused, since it may have been raised.
+    """
     for index, item in enumerate(items):
         if isinstance(item, Record):
             payload = Payload(item, memoryview(item.data), item.error)
         else:
             payload = Payload(item, byte_view(item, index, may_change=True))
         size = len(payload.data)
-        if size > max_bytes and (length := unpadded_length(payload.data)) > max_bytes:
+        length = unpadded_length(payload.data) if size > max_bytes else size
+        if length > max_bytes and length > (max_bytes := fetch_max_bytes()):
             payload = payload.refused(too_many_bytes(length, max_bytes))
         elif size > _MOST_BYTES:
             reason = f"the file has {size:,} bytes, and a request holds under 2 GiB"

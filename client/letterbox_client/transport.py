@@ -19,7 +19,15 @@ import urllib3
 from numpy.typing import NDArray
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
-from letterbox_client.errors import Oversized, ServerError, Unavailable
+from letterbox_client.errors import (
+    Missing,
+    NotReady,
+    Overloaded,
+    Oversized,
+    ServerError,
+    TimedOut,
+    Unavailable,
+)
 from letterbox_client.options import Options, Url
 
 _QUICK_CALL_S = 20  # to connect, and for every call but an inference
@@ -32,8 +40,14 @@ _CHANNEL = [
 ]
 _UNREACHED = re.compile(r"failed to connect to all addresses; last error: \w+: (?:ipv\d:\S+ )?")
 _OVERSIZED = re.compile(r"--http-max-input-size|message larger than max|http2 .*status: 413")
-# What a server says when it is stopping or loading, or has restarted since a region was registered.
-_TRANSIENT = re.compile(r"Request for unknown model|Unable to find .*shared memory region")
+# A full queue, a wait in it past the queue's own limit, and a full /dev/shm.
+_OVERLOADED = re.compile(
+    "Exceeds maximum queue size|Request timeout expired|HTTP status 429"
+    "|Failed to increase the shared memory pool|/dev/shm has no room"
+)
+# What a server says while it starts or stops, or between the unload and the load of a model.
+_NOT_READY = re.compile("Server not ready|Server exiting|has no available versions|not at ready")
+_MISSING = re.compile(r"Request for unknown model|Unable to find .*shared memory region")
 _WRONG_PORT = " (is this the port for {}, or one with TLS?)"
 _TOO_LATE = str(grpc.StatusCode.DEADLINE_EXCEEDED)
 _LENGTH = "Inference-Header-Content-Length"
@@ -60,10 +74,15 @@ class Request(NamedTuple):
         return {"inputs": [tensor], "outputs": requested, "parameters": {"on_error": self.on_error}}
 
 
-def _refusal(url: Url, reason: str, is_unavailable: bool, is_inference: bool) -> ServerError:
+def _refusal(url: Url, reason: str, is_unavailable: bool) -> ServerError:
     if _OVERSIZED.search(reason):
         return Oversized(reason)
-    is_unavailable |= is_inference and bool(_TRANSIENT.search(reason))
+    if _OVERLOADED.search(reason):
+        return Overloaded(f"{url}: {reason}")
+    if _NOT_READY.search(reason):
+        return NotReady(f"{url}: {reason}")
+    if _MISSING.search(reason):
+        return Missing(f"{url}: {reason}")
     return (Unavailable if is_unavailable else ServerError)(f"{url}: {reason}")
 
 
@@ -102,11 +121,11 @@ class Grpc:
         except InferenceServerException as error:
             reason = _UNREACHED.sub("cannot reach the server: ", error.message())
             if error.status() == _TOO_LATE and limit:
-                reason = f"no answer in {limit:g} s"
+                raise TimedOut(f"{self._url}: no answer in {limit:g} s") from None
             if re.search(r"cannot reach.*(Socket closed|http1.x|reset by peer)", reason):
                 reason += _WRONG_PORT.format("http://")
             is_unavailable = error.status() == str(grpc.StatusCode.UNAVAILABLE)
-            raise _refusal(self._url, reason, is_unavailable, name == "infer") from None
+            raise _refusal(self._url, reason, is_unavailable) from None
 
     def _infer_in_time(self, model: str, client_timeout: float, **named: Any) -> Any:
         """Run an inference under a time limit that also covers sending.
@@ -164,7 +183,7 @@ class Http:
         self._url, self._options, context = url, options, options.tls_context(url)
         self._pool = urllib3.connection_from_url(
             str(url),
-            maxsize=options.in_flight,
+            maxsize=options.in_flight + 1,  # one more, to fetch a configuration meanwhile
             block=True,
             retries=False,
             **({"ssl_context": context} if context else {}),
@@ -187,9 +206,7 @@ class Http:
                 cause, TimeoutError
             )
             if was_sending or isinstance(error, errors.ReadTimeoutError):
-                raise ServerError(
-                    f"{self._url}: no answer in {limit or _QUICK_CALL_S:g} s"
-                ) from None
+                raise TimedOut(f"{self._url}: no answer in {limit or _QUICK_CALL_S:g} s") from None
             reason = describe_http_error(error)
             kind = ServerError if "CERTIFICATE" in reason else Unavailable
             raise kind(f"{self._url}: cannot reach the server: {reason}") from None
@@ -201,7 +218,7 @@ class Http:
             reason = f"HTTP status {response.status}"
         if response.status == 413:
             raise Oversized(reason)
-        raise _refusal(self._url, reason, response.status in (429, 502, 503, 504), is_inference)
+        raise _refusal(self._url, reason, response.status in (429, 502, 503, 504))
 
     def config(self, model: str) -> Any:
         """Return a model's configuration in its JSON form, or None if the answer is not JSON."""
