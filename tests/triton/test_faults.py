@@ -212,7 +212,7 @@ def test_after_a_fatal_cuda_error_the_cpu_answers_and_the_model_says_so(
             assert batch.info[0]["decoder"] == ("cpu" if is_lost else "cuda_jpeg")
             assert triton.metric("degraded") == is_lost
             assert triton.metric("decoders_alive", decoder="nvimgcodec") == (not is_lost)
-            assert ready.read_text() == str(not is_lost)
+            assert ready.read_text() == "True"  # or a newer Triton would let no model call this one
             status, said = health(triton.address)
             assert (status, "has lost its GPU" in said) == (is_lost, is_lost)
         assert triton.log.count("degraded: the GPU is lost") == 1

@@ -3,7 +3,7 @@
 import contextlib
 import queue
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ from triton_letterbox.decode.lease import DecodedBatch
 from triton_letterbox.decode.runner import Runner
 from triton_letterbox.runtime.counters import Counters
 from triton_letterbox.runtime.gpu_budget import OverBudget
+
+CANCELLED = ImageError("timeout", "its request was cancelled")
 
 
 @dataclass(slots=True)
@@ -120,6 +122,19 @@ class Scheduler:
             self._apply(backlog, decoded.images, statuses)
         self._counters.add_time(backlog.runner.decoder.name, start)
 
+    def cancel(self, indices: Collection[int]) -> None:
+        """Fail these files with CANCELLED, unless their decoding has begun."""
+        for future, (backlog, sub_batch) in [*self._running.items()]:
+            if all(image.index in indices for image in sub_batch.images) and future.cancel():
+                del self._running[future]
+                self._count_in_flight(backlog, -1)
+                backlog.images += sub_batch.images
+        for backlog in filter(None, self._backlogs):
+            for image in backlog.images:
+                if image.index in indices:
+                    self._fail(image, CANCELLED)
+            backlog.images = [image for image in backlog.images if image.index not in indices]
+
     def close(self) -> None:
         """Give up whatever is unfinished. No rendering is under way once this has returned."""
         running, self._running = self._running, {}
@@ -194,9 +209,10 @@ class Scheduler:
         with contextlib.suppress(queue.Empty):
             future = self._arrivals.get(timeout=timeout_s)
             while True:
-                backlog, sub_batch = self._running[future]
-                self._accept(backlog, sub_batch, future)
-                del self._running[future]  # only now, so that `close` finds the lease at any moment
+                if not future.cancelled():
+                    backlog, sub_batch = self._running[future]
+                    self._accept(backlog, sub_batch, future)
+                    del self._running[future]  # only now, so that `close` always finds the lease
                 future = self._arrivals.get_nowait()
         self._counters.add_time(backlog.runner.decoder.name, start)
 

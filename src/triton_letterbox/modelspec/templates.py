@@ -27,7 +27,7 @@ class TritonPythonModel({model}):
 _CONFIG = """\
 backend: "python"
 max_batch_size: {batch}
-dynamic_batching {{ }}
+{batching}
 
 # One encoded file per row. Without allow_ragged_batch, each request would run alone.
 input [
@@ -44,6 +44,10 @@ instance_group [ {{ count: {instances} {placement} }} ]
 
 {parameters}
 """
+_BOUNDED_QUEUE = """
+# Requests that find the queue full get UNAVAILABLE. Keep `count` at 2 or more with this limit, and
+# set no max_queue_delay_microseconds, or Triton's batcher leaves instances idle.
+dynamic_batching {{ default_queue_policy {{ max_queue_size: {} }} }}"""
 _PARAMETER = 'parameters {{ key: "{}" value {{ string_value: {} }} }}'
 _ENSEMBLE = """\
 platform: "ensemble"
@@ -118,6 +122,9 @@ def config_text(
         outputs=tensor_lines(outputs),
         instances=instances,
         batch=MAX_BATCH_SIZE,
+        batching=_BOUNDED_QUEUE.format(queue_size(MAX_BATCH_SIZE))
+        if instances > 1
+        else "dynamic_batching { }",
         placement=placement(settings),
         parameters="\n".join(
             _PARAMETER.format(name, quoted(settings.text(name)))

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from triton_letterbox.core import geometry
 from triton_letterbox.core.metadata import BatchMetadata
@@ -78,7 +78,7 @@ class Submission:
         """Return the indices of the files that have finished since the last call.
 
         Their rows of the outputs are final, with padding for a file that failed. It waits until all
-        the files have finished, or until `patience_s` has passed and some have.
+        the files have finished, or until `patience_s` has passed.
         """
         scheduler = self._scheduler
         deadline = None if patience_s is None else time.monotonic() + patience_s
@@ -89,7 +89,7 @@ class Submission:
                 if scheduler.is_done:
                     break
                 timeout_s = None
-                if deadline is not None and (scheduler.succeeded or self._padded):
+                if deadline is not None:
                     timeout_s = deadline - time.monotonic()
                     if timeout_s <= 0:
                         break
@@ -103,6 +103,10 @@ class Submission:
         finished = scheduler.succeeded + self._padded
         scheduler.succeeded, self._padded, self.is_finished = [], [], scheduler.is_done
         return finished
+
+    def cancel(self, files: Collection[int]) -> None:
+        """Skip those of these files that no decoder has begun. They finish with an error."""
+        self._scheduler.cancel(files)
 
     def _render_new_leases(self, timeout_s: float | None) -> None:
         # The rendering is queued before the statuses are known, which saves a wait for the GPU. The

@@ -9,6 +9,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from triton_letterbox.core.metadata import BatchMetadata
+from triton_letterbox.decode.scheduler import CANCELLED
 from triton_letterbox.runtime.counters import Counters, Key
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ GAUGES = {
     "outputs_on_gpu": ((), "1 if outputs are handed over in GPU memory"),
     "memory_bytes": (("kind",), "Use of gpu_memory_mb, and the last batch's of host_memory_mb"),
     "degraded": ((), "1 if the GPU is lost and the CPU serves"),
+    "start_time_seconds": ((), "When the instance was loaded, as a Unix time"),
 }
 
 
@@ -65,7 +67,10 @@ class Metrics:
         """Add what the engine has counted since the last call, and the images of one batch."""
         sums = counters.drain()
         if metadata:
-            codes = [error.code if error else None for error in metadata.errors]
+            codes = [
+                ("cancelled" if error is CANCELLED else error.code) if error else None
+                for error in metadata.errors
+            ]
             kinds = Counter(zip(codes, metadata.formats, metadata.decoders, strict=True))
             for (code, format, decoder), images in kinds.items():
                 key: Key = ("errors", code) if code else ("images", str(format), str(decoder))

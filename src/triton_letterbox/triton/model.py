@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import signal
+import time
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.metadata import BatchMetadata
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.gpu import cuda
+from triton_letterbox.modelspec import sizes
 from triton_letterbox.modelspec.config import ModelConfig, kinds_of
 from triton_letterbox.pipeline import memory_split
 from triton_letterbox.pipeline.engine import Engine
@@ -74,6 +76,9 @@ class LetterboxModel:
         allocator.keep_freed_memory()
         self._config = config = ModelConfig.parse(json.loads(args["model_config"]), self._SETTINGS)
         settings, declared = config.settings, self._configure(args)
+        self._bytes_per_image = functools.lru_cache(
+            functools.partial(sizes.bytes_per_image, settings)
+        )
         model = {"model": args["model_name"], "version": args["model_version"]}
         share = Share("/".join(model.values()), in_all=len(config.placements))
         device, rows = "cpu", 0
@@ -105,7 +110,7 @@ class LetterboxModel:
         self._warm_up(rows > 0, declared)
         instance = {"instance": args["model_instance_name"], "device": device}
         self._metrics = Metrics(model | instance)
-        self._metrics.show(self._gauges())
+        self._metrics.show({("start_time_seconds",): time.time()} | self._gauges())
         place = "GPU" if self._lends_gpu else "host"
         log.info("ready on %s, with outputs in %s memory", device, place)
 
@@ -127,8 +132,12 @@ class LetterboxModel:
         self._engine.counters.drain()
 
     def is_ready(self) -> bool:
-        """Triton asks this from release 26.03 on."""
-        return not self._engine.degraded
+        """Return True, even after the GPU is lost, because the CPU then serves.
+
+        Triton asks this from release 26.03 on. If it were False, no other Python model could call
+        this one, and the whole server would count as not ready.
+        """
+        return True
 
     def execute(self, requests: list[Any]) -> list[Any] | None:
         """Answer the requests of one dynamic batch.
@@ -139,6 +148,7 @@ class LetterboxModel:
         responses, metadata = ResponseBatch(requests), None
         try:
             batch = RequestBatch(requests, self._config)
+            responses.size = len(batch.files) * self._bytes_per_image(batch.wanted)
             for index, reason in batch.invalid.items():
                 responses.refuse([index], reason, "INVALID_ARG")
             metadata = self._engine.with_fallback(functools.partial(self._serve, batch, responses))
@@ -170,7 +180,10 @@ class LetterboxModel:
             expected = self._respond_in_advance(call)
             finished = set(submission.collect(PATIENCE_S))
             while not submission.is_finished:
-                valid = batch.valid
+                # Asking costs 50 us a request, so only a slow batch does it. Triton itself drops
+                # the requests that are cancelled in its queue.
+                valid, cancelled = batch.valid, responses.refuse_cancelled()
+                submission.cancel({row for n in cancelled for row in valid[n].row_numbers})
                 ready = [
                     n for n in sorted(responses.open) if finished.issuperset(valid[n].row_numbers)
                 ]

@@ -1,6 +1,7 @@
 """Repositories with the rectangle finder, and pictures for it."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -42,11 +43,12 @@ def add_detector(models, name="finder", form="yolo", batch=32, inputs=None):
 
 
 def add_detect(models, name="detect", edits=(), **settings):
-    """What `init --detector` writes, with one instance."""
+    """What `init --detector` writes, with one instance, and so without a queue limit."""
     config = (
         repository.write_detect(models, {"detector": "finder", **settings}, name) / "config.pbtxt"
     )
-    for old, new in [("count: 2", "count: 1"), *edits]:
+    unbounded = re.search(r"dynamic_batching .*", config.read_text())[0], "dynamic_batching { }"
+    for old, new in [("count: 2", "count: 1"), unbounded, *edits]:
         assert old in config.read_text()
         config.write_text(config.read_text().replace(old, new))
 
