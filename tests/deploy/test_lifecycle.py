@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from tritonclient.utils import InferenceServerException
 
 from letterbox_client import Client
 from tests.cli.test_serve import serve
@@ -180,3 +181,36 @@ def test_twenty_loads_and_unloads_leave_nothing_behind(models, monkeypatch):
     # Each load takes hundreds of MB, so these margins are for noise, and not for a leak.
     for values, margin in zip(zip(*used, strict=True), (16, 16, 2, 2), strict=True):
         assert min(values[-5:]) <= max(values[:5]) + margin, used
+
+
+@pytest.mark.parametrize("victim", ["letterbox", "finder"])
+def test_health_forgets_a_dead_instance_once_its_model_is_reloaded(models, victim):
+    add_model(models, instances=2, width=64, height=64)
+    add_detector(models)
+    add_detect(models)
+    loads = [f"--load-model={name}" for name in ("letterbox", "finder", "detect")]
+    file = with_rectangle((90, 60), (10, 20, 40, 50))[0]
+
+    def reload(name):
+        triton.unload(name)
+        triton.load(name)
+
+    with serving(models, EXPLICIT_LOADING, *loads, "--exit-timeout-secs=0") as triton:
+        for _ in range(2):  # the second time, the remains of the first load must not hide it
+            live = [each for each in triton.instances() if not faulty.has_ended(each)]
+            its_own = [each for each in live if f"/{victim}/" in each.cmdline()[1]]
+            one = max(its_own, key=psutil.Process.create_time)
+            one.kill()
+            # A request to the dead instance is what keeps Triton from ever freeing it.
+            with pytest.raises(InferenceServerException, match="not healthy"):
+                for _ in range(4):
+                    triton.call([file], model="detect" if victim == "finder" else victim)
+            if victim == "finder":
+                reload("letterbox")
+            said = f"unhealthy: the process {one.pid} of a Python model has died\n"
+            assert health(triton.address) == (1, said)
+            reload(victim)
+            assert one.status() == psutil.STATUS_ZOMBIE
+            assert health(triton.address) == (0, "healthy: detect, letterbox\n")
+        triton.unload("letterbox")
+        wait_for(lambda: health(triton.address) == (0, "healthy: detect\n"))

@@ -1,55 +1,58 @@
 """Checking that the letterbox and detect models work, which Triton's health endpoints do not."""
 
 import time
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing, suppress
-from urllib.parse import quote
 
 import numpy as np
 import simplejpeg
-import urllib3
-from prometheus_client.parser import text_string_to_metric_families
 
 from letterbox_client import ServerError
 from letterbox_client.connection import Connection
+from letterbox_client.errors import Overloaded, TimedOut
 from letterbox_client.options import Options
-from letterbox_client.transport import describe_http_error
-from triton_letterbox.deploy import processes
+from triton_letterbox.deploy import instances, processes
 from triton_letterbox.deploy.address import Address
+from triton_letterbox.deploy.instances import Instance
 from triton_letterbox.modelspec.config import PICTURES
 
-Series = dict[tuple[str, str], float]  # a metric's value for each instance, by model and pid
-
-_GET_S = 5
+_POLL_S = 0.1
 _HAND_OVER_S = 0.2  # from the end of a batch until its tensors are queued for the next model
 
 
-def _get(url: str, path: str) -> urllib3.BaseHTTPResponse:
-    try:
-        with urllib3.connection_from_url(url, retries=False, timeout=_GET_S) as http:
-            return http.request("GET", path)
-    except urllib3.exceptions.HTTPError as error:
-        reason = describe_http_error(error)
-        raise ServerError(f"{url}: cannot reach the server: {reason}") from None
-
-
-def _series(address: Address, name: str) -> Series:
-    """Return the metric `letterbox_<name>` for each instance, summed over its other labels."""
-    text = _get(address.url("metrics"), "/metrics").data.decode(errors="replace")
-    ours = "\n".join(line for line in text.split("\n") if line.startswith(f"letterbox_{name}{{"))
-    sums: Series = {}
-    for family in text_string_to_metric_families(ours):
-        for sample in family.samples:
-            instance = sample.labels["model"], sample.labels["pid"]
-            sums[instance] = sums.get(instance, 0) + sample.value
-    return sums
-
-
-def _send_an_image(connection: Connection, name: str) -> None:
-    model = connection.model(name)
+def _send_an_image(address: Address, name: str, timeout_s: float) -> None:
+    options = Options(timeout_s=max(timeout_s, 0.01), retries=0)
     file = simplejpeg.encode_jpeg((np.arange(768) // 3).astype(np.uint8).reshape(16, 16, 3))
-    connection.call(model, file, (output for output in model.outputs if output not in PICTURES))
+    with closing(Connection(address.url("http"), options)) as connection:
+        model = connection.model(name)
+        connection.call(model, file, (output for output in model.outputs if output not in PICTURES))
+
+
+def _without_a_batch(
+    address: Address, among: Iterable[Instance], since: dict[Instance, float]
+) -> list[Instance]:
+    """Return the instances that have finished no batch since their time in stages was `since`."""
+    now = instances.series(address, "stage_seconds_total")
+    return [each for each in among if now.get(each) == since.get(each)]
+
+
+def _try_model(address: Address, name: str, its_own: list[Instance], timeout_s: float) -> None:
+    """Raise ServerError unless a model answers, or is too busy to and goes on finishing batches."""
+    start = instances.series(address, "stage_seconds_total")
+    try:
+        for _ in its_own:  # idle instances take turns
+            deadline = time.monotonic() + timeout_s
+            _send_an_image(address, name, timeout_s)
+    except TimedOut:
+        if _without_a_batch(address, its_own, start):  # the image may be in one that hangs
+            raise
+    except Overloaded:
+        while _without_a_batch(address, its_own, start) == its_own:
+            if time.monotonic() > deadline:
+                raise ServerError(
+                    f"the model {name!r} is full, and has finished nothing in {timeout_s:g} s"
+                ) from None
+            time.sleep(_POLL_S)
 
 
 def check(address: Address, timeout_s: float) -> list[str]:
@@ -57,26 +60,20 @@ def check(address: Address, timeout_s: float) -> list[str]:
 
     Raises ServerError, with the reason, unless all are healthy.
     """
-    url = address.url("http")
-    if _get(url, "/v2/health/ready").status != 200:
+    if instances.call(address.url("http"), "/v2/health/ready").status != 200:
         raise ServerError("the server is not ready")
-    degraded = _series(address, "degraded")
-    if not degraded:
+    if not (current := instances.current(address)):
         raise ServerError("the server's metrics show no letterbox or detect model")
-    for (name, _), is_degraded in degraded.items():
-        if is_degraded:
-            raise ServerError(f"an instance of {name!r} has lost its GPU, and runs on the CPU")
+    degraded = instances.series(address, "degraded")
+    if lost := next(filter(degraded.get, current), None):
+        raise ServerError(f"an instance of {lost.model!r} has lost its GPU, and runs on the CPU")
     server = processes.listening_on(address.http_port)
-    if server and (dead := processes.dead_instances(server)):
-        raise ServerError(f"the process {dead[0]} of a Python model has died")
-    instances = Counter(name for name, _ in degraded)
-    with closing(Connection(url, Options(timeout_s=timeout_s, retries=0))) as connection:
-        for name, count in instances.items():
-            if _get(url, f"/v2/models/{quote(name, safe='')}/ready").status != 200:
-                raise ServerError(f"the model {name!r} is not ready")
-            for _ in range(count):  # idle instances take turns
-                _send_an_image(connection, name)
-    return sorted(instances)
+    if server and (pid := instances.dead(address, server, current)):
+        raise ServerError(f"the process {pid} of a Python model has died")
+    names = sorted({each.model for each in current})
+    for name in names:
+        _try_model(address, name, [each for each in current if each.model == name], timeout_s)
+    return names
 
 
 def flush(address: Address, most_s: float) -> None:
@@ -88,18 +85,20 @@ def flush(address: Address, most_s: float) -> None:
     """
     deadline = time.monotonic() + most_s
 
-    def send_to(instances: Iterable[tuple[str, str]]) -> None:
-        for name in {name for name, _ in instances}:
-            options = Options(timeout_s=max(deadline - time.monotonic(), 0.01), retries=0)
-            with closing(Connection(address.url("http"), options)) as connection:
-                _send_an_image(connection, name)
+    def send_to(waiting: Iterable[Instance]) -> None:
+        names = {each.model for each in waiting}
+        while names and time.monotonic() < deadline:
+            try:
+                _send_an_image(address, name := min(names), deadline - time.monotonic())
+                names.remove(name)
+            except Overloaded:
+                time.sleep(_POLL_S)
 
     with suppress(ServerError):
-        waiting = set(_series(address, "degraded"))
+        waiting = instances.current(address)
         send_to(waiting)
-        start = _series(address, "stage_seconds_total")
+        start = instances.series(address, "stage_seconds_total")
         while waiting and time.monotonic() < deadline:
             send_to(waiting)
-            now = _series(address, "stage_seconds_total")
-            waiting = {each for each in waiting if now.get(each) == start.get(each)}
+            waiting = _without_a_batch(address, waiting, start)
         time.sleep(_HAND_OVER_S)

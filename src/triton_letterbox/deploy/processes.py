@@ -21,13 +21,22 @@ def listening_on(port: int) -> psutil.Process | None:
 
 
 def dead_instances(server: psutil.Process) -> list[int]:
-    """Return the pids of the server's Python model processes that have died.
+    """Return the pids of the server's Python model processes that have died, the newest last.
 
     Triton neither restarts nor reaps such a process, so it stays as a zombie.
     """
-    dead = []
+    started = {}
     for child in server.children():
         with contextlib.suppress(psutil.Error):
             if child.status() == psutil.STATUS_ZOMBIE:
-                dead.append(child.pid)
-    return dead
+                started[child.pid] = child.create_time()
+    return sorted(started, key=started.__getitem__)
+
+
+def arguments_of_instances(server: psutil.Process) -> list[str]:
+    """Return the arguments of the server's live Python model processes, which name each one."""
+    arguments = []
+    for child in server.children():
+        with contextlib.suppress(psutil.Error):
+            arguments += child.cmdline()
+    return arguments
