@@ -6,6 +6,7 @@ import os
 import ssl
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,6 +22,18 @@ _ISOLATED += ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 def output(*words, **options):
     """Run a command, and return what it prints. Its errors go to the test's report."""
     return subprocess.check_output([*map(str, words)], text=True, **options)
+
+
+@contextmanager
+def folder_in_memory():
+    """Give a temporary folder on a tmpfs. vfs copies every layer, which takes a disk minutes."""
+    assert os.geteuid() == 0, "building an image without an engine needs root"
+    with tempfile.TemporaryDirectory(prefix="buildah-") as folder:
+        output("mount", "--types=tmpfs", "--options=size=8g,mode=755", "tmpfs", folder)
+        try:
+            yield Path(folder)
+        finally:
+            output("umount", "--lazy", folder)
 
 
 def pip_mounts(folder):
@@ -44,7 +57,6 @@ class Buildah:
     """buildah, with all its storage in one folder. It never pulls an image."""
 
     def __init__(self, folder):
-        assert os.geteuid() == 0, "building an image without an engine needs root"
         storage = f"--root={folder}/storage", f"--runroot={folder}/run", "--storage-driver=vfs"
         self.words = ["env", f"TMPDIR={folder}", "BUILDAH_ISOLATION=chroot", "buildah", *storage]
         self.pip_mounts = pip_mounts(folder)

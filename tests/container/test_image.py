@@ -4,14 +4,13 @@ import json
 import re
 import signal
 import subprocess
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from tests.container import stand_in
-from tests.container.buildah import Buildah, Container
+from tests.container.buildah import Buildah, Container, folder_in_memory
 from tests.container.test_files import COMPOSE, CONTAINER, KUBERNETES
 from tests.support import ROOT
 
@@ -55,9 +54,9 @@ print(local.open("http://127.0.0.1:8002/metrics").read().decode())
 def built(request):
     """A container of the stand-in as `base`, and one of our image on top of it as `ours`."""
     cuda = request.param
-    with tempfile.TemporaryDirectory(prefix="buildah-") as folder:
-        buildah = Buildah(Path(folder))
-        base = stand_in.create(buildah, cuda, Path(folder))
+    with folder_in_memory() as folder:
+        buildah = Buildah(folder)
+        base = stand_in.create(buildah, cuda, folder)
         buildah("commit", "--quiet", "--format=docker", base.name, "stand-in")
         arguments = {"BASE_IMAGE": "localhost/stand-in"} | ({} if cuda == "12" else {"CUDA": cuda})
         buildah.build(ROOT / "docker/Dockerfile", ROOT, "ours", **arguments)
