@@ -4,6 +4,7 @@ import re
 import shutil
 import struct
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -51,6 +52,7 @@ def outcome(models, monkeypatch, capsys, caplog):
 
     monkeypatch.setattr(serve, "Server", start)
     monkeypatch.setattr(launch, "Server", start)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 40))
     monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
 
     def run(*arguments):
@@ -135,6 +137,22 @@ def test_a_cache_is_refused_wherever_it_holds_our_answers(models, ensemble, outc
     refused = "started" if name == "finder" else f"refused: .*{name}: .* remove response_cache"
     for flag in "--cache-config=local,size=1048576", "--response-cache-byte-size=1048576":
         assert re.match(refused, outcome("--", flag))
+
+
+def test_the_drain_follows_the_configuration_that_the_server_chooses(models, outcome, monkeypatch):
+    add_detector(models)
+    add_detect(models)
+    (models / "detect/configs").mkdir()
+    (models / "detect/config.pbtxt").rename(models / "detect/configs/live.pbtxt")
+    start, flush = MagicMock(), MagicMock()
+    server = start.return_value.__enter__.return_value
+    server.process.wait.side_effect, server.process.returncode = KeyboardInterrupt, 0
+    monkeypatch.setattr(serve, "Server", start)
+    monkeypatch.setattr(serve.probe, "flush", flush)
+    assert (
+        cli.main(["serve", f"--model-repository={models}", "--", "--model-config-name=live"]) == 0
+    )
+    flush.assert_called_once()
 
 
 def test_a_python_model_without_its_program(models, outcome):
