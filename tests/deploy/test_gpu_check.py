@@ -56,7 +56,7 @@ def test_doctor_reports_the_childs_message(unusable_gpu, monkeypatch):
     monkeypatch.setattr(gpu_checks, "_driver", lambda: (13, (9, 0)))
     monkeypatch.setattr(gpu_checks, "_packages", lambda _: [])
     *_, last = gpu_checks.check()
-    assert (last.level, f"{last.fact}: {last.fix}") == ("FAIL", NO_GPU)
+    assert (last.level, last.fact) == ("FAIL", NO_GPU)
 
 
 def test_a_gpu_that_opens_is_used_and_the_child_is_gone(unusable_gpu, fake_gpu, tmp_path):
