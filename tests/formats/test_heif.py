@@ -19,6 +19,7 @@ from tests.formats.heif_files import (
     ispe,
     tiled,
 )
+from tests.formats.trailers import FILE_TRAILERS
 from tests.support import encode, peek, scene, upright
 from triton_letterbox import formats
 
@@ -103,6 +104,13 @@ def test_scratch_is_what_lies_beyond_the_picture_and_one_tile():
 @pytest.mark.parametrize("tail", [b"\n", b"some bytes after the file", box(b"sefd", b"x")])
 def test_bytes_after_the_file_are_ignored(tail):
     assert peek(FILES["heic"] + tail).width == 70
+
+
+@pytest.mark.parametrize("kind", ["avif", "avif-alpha", "heic", "heic-grid", "heic-idat"])
+def test_another_file_does_not_pass_for_the_end_of_the_picture(kind):
+    for trailer in FILE_TRAILERS.values():
+        assert peek(FILES[kind] + trailer).width == 70
+        assert {code_of(FILES[kind][:-lost] + trailer) for lost in (1, 9, 30)} == {"truncated"}
 
 
 def test_a_200_megapixel_grid_is_within_the_limits():

@@ -10,13 +10,15 @@ def junk(size, seed=0):
     return np.random.default_rng(seed).bytes(size)
 
 
-TRAILERS = {
+FILE_TRAILERS = {
     "MP4": box(b"ftyp", b"mp42\0\0\0\0isommp42")
     + box(b"free", bytes(99))
     + box(b"mdat", junk(3000)),
     "JPEG": jpeg(96, 64, seed=9),
     "progressive JPEG": jpeg(96, 64, seed=9, progressive=True),
     "PNG": encode(scene(30, 20), "PNG", orientation=3),
+}
+TRAILERS = FILE_TRAILERS | {
     "random bytes": junk(3000, 1),
     "random bytes and an end marker": junk(3000, 2) + b"\xff\xd9",
     "false markers": b"\x91\xff\xfb\0\4ab\xff\xc4\0\4ab\xff\xda\0\x08\1\1\0\0?\0\xff\xd9",

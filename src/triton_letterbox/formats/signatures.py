@@ -21,6 +21,12 @@ _SIGNATURES = {
 }
 FORMATS = list(_SIGNATURES)
 _SIGNATURE = re.compile(b"|".join(b"(%s)" % pattern for pattern in _SIGNATURES.values()), re.S)
+# The starts of files that may follow an image, which are too long to occur in coded data by chance.
+ANOTHER_FILE = re.compile(
+    rb"\0\0\0.ftyp|\x89PNG\r\n|GIF8[79]a|RIFF....(?:WEBP|AVI |WAVE)|PK\x03\x04.\0|%PDF-[12]\."
+    rb"|\xff\xd8\xff(?:\xe0\0\x10JFIF|\xe1..Exif|\xdb\0[\x43\x84])",
+    re.S,
+)
 
 
 def sniff(data: bytes | memoryview) -> str | None:

@@ -1,6 +1,7 @@
 """Reading the headers of AVIF and HEIC, which share the HEIF container (ISO/IEC 23008-12)."""
 
 import struct
+from itertools import islice
 
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.formats.boxes import boxes
@@ -9,6 +10,7 @@ from triton_letterbox.formats.heif import frames, tracks, transforms
 from triton_letterbox.formats.heif.items import Items
 from triton_letterbox.formats.heif.picture import Coded, Extent, Picture
 from triton_letterbox.formats.limits import MAX_PARTS, Steps, check_coded_pixels, check_size
+from triton_letterbox.formats.signatures import ANOTHER_FILE, SIGNATURE_BYTES
 
 _MAX_STEPS = 5 * MAX_PARTS  # a tile takes about 25, and 200 megapixels are 800 tiles
 _CODECS = {
@@ -16,6 +18,8 @@ _CODECS = {
     b"hvc1": ("HEIC", frames.hevc),
     b"hev1": ("HEIC", frames.hevc),
 }
+# Limits on the search for another file. A HEIF may hold a few as thumbnails.
+_SEARCHED_BYTES, _MAX_EMBEDDED_FILES = 4 << 20, 8
 _NEEDED = (b"meta", b"moov", b"mdat")
 
 
@@ -45,6 +49,8 @@ def read(name: str, data: memoryview, length: int, max_pixels: int) -> Header:
         # and so drop a rotation or a crop unnoticed.
         if claimed > length and kind == b"meta" and inner[-1] == b"iprp":
             raise cut_short(name, length, "the end of its meta box")
+        if length > max(end for _, end in top.values()):
+            _check_not_overrun(name, data, pictures)
         header = _describe(data, length, pictures, steps, max_pixels)
         header.length = kept_length(data, max(length, claimed))
         return header
@@ -64,6 +70,19 @@ def read(name: str, data: memoryview, length: int, max_pixels: int) -> Header:
 def _box_types(data: memoryview, meta: Extent, steps: Steps) -> list[bytes]:
     """Return the types of the boxes inside the `meta` box, as far as the file has them."""
     return [kind for kind, _, _ in boxes(data, meta[0] + 4, min(meta[1], len(data)), steps)]
+
+
+def _check_not_overrun(name: str, data: memoryview, pictures: list[Picture]) -> None:
+    """Raise ImageError if another file starts inside the coded data, which was then cut there.
+
+    The decoders take almost any bytes for the rest of a frame.
+    """
+    extents = [extent for picture in pictures for tile in picture.tiles for extent in tile.extents]
+    last = max((end for _, end in extents), default=0)
+    found = ANOTHER_FILE.finditer(data, max(last - _SEARCHED_BYTES, 0), last + SIGNATURE_BYTES)
+    for at in (match.start() for match in islice(found, _MAX_EMBEDDED_FILES)):
+        if any(start <= at < end for start, end in extents):
+            raise cut_short(name, at, "the end of its picture")
 
 
 def _pictures(

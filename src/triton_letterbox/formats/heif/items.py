@@ -16,8 +16,8 @@ _IN_FILE, _IN_IDAT = 0, 1
 class Items:
     """The item tables of a HEIF file.
 
-    `meta` is where the payload of the `meta` box lies in `data`. Parsing raises KeyError for a missing
-    box or item, and struct.error for a short box.
+    `meta` is where the payload of the `meta` box lies in `data`. Parsing raises KeyError for a
+    missing box or item, and struct.error for a short box.
     """
 
     def __init__(self, data: memoryview, meta: Extent, steps: Steps, max_pixels: int) -> None:
