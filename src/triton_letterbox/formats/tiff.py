@@ -47,18 +47,20 @@ class Pieces(NamedTuple):
     Attributes:
         starts, counts: each one's offset and number of bytes in the file.
         sizes: each one's number of bytes when it is not compressed.
+        end: the byte offset at which the last one ends.
         is_as_given: the counts are the file's own, and none had to be put right.
     """
 
     starts: NDArray[np.float64]
     counts: NDArray[np.float64]
     sizes: NDArray[np.float64]
+    end: int
     is_as_given: bool
 
-    @property
-    def end(self) -> int:
-        """The byte offset at which the last one ends."""
-        return int((self.starts + self.counts).max())
+    def with_counts(self, counts: NDArray[np.float64]) -> "Pieces":
+        """Return the same pieces with other byte counts."""
+        end = int((self.starts + counts).max())
+        return Pieces(self.starts, counts, self.sizes, end, is_as_given=False)
 
 
 class _Tags(dict[int, NDArray[np.unsignedinteger[Any]]]):
@@ -92,10 +94,11 @@ def _piece_size(tags: _Tags, width: int, height: int) -> tuple[int, int]:
     return width, min(tags.first(_STRIP_HEIGHT, height), height)
 
 
-def _pieces(tags: _Tags, data: memoryview, length: int) -> Pieces | None:
+def _pieces(tags: _Tags, data: memoryview, length: int, is_thorough: bool) -> Pieces | None:
     """Check the strips or tiles, and return them, or None if the file gives no byte counts.
 
-    They must cover the picture, since decoders leave uncovered pixels unwritten.
+    They must cover the picture, since decoders leave uncovered pixels unwritten. Unless it
+    `is_thorough`, this leaves a wrong count of compressed bytes that is within the limits.
     """
     width, height, tiled = tags.first(_WIDTH), tags.first(_HEIGHT), _TILE_WIDTH in tags
     offsets, counts = (tags.get(tag) for tag in (_TILES if _TILES[0] in tags else _STRIPS))
@@ -115,23 +118,25 @@ def _pieces(tags: _Tags, data: memoryview, length: int) -> Pieces | None:
     if len(offsets) != len(counts):
         raise ImageError("corrupt", "the TIFF's offsets and byte counts differ in number")
     row_bits = piece_width * tags.first(_BITS) * tags.first(_SAMPLES) // planes
-    full = piece_height * -(-row_bits // 8)
-    sizes = np.full(len(offsets), float(full))  # floats, because integers could overflow
+    row_bytes = -(-row_bits // 8)
+    full = float(piece_height * row_bytes)  # floats, because integers could overflow
+    sizes = np.full(len(offsets), full)
     if not tiled:
-        sizes[down - 1 :: down] *= (height - (down - 1) * piece_height) / piece_height
-        sizes.round(out=sizes)
-    starts, given = offsets.astype(float), counts
-    found = Pieces(starts, given.astype(float), sizes, is_as_given=True)
+        sizes[down - 1 :: down] = (height - (down - 1) * piece_height) * row_bytes
+    starts, given = offsets.astype(float), counts.astype(float)
+    found = Pieces(starts, given, sizes, int((starts + given).max()), is_as_given=True)
+    # Blank pieces may share their bytes, but a decoder reads them again for each.
+    limit = len(data) + pieces * (_PIECE_HEADER_BYTES + piece_height * row_bits // 4)
+    if is_raw and found.end <= len(data) and ((given >= sizes) & (given <= full)).all():
+        return found
     if is_raw:
-        is_wrong = (given < sizes) | (given > full) | (starts + given > len(data))
-        if is_wrong.any():
-            found = _with_raw_counts(found, data, length)
+        found = _with_raw_counts(found, data, length)
+    elif found.end <= length and given.sum() <= limit and not is_thorough:
+        return found
     elif tags.first(_COMPRESSION) in STREAM_COMPRESSIONS:
         found = _with_stream_counts(found, data, length)
     if found.end > len(data):
         raise cut_short("TIFF", len(data), "the end of its pixels")
-    # Blank pieces may share their bytes, but a decoder reads them again for each.
-    limit = len(data) + pieces * (_PIECE_HEADER_BYTES + piece_height * row_bits // 4)
     if found.counts.sum() > limit:
         raise too_many("TIFF", "bytes in overlapping strips or tiles", limit)
     return found
@@ -158,7 +163,7 @@ def _with_raw_counts(given: Pieces, data: memoryview, length: int) -> Pieces:
         if max(given.end, (given.starts + given.sizes).max()) > len(data):
             raise cut_short("TIFF", length, "the end of its pixels")
         raise ImageError("corrupt", "a strip or tile of the TIFF is shorter than its pixels")
-    return given._replace(counts=given.sizes, is_as_given=False)
+    return given.with_counts(given.sizes)
 
 
 def _with_stream_counts(given: Pieces, data: memoryview, length: int) -> Pieces:
@@ -167,7 +172,7 @@ def _with_stream_counts(given: Pieces, data: memoryview, length: int) -> Pieces:
     is_wrong = ((given.counts == 0) | (given.counts > room)) & (room > 0) & (given.starts > 0)
     if not is_wrong.any():
         return given
-    return given._replace(counts=np.where(is_wrong, room, given.counts), is_as_given=False)
+    return given.with_counts(np.where(is_wrong, room, given.counts))
 
 
 def read_pieces(data: memoryview, length: int) -> Pieces | None:
@@ -175,7 +180,7 @@ def read_pieces(data: memoryview, length: int) -> Pieces | None:
 
     Returns None if the file gives no byte counts.
     """
-    return _pieces(_Tags(read_tags(data, _WANTED)), data, length)
+    return _pieces(_Tags(read_tags(data, _WANTED)), data, length, is_thorough=True)
 
 
 def read(data: memoryview, length: int, max_pixels: int) -> Header:
@@ -203,7 +208,7 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
     scratch = -(-piece_width * channels * bits // 8) * piece_height
     end, pieces = len(data), None
     if tags.first(_COMPRESSION) != _OLD_JPEG:  # which may keep its pixels elsewhere
-        pieces = _pieces(tags, data, length)
+        pieces = _pieces(tags, data, length, is_thorough=False)
     if pieces:
         end = kept_length(data, max(length, pieces.end))
     ordinary = (
