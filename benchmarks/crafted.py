@@ -60,6 +60,29 @@ def _scans(count: int) -> bytes:
     return file[:start] + bytes(scan) * count + b"\xff\xd9"
 
 
+def many_scans(side: int, count: int, process: int = 0xC2) -> bytes:
+    """A flat grey square of `count` scans, of which all but the first have almost no data.
+
+    `process` is the second byte of its frame marker. The default is progressive Huffman coding.
+    """
+
+    def segment(marker: int, payload: bytes) -> bytes:
+        return struct.pack(">BBH", 0xFF, marker, 2 + len(payload)) + payload
+
+    blocks = (-(-side // 8)) ** 2
+    one_code = b"\1" + bytes(15)
+    head = [
+        segment(0xDB, b"\0" + b"\1" * 64),
+        segment(process, struct.pack(">BHH4B", 8, side, side, 1, 1, 0x11, 0)),
+        segment(0xC4, b"\0" + one_code + b"\0" + b"\x10" + one_code + b"\xe0"),
+        segment(0xDA, b"\1\1\0\0\0\0") + bytes(-(-blocks // 8)),
+    ]
+    empty_runs = bytes(-(-15 * -(-blocks // 16384) // 8))  # 15 zero bits skip 16,384 blocks
+    first, refined = (segment(0xDA, b"\1\1\0\1\x3f" + bits) for bits in (b"\1", b"\x10"))
+    scans = [(first, refined)[number % 2] + empty_runs for number in range(count - 1)]
+    return b"".join((b"\xff\xd8", *head, *scans, b"\xff\xd9"))
+
+
 def _webp_chunks(count: int) -> bytes:
     body = picture("WEBP", xmp=b"x")[8:] + b"JUNK\2\0\0\0xx" * count
     return b"RIFF" + struct.pack("<I", len(body)) + body

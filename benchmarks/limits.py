@@ -64,6 +64,8 @@ def refusals() -> Iterator[Table]:
         file = make(20 * count)
         ms, kb = _refusal(file)
         floods[name] = {"file MB": len(file) / 1e6, "ms": ms, "peak kB": kb}
+    ms, kb = _refusal(file := crafted.many_scans(15_811, 499))
+    floods["JPEG scans of 250 megapixels"] = {"file MB": len(file) / 1e6, "ms": ms, "peak kB": kb}
     yield Table("Refusing a file of too many tiny parts", floods)
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 from benchmarks import crafted
 from tests import fuzz_headers
+from tests.decode.cpu.files import in_three_scans
 from tests.formats.header_files import FILES, code_of, error_of, tiff
 from tests.formats.heif_files import heif, hevc
 from tests.support import encode, noise, peek
@@ -50,6 +51,33 @@ def test_many_parts_take_little_memory_and_too_many_are_refused(name):
 def test_a_flood_of_jpeg_segments_is_refused_before_and_after_the_scans(part, landmark):
     file = FILES["jpeg-progressive"].replace(landmark, part * 20_000 + landmark, 1)
     assert code_of(file) == "too_large"
+
+
+@pytest.mark.parametrize("process", [0xC2, 0xCA], ids=["Huffman", "arithmetic"])
+@pytest.mark.parametrize("ending", [b"\xff\xd9", b""], ids=["ended", "not ended"])
+def test_scans_times_pixels_are_limited(process, ending):
+    def file(side, scans):
+        return crafted.many_scans(side, scans, process)[:-2] + ending
+
+    error = error_of(file(15_811, 499), max_pixels=250_000_000)
+    assert error.code == "too_large"
+    assert "scans times pixels is 6,000,000,000" in error.message
+    assert peek(file(15_811, 23), max_pixels=250_000_000).width == 15_811
+    assert peek(file(3000, 499), max_pixels=3000 * 3000).width == 3000
+
+
+def test_repeated_sequential_scans_count_too():
+    file = bytearray(in_three_scans(noise(16, 16)))
+    struct.pack_into(">HH", file, file.index(b"\xff\xc0") + 5, 15_000, 15_000)
+    scan = file[file.rindex(b"\xff\xda") : -2] + b"x" * 20_000
+    assert code_of(file[:-2] + scan * 30 + b"\xff\xd9", max_pixels=250_000_000) == "too_large"
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
+def test_libjpegs_progressive_scripts_pass_at_the_largest_size(mode):
+    file = bytearray(encode(Image.new(mode, (8, 8)), progressive=True))
+    struct.pack_into(">HH", file, file.index(b"\xff\xc2") + 5, 15_811, 15_811)
+    assert peek(file[:-2] + b"x" * 10**6 + b"\xff\xd9", max_pixels=250_000_000).width == 15_811
 
 
 def test_the_limit_on_data_parts_grows_with_the_file():

@@ -1,6 +1,7 @@
 """Writers for the kinds of file that Pillow cannot save."""
 
 import io
+import re
 import struct
 import zlib
 from pathlib import Path
@@ -9,7 +10,7 @@ import imagecodecs
 import numpy as np
 import tifffile
 
-from tests.support import noise, peek, scene
+from tests.support import encode, noise, peek, scene
 from triton_letterbox import ImageError
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.decode.cpu import codecs
@@ -106,6 +107,26 @@ def jpeg_of_depth(samples, bits, lossless=False):
     return bytes(
         imagecodecs.jpeg8_encode(samples, 98, bitspersample=bits, lossless=lossless, **spaces)
     )
+
+
+def in_three_scans(samples):
+    """A sequential JPEG with a scan for each channel of `samples`, which it takes for YCbCr."""
+    greys = [encode(samples[..., channel].copy()) for channel in range(3)]
+    at = greys[0].index(b"\xff\xc0")
+    frame = b"\xff\xc0\0\x11" + greys[0][at + 4 : at + 9] + b"\3\1\x11\0\2\x11\0\3\x11\0"
+    file = greys[0][:at] + frame + greys[0][at + 13 : greys[0].index(b"\xff\xda")]
+    for number, grey in enumerate(greys, start=1):
+        scan = grey[grey.index(b"\xff\xda") : -2]
+        file += scan[:5] + bytes([number]) + scan[6:]
+    return file + b"\xff\xd9"
+
+
+def with_dnl(file):
+    """The JPEG with a height of 0, and its real one in a DNL segment after the first scan."""
+    at = re.search(rb"\xff[\xc0-\xc3]", file).start() + 5
+    end = re.compile(rb"\xff[\xc4\xd9\xda]").search(file, file.index(b"\xff\xda") + 2).start()
+    dnl = b"\xff\xdc\0\4" + file[at : at + 2]
+    return file[:at] + bytes(2) + file[at + 2 : end] + dnl + file[end:]
 
 
 def jpeg2000(samples, bits=8, codec="jp2"):

@@ -84,6 +84,8 @@ KINDS = {
     "JPEG": lambda rgb: encode(rgb, orientation=6),
     "JPEG mirrored": lambda rgb: encode(rgb, orientation=3, quality=100),
     "JPEG odd": lambda rgb: encode(rgb, quality=100).replace(b"\xff\xdb", b"x\xff\xdb", 1)[:-2],
+    "JPEG and junk": lambda rgb: encode(rgb[1:], quality=100)[:-2] + b"junk\xff\xd8\xff\xd9",
+    "JPEG-LS": lambda rgb: bytes(imagecodecs.jpegls_encode(rgb)),
     "JPEG grey": lambda rgb: encode(_grey(rgb)),
     "JPEG progressive": lambda rgb: encode(rgb, progressive=True, subsampling=0),
     "JPEG CMYK": lambda rgb: encode(_in_mode(rgb, "CMYK")),
@@ -95,6 +97,7 @@ KINDS = {
     "PNG 16-bit RGBA": lambda rgb: _png(_rgba(rgb).astype("u2") << 8),
     "PNG palette": lambda rgb: encode(_in_mode(rgb, "P"), "PNG", transparency=0),
     "PNG grey and alpha": lambda rgb: encode(rgb[..., :2], "PNG", compress_level=1),
+    "PNG CgBI": lambda rgb: files.cgbi(_rgba(rgb)),
     "WebP": lambda rgb: encode(rgb, "WEBP", method=0),
     "WebP with alpha": lambda rgb: encode(_rgba(rgb), "WEBP", method=0),
     "WebP lossless": lambda rgb: encode(_rgba(rgb), "WEBP", lossless=True, method=0, quality=0),
@@ -106,6 +109,7 @@ KINDS = {
     "PNM bitmap": lambda rgb: encode(_in_mode(rgb, "1"), "PPM"),
     "PNM text": lambda rgb: pnm(_grey(rgb), 255, text=True),
     "TIFF": tiff,
+    "TIFF Lab": lambda rgb: tiff(rgb, "cielab"),
     "TIFF strips": lambda rgb: encode(rgb, "TIFF", 6, compression="tiff_lzw"),
     "TIFF one strip": lambda rgb: tiff(
         _rgba(rgb).astype(">u2"), compression="lzw", predictor=True, rowsperstrip=len(rgb)

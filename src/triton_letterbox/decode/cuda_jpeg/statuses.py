@@ -65,7 +65,10 @@ def _status(image: EncodedImage, flags: int, has_all_blocks: bool) -> DecodeStat
     if flags & INVALID_CODE:
         return ImageError("corrupt", "the JPEG's data has an invalid code")
     if not flags & REACHED_END:
-        return cut_short("JPEG", len(image.data) - (image.data[-1] == 0), "the last block")
+        error = cut_short("JPEG", len(image.data) - (image.data[-1] == 0), "the last block")
+        # With every block found, there is no end marker, and the data does not stop at the last
+        # block. The CPU tells a whole scan that other bytes follow from a cut one.
+        return Declined("truncated", error.message) if has_all_blocks else error
     if not has_all_blocks:
         return ImageError("corrupt", "the JPEG has too few blocks between two restart markers")
     if flags & ODD_STREAM:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 import simplejpeg
 
-from triton_letterbox.core.errors import SetupError
+from triton_letterbox.core.errors import ImageError, SetupError
 from triton_letterbox.decode.nvimgcodec import abi
 from triton_letterbox.decode.nvimgcodec.allocator import Allocator
 from triton_letterbox.decode.nvimgcodec.calls import NativeDecoder, Task
 from triton_letterbox.decode.nvimgcodec.device import Device
+from triton_letterbox.formats.jpeg_scans import scans_of
 from triton_letterbox.gpu.cuda import INSTALL_HINT
 from triton_letterbox.gpu.workspace import TABLE_BYTES
 
@@ -19,6 +20,18 @@ FileEntry = tuple[int, int, int, tuple[int, int] | None, int]
 
 _PROBE_SIDE = 256
 _TOO_LITTLE = MemoryError("nvImageCodec needs more GPU memory than gpu_memory_mb leaves it")
+
+
+def has_own_end_marker(jpeg: memoryview) -> bool:
+    """Return whether the end marker of an ordinary JPEG follows its scan.
+
+    It may instead be that of another file, after a scan that is whole or cut. The library tells
+    neither from a good file. The header's reader does not look, since that takes a pass over it.
+    """
+    try:
+        return scans_of(jpeg).is_ended
+    except ImageError:
+        return False
 
 
 class NvImageCodecService:
@@ -84,18 +97,22 @@ class NvImageCodecService:
         self._allocator.limit = allowance
         if self._allocator.used > allowance:
             return _TOO_LITTLE
-        tasks, start = [], 0
-        for length, width, height, chroma, offset in files:
-            address = self._pixels + offset
-            tasks.append(Task(self._files[start : start + length], width, height, chroma, address))
+        tasks, start = {}, 0
+        for index, (length, width, height, chroma, offset) in enumerate(files):
+            file, address = self._files[start : start + length], self._pixels + offset
             start += length
+            if chroma is not None and not has_own_end_marker(file):
+                continue
+            tasks[index] = Task(file, width, height, chroma, address)
             # What a damaged file leaves unwritten must not show an earlier picture. This cannot
             # help a JPEG, which is copied here whole from the library's own buffers.
             if chroma is None:
                 self._device.clear(address, 3 * width * height)
         self._device.wait()
-        good = self._decode_into(tasks)
-        return _TOO_LITTLE if self._allocator.refused else good
+        good = dict(zip(tasks, self._decode_into([*tasks.values()]) if tasks else (), strict=True))
+        if self._allocator.refused:
+            return _TOO_LITTLE
+        return [good.get(index, False) for index in range(len(files))]
 
     def _decode_into(self, tasks: list[Task]) -> list[bool]:
         """Return which tasks succeeded. One bad file can fail its whole call, so this bisects."""
