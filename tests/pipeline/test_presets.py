@@ -5,6 +5,7 @@ import io
 from dataclasses import fields
 from unittest import mock
 
+import cv2
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
@@ -90,16 +91,38 @@ def test_the_photographs(where, preset):
         assert_preset_row(batch, row, preset, file)
 
 
+FACES = [
+    jpeg(112, 112),
+    jpeg(224, 224),
+    jpeg(250, 250, orientation=6),
+    jpeg(96, 130),
+    jpeg(2100, 1500),
+]
+
+
+def settings_in_the_manual(row_name):
+    lines = (ROOT / "docs/presets.md").read_text().splitlines()
+    (row,) = (line for line in lines if line.startswith("| Face") and row_name in line)
+    return dict(pair.split("=") for pair in row.split("|")[2].strip(" `").split())
+
+
 @pytest.mark.parametrize("where", ["cpu", *ON_A_GPU])
 def test_a_face_pipeline_needs_settings_alone(where):
-    mean, std = references.IMAGENET
-    chosen = {"fit": "stretch", "filter": "antialias", "mean": mean, "std": std}
-    files = [jpeg(250, 250), jpeg(96, 130), jpeg(2100, 1500)]
-    with running(where, width=112, height=112, **chosen) as letterbox:
-        images = on_host(letterbox(files).images)
-    for image, file in zip(images, files, strict=True):
+    with running(where, **settings_in_the_manual("torchvision")) as letterbox:
+        images = on_host(letterbox(FACES).images)
+    for image, file in zip(images, FACES, strict=True):
         face = np.asarray(references.pillow_resize(Image.open(io.BytesIO(file)), (112, 112)))
-        np.testing.assert_array_equal(image, references.tensor(face, mean, std))
+        np.testing.assert_array_equal(image, references.tensor(face, *references.IMAGENET))
+
+
+@pytest.mark.parametrize("where", ["cpu", *ON_A_GPU])
+def test_arcface_needs_settings_alone(where):
+    with running(where, **settings_in_the_manual("ArcFace")) as letterbox:
+        images = on_host(letterbox(FACES).images)
+    faces = [cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_COLOR) for file in FACES]
+    blob = cv2.dnn.blobFromImages(faces, 1 / 127.5, (112, 112), (127.5,) * 3, swapRB=True)
+    # OpenCV multiplies by the reciprocal where we divide.
+    np.testing.assert_allclose(images, blob, rtol=0, atol=1.2e-7)
 
 
 @pytest.mark.parametrize("where", ON_A_GPU)
