@@ -10,7 +10,7 @@ import pytest
 
 from tests.release.stored import copy_repository
 from tests.support import HAS_GPU, ROOT, faulty
-from tests.support.served.detectors import add_detect, add_detector
+from tests.support.served.detectors import add_detector
 from tests.support.served.harness import EXPLICIT_LOADING, add_model, command, serving, wait_for
 from triton_letterbox.deploy import install
 from triton_letterbox.deploy.doctor import gpu, packages, running, shared_memory
@@ -52,6 +52,11 @@ def test_a_sound_machine_and_the_shipped_models():
         ((BACKEND, f"{BACKEND} {CACHE}"), r"\Awarn .* response cache .* \| remove response_cache"),
         ((BACKEND, "model_transaction_policy { decoupled: true }"), "FAIL .* cannot be decoupled"),
         ((BACKEND, 'input { name: "b" data_type: TYPE_STRING dims: 1 }'), "exactly one input"),
+        (("count: 2 kind: KIND_AUTO", "kind: KIND_CPU"), r"warn .* idle \| set `count: 2`"),
+        (
+            ("{ default_queue_policy", "{ max_queue_delay_microseconds: 9 default_queue_policy"),
+            r"warn .* idle \| remove max_queue_delay_microseconds",
+        ),
         (("count: 2", "cuont: 2"), r"FAIL .* the unknown field 'cuont' at \d+:20"),
         (("kind: KIND_AUTO", "kind: KIND_GPU gpus: 99"), r"FAIL .* \| use KIND_AUTO"),
         (("3, 640, 640", "3, 320, 320"), r"FAIL .* it is TYPE_FP32 \[3, 640, 640\]"),
@@ -148,7 +153,7 @@ def test_traps_in_settings(models, monkeypatch):
 
 def test_a_python_detector_that_gets_host_tensors(models):
     add_detector(models)
-    add_detect(models, edits=[("count: 1", "count: 2")])
+    repository.write_detect(models, {"detector": "finder"})
     repository.write_ensemble(models, {"detector": "finder"})
     assert troubles(model_checks.check(models)) == ""
     config = models / "finder" / "config.pbtxt"

@@ -1,5 +1,6 @@
 """Loading and unloading: configurations, decoder slots, and what is left behind."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -66,6 +67,17 @@ def test_a_cache_setting_and_a_warm_up_that_do_no_harm_still_load(models):
     with serving(models) as triton:
         for name in "shift", "scale":
             assert triton.call([jpeg()], outputs=[name]).as_numpy(name) is not None
+
+
+def test_a_limit_on_the_queue_that_slows_the_batcher_is_warned_of(models):
+    limit = "default_queue_policy { max_queue_size: 9 }"
+    add_model(models, "single", [("batching { }", f"batching {{ {limit} }}")], device="cpu")
+    delay = "{ default_queue_policy", "{ max_queue_delay_microseconds: 9 default_queue_policy"
+    add_model(models, "delayed", [delay], instances=2, device="cpu")
+    add_model(models, "usual", instances=2, device="cpu")
+    with serving(models) as triton:
+        warned = re.findall(r"(\w+)/\w+: with a limit on the queue", triton.log)
+    assert set(warned) == {"single", "delayed"}
 
 
 def test_detect_reads_the_configuration_that_the_server_chose_for_its_detector(models):

@@ -138,6 +138,16 @@ def _check_cache(config: Mapping[str, Any]) -> None:
             raise ValueError(NO_CACHE)
 
 
+def _warn_of_the_queue(config: Mapping[str, Any], instances: int) -> None:
+    batching = config.get("dynamic_batching", {})
+    is_limited = batching.get("default_queue_policy", {}).get("max_queue_size")
+    if is_limited and (instances == 1 or batching.get("max_queue_delay_microseconds")):
+        log.warning(
+            "with a limit on the queue, Triton leaves instances idle unless there are two or more, "
+            "and no max_queue_delay_microseconds"
+        )
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     """The validated configuration of a letterbox or detect model."""
@@ -177,4 +187,5 @@ class ModelConfig:
             for group in config["instance_group"]
             for gpu in (group["gpus"] if group["kind"] == "KIND_GPU" else [None]) * group["count"]
         )
+        _warn_of_the_queue(config, len(placements))
         return cls(settings, inputs[0]["name"], declared, config["max_batch_size"], placements)

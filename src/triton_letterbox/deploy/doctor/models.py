@@ -31,8 +31,8 @@ def _as_triton_config(model: Any) -> dict[str, Any]:
     """Return a ModelConfig message in the JSON form that Triton hands to a model.
 
     Ragged batching is set and the instance groups are emptied, because Triton would complete the
-    groups and this module checks both with a better fix. The cache and the warm-up are left to
-    `hazards`.
+    groups and this module checks both with a better fix. It also checks the queue, and `hazards`
+    checks the cache and the warm-up.
     """
     given: dict[str, Any] = json_format.MessageToDict(model, preserving_proto_field_name=True)
     for side in "input", "output":
@@ -40,8 +40,9 @@ def _as_triton_config(model: Any) -> dict[str, Any]:
             {"name": name, "data_type": kind, "dims": dims, "allow_ragged_batch": True}
             for name, (kind, dims) in pbtxt.tensors(getattr(model, side)).items()
         ]
-    left_out: dict[str, Any] = {"instance_group": [], "response_cache": {}, "model_warmup": []}
-    return given | left_out | {"max_batch_size": model.max_batch_size}
+    for checked_elsewhere in "dynamic_batching", "response_cache", "model_warmup":
+        given.pop(checked_elsewhere, None)
+    return given | {"max_batch_size": model.max_batch_size, "instance_group": []}
 
 
 def _batching(model: Any) -> Iterator[Finding]:
@@ -51,12 +52,24 @@ def _batching(model: Any) -> Iterator[Finding]:
         yield warn(fact, "add `allow_ragged_batch: true` to the input")
     if not model.HasField("dynamic_batching"):
         yield warn("requests are not batched", "add `dynamic_batching { }`")
-    if not model.dynamic_batching.default_queue_policy.max_queue_size:
+
+
+def _queue(model: Any) -> Iterator[Finding]:
+    """Yield a finding if the queue has no limit, or has one that slows Triton's batcher."""
+    batching, gpus = model.dynamic_batching, cuda.gpu_count()
+    instances = sum(
+        (group.count or 1) * (1 if group.kind == group.KIND_CPU else len(group.gpus) or gpus or 1)
+        for group in model.instance_group
+    )
+    needs = ["set `count: 2` in instance_group"] * ((instances or gpus) < 2)
+    needs += ["remove max_queue_delay_microseconds"] * bool(batching.max_queue_delay_microseconds)
+    if not batching.default_queue_policy.max_queue_size:
         size = templates.queue_size(model.max_batch_size)
-        yield warn(
-            "its queue has no limit, so under overload memory and latency keep growing",
-            f"put `default_queue_policy {{ max_queue_size: {size} }}` in dynamic_batching",
-        )
+        fix = f"put `default_queue_policy {{ max_queue_size: {size} }}` in dynamic_batching"
+        fact = "its queue has no limit, so under overload memory and latency keep growing"
+        yield warn(fact, ", and ".join([fix, *needs]))
+    elif needs:
+        yield warn("with a limit on its queue, Triton leaves instances idle", ", and ".join(needs))
 
 
 def _instances(model: Any, settings: Settings) -> Iterator[Finding]:
@@ -101,6 +114,7 @@ def _check_model(
         yield fail("it will not load", str(error))
         return
     yield from _batching(model)
+    yield from _queue(model)
     yield from _instances(model, settings)
     yield from _unsafe_settings(model, settings, pool_is_off)
     for consumer in sorted({*_consumers(name, model, models)} & models.keys()):
