@@ -104,3 +104,8 @@ def test_one_that_hangs_is_ended(tmp_path, broken, monkeypatch):
     (tmp_path / "a.json").touch()
     with pytest.raises(SetupError, match="gave no result in 1 s"):
         perf_analyzer.PerfAnalyzer(str(broken), "1", {}).measure([], tmp_path / "a.json", 1, 0)
+
+
+def test_its_own_server_takes_more_in_flight_than_a_queue_of_init_holds(folder):
+    done = command(*QUICK, "--concurrency=400", "--width=32", "--height=32", cwd=folder)
+    assert measured(folder, done) == [400]

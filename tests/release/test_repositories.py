@@ -1,6 +1,7 @@
 """The repositories that the first release's `init` wrote serve unchanged."""
 
 import hashlib
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from PIL import Image
 from tritonclient.utils import InferenceServerException
 
 from letterbox_client import Client
+from tests.cli.test_serve import content
 from tests.release.stored import REPOSITORIES, V1, copy_repository
 from tests.support import (
     assert_failed_row,
@@ -18,8 +20,8 @@ from tests.support import (
     scene,
     ultralytics,
 )
-from tests.support.served.detectors import with_rectangle
-from tests.support.served.harness import APIS, serving
+from tests.support.served.detectors import add_detector, with_rectangle
+from tests.support.served.harness import APIS, command, serving
 
 BAD = b"not an image"
 RECTANGLES = [[200, 100, 600, 500], [20, 40, 100, 200]]
@@ -167,3 +169,19 @@ def test_ensemble(models):
             anchors = result.as_numpy("output0")[row]
             best = anchors[:, anchors[4 + CLASS].argmax()]
             assert best.tolist() == [*(first + last) / 2, *(last - first), 0, 0, SCORE, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("plain", []),
+        ("dali", ["--preset=dali"]),
+        ("detector", ["--detector=finder"]),
+        ("ensemble", ["--detector=finder", "--ensemble"]),
+    ],
+)
+def test_init_may_be_run_again_on_its_repository(models, name, options):
+    shutil.copytree(V1 / name, models)
+    add_detector(models)
+    before = content(models)
+    assert (command("init", models, *options).returncode, content(models)) == (0, before)

@@ -14,7 +14,7 @@ from triton_letterbox.deploy import gpu_check, hazards, server_log
 from triton_letterbox.deploy.address import Address
 from triton_letterbox.deploy.server import Server, safe_flags, served_models
 from triton_letterbox.gpu import cuda
-from triton_letterbox.modelspec import overlay, repository
+from triton_letterbox.modelspec import overlay, repository, templates
 from triton_letterbox.modelspec.flags import ServerFlags
 
 log = logging.getLogger(__name__)
@@ -89,6 +89,9 @@ def own_server(
     with tempfile.TemporaryDirectory(prefix="triton-letterbox-") as scratch:
         log_path = Path(scratch, "triton.log")
         models = models_to_serve(given, chosen, Path(scratch, "models"), model)
+        if given is None:  # its only client is this command, which may load it as hard as it likes
+            config = models / model / "config.pbtxt"
+            config.write_text(templates.without_queue_limit(config.read_text()))
         check_before_start(models, ServerFlags())
         print("Starting Triton", file=sys.stderr)
         with (

@@ -30,15 +30,20 @@ def _model(folder: Path, settings: Settings, text: str) -> Files:
 
 
 def _store(files: Files) -> None:
-    """Write the files, or raise SetupError and write none if one exists with other content."""
+    """Write the files, or raise SetupError and write none if one exists with other content.
+
+    A file that the first release wrote for the same settings stays as it is.
+    """
     for path, text in files.items():
-        if path.exists() and path.read_bytes() != text.encode():
+        same = text.encode(), templates.without_queue_limit(text).encode()
+        if path.exists() and path.read_bytes() not in same:
             raise SetupError(
                 f"{str(path)!r} exists with other content: edit it, or remove it first"
             )
     for path, text in files.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
 
 
 def write(

@@ -44,6 +44,7 @@ instance_group [ {{ count: {instances} {placement} }} ]
 
 {parameters}
 """
+_UNBOUNDED_QUEUE = "dynamic_batching { }"
 _BOUNDED_QUEUE = """
 # Requests that find the queue full get UNAVAILABLE. Keep `count` at 2 or more with this limit, and
 # set no max_queue_delay_microseconds, or Triton's batcher leaves instances idle.
@@ -78,6 +79,15 @@ def model_py(settings: Settings) -> str:
 def queue_size(max_batch_size: int) -> int:
     """Return how many requests may wait for a model: enough to keep its instances busy."""
     return _QUEUED_BATCHES * max(max_batch_size, MAX_BATCH_SIZE)
+
+
+def _bounded_queue() -> str:
+    return _BOUNDED_QUEUE.format(queue_size(MAX_BATCH_SIZE))
+
+
+def without_queue_limit(text: str) -> str:
+    """Return a text of ours with an unbounded queue, as the first release wrote it."""
+    return text.replace(_bounded_queue(), _UNBOUNDED_QUEUE)
 
 
 def placement(settings: Settings) -> str:
@@ -122,9 +132,7 @@ def config_text(
         outputs=tensor_lines(outputs),
         instances=instances,
         batch=MAX_BATCH_SIZE,
-        batching=_BOUNDED_QUEUE.format(queue_size(MAX_BATCH_SIZE))
-        if instances > 1
-        else "dynamic_batching { }",
+        batching=_bounded_queue() if instances > 1 else _UNBOUNDED_QUEUE,
         placement=placement(settings),
         parameters="\n".join(
             _PARAMETER.format(name, quoted(settings.text(name)))

@@ -1,14 +1,13 @@
 """Repositories with the rectangle finder, and pictures for it."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 
 from tests.support import encode, upright
-from triton_letterbox.modelspec import pbtxt, repository
+from triton_letterbox.modelspec import pbtxt, repository, templates
 
 FP32, INT64 = "TYPE_FP32", "TYPE_INT64"
 _OUTPUTS = {
@@ -47,8 +46,8 @@ def add_detect(models, name="detect", edits=(), **settings):
     config = (
         repository.write_detect(models, {"detector": "finder", **settings}, name) / "config.pbtxt"
     )
-    unbounded = re.search(r"dynamic_batching .*", config.read_text())[0], "dynamic_batching { }"
-    for old, new in [("count: 2", "count: 1"), unbounded, *edits]:
+    config.write_text(templates.without_queue_limit(config.read_text()))
+    for old, new in [("count: 2", "count: 1"), *edits]:
         assert old in config.read_text()
         config.write_text(config.read_text().replace(old, new))
 

@@ -22,7 +22,7 @@ from triton_letterbox.deploy import perf_analyzer
 from triton_letterbox.deploy.address import Address
 from triton_letterbox.deploy.server import Server, safe_flags
 from triton_letterbox.modelspec import repository, templates
-from triton_letterbox.triton import workarounds
+from triton_letterbox.modelspec.flags import values_of
 
 APIS = {"grpc": tritonclient.grpc, "http": tritonclient.http}
 COMMAND = [sys.executable, "-m", "triton_letterbox"]
@@ -108,7 +108,7 @@ class Triton:
     def of(cls, process):
         """One that somebody else has started."""
         flags = (f"--{service}-port" for service in ("http", "grpc", "metrics"))
-        ports = (int(workarounds.values_of(flag, process.cmdline())[0]) for flag in flags)
+        ports = (int(values_of(flag, process.cmdline())[0]) for flag in flags)
         address = Address("127.0.0.1", *ports)
         wait_for_metrics(address)
         return cls(SimpleNamespace(address=address, process=process), None)
@@ -168,7 +168,7 @@ class Triton:
 def serving(models, *flags, safe=True, address=None, shares_memory=False):
     """Triton under the flags of `serve`, or else under its own defaults."""
     log_path = models.with_suffix(".log")
-    flags = [*(safe_flags(models) if safe else []), *flags]
+    flags = [*(safe_flags(models, flags) if safe else []), *flags]
     with (
         log_path.open("wb") as log,
         Server(models, address or Address(), flags, log, shares_memory) as server,
@@ -176,8 +176,6 @@ def serving(models, *flags, safe=True, address=None, shares_memory=False):
         triton = Triton(server, log_path)
         try:
             assert server.wait_until_ready()
-            if "--allow-metrics=false" not in flags:
-                wait_for_metrics(server.address)
             yield triton
         except BaseException:
             print(triton.log[-6000:])

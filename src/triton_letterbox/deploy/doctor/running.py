@@ -77,7 +77,8 @@ def check(process: psutil.Process, found: RunningServer) -> Iterator[Finding]:
     Raises psutil.Error if the server ends meanwhile.
     """
     for pid in processes.dead_instances(process):
-        fact = f"the process {pid} of a Python model has died, though Triton calls itself ready"
+        fact = f"the process {pid} of a Python model has died"
+        fact += ", so its requests fail, or after a reload Triton keeps its siblings' memory"
         yield fail(fact, "restart the server, and make `triton-letterbox health` its probe")
     yield from _pools(found)
     yield from _environment(process)
