@@ -1,7 +1,6 @@
 """The repositories that the first release's `init` wrote serve unchanged."""
 
 import hashlib
-import shutil
 
 import numpy as np
 import pytest
@@ -20,7 +19,7 @@ from tests.support import (
     scene,
     ultralytics,
 )
-from tests.support.served.detectors import add_detector, with_rectangle
+from tests.support.served.detectors import with_rectangle
 from tests.support.served.harness import APIS, command, serving
 
 BAD = b"not an image"
@@ -181,7 +180,5 @@ def test_ensemble(models):
     ],
 )
 def test_init_may_be_run_again_on_its_repository(models, name, options):
-    shutil.copytree(V1 / name, models)
-    add_detector(models)
-    before = content(models)
+    before = content(copy_repository(name, models))
     assert (command("init", models, *options).returncode, content(models)) == (0, before)
