@@ -72,12 +72,10 @@ def _check_kind(tags: _Tags) -> None:
     """Raise ImageError for samples that have no meaning as 8-bit grey or colour."""
     if _FORMAT in tags and _values(tags, _FORMAT) not in ({UNSIGNED}, {SIGNED}):
         raise ImageError("unsupported", "TIFF with float, complex or mixed samples")
-    if (samples := tags.first(_SAMPLES)) > 1 and tags.first(_PHOTOMETRIC, -1) in _GREY:
-        if _EXTRA_SAMPLES in tags:
-            extras = tags[_EXTRA_SAMPLES][: samples - 1].tolist()
-            alphas = extras.count(ASSOCIATED) + extras.count(UNASSOCIATED)
-        else:
-            alphas = samples == 2
+    # OpenCV and Pillow both take two samples for grey and one more, whatever that one is marked as.
+    if (samples := tags.first(_SAMPLES)) > 2 and tags.first(_PHOTOMETRIC, -1) in _GREY:
+        extras = tags[_EXTRA_SAMPLES][: samples - 1].tolist() if _EXTRA_SAMPLES in tags else []
+        alphas = extras.count(ASSOCIATED) + extras.count(UNASSOCIATED)
         if samples - alphas > 1:
             raise too_many_bands("TIFF", samples - alphas)
 

@@ -94,7 +94,7 @@ def test_other_lab_is_named():
 
 
 @each_layout
-@pytest.mark.parametrize("bands", [2, 3, 4, 7])
+@pytest.mark.parametrize("bands", [3, 4, 7])
 @pytest.mark.parametrize("dtype", ["u1", "i2"])
 def test_bands_are_not_taken_for_grey(dtype, bands, layout):
     samples = np.dstack([GREY // 2] * bands).astype(dtype)
@@ -109,8 +109,9 @@ def test_bands_are_not_taken_for_grey(dtype, bands, layout):
 
 @each_layout
 def test_grey_with_alpha_and_rgb_with_extra_samples_decode(layout):
-    file = tiff(files.GREY_ALPHA, "minisblack", extrasamples=[2], **layout)
-    assert_close(decoded(file), as_rgb(GREY))
+    for extra in 2, 0:  # alpha, and unspecified
+        file = tiff(files.GREY_ALPHA, "minisblack", extrasamples=[extra], **layout)
+        assert_close(decoded(file), as_rgb(GREY))
     assert_close(decoded(tiff(np.dstack([RGB, RGB]), extrasamples=[0, 0, 0], **layout)), RGB)
 
 
