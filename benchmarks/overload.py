@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import itertools
+import socket
 import statistics
 import sys
 import tempfile
@@ -26,11 +27,14 @@ from triton_letterbox.modelspec import repository
 Send = Callable[[], Awaitable[str]]
 
 _TIMES_CAPACITY = 10
+_MOST_AT_ONCE = 20
 _LEAVES_AFTER_S, _STAYS_S = 1, 60
 _NORMAL = 2  # times the idle server's latency
 _RECOVERY_S = 5
 _GROWTH = 1.1  # the most by which the last third's memory may pass the middle third's
+_DISCARDED = bytearray(1 << 22)
 _ANSWERED, _RETRYABLE, _LEFT = "answered", "retryable error", "left"
+_GRPC_OUTCOMES = {grpc.StatusCode.OK: _ANSWERED, grpc.StatusCode.UNAVAILABLE: _RETRYABLE}
 
 
 class Clients:
@@ -56,22 +60,24 @@ class Clients:
         self._infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
 
     async def http(self) -> str:
-        reader, writer = await asyncio.open_connection(
-            self._address.host, self._address.http_port, limit=1 << 23
-        )
-        try:
-            writer.write(self._http)
-            status = (await reader.read())[9:12].decode()
-        finally:
-            writer.transport.abort()
+        # asyncio's streams would copy every byte, and take the cores from the server.
+        loop, address = asyncio.get_running_loop(), self._address
+        with socket.socket() as connection:
+            connection.setblocking(False)
+            await loop.sock_connect(connection, (address.host, address.http_port))
+            await loop.sock_sendall(connection, self._http)
+            status = (await loop.sock_recv(connection, 12))[9:].decode()
+            while await loop.sock_recv_into(connection, _DISCARDED):
+                pass
         return {"200": _ANSWERED, "503": _RETRYABLE}.get(status, f"HTTP status {status!r}")
 
     async def grpc(self) -> str:
+        call = self._infer(self._grpc)
         try:
-            await self._infer(self._grpc)
-        except grpc.aio.AioRpcError as error:
-            return _RETRYABLE if error.code() == grpc.StatusCode.UNAVAILABLE else str(error.code())
-        return _ANSWERED
+            code = await call.code()
+        finally:
+            call.cancel()
+        return _GRPC_OUTCOMES.get(code, str(code))
 
 
 async def _outcome(send: Send, patience_s: float) -> str:
@@ -101,17 +107,29 @@ async def _capacity(send: Send, seconds: float) -> float:
     return sum(await asyncio.gather(*(client() for _ in range(32)))) / (time.monotonic() - start)
 
 
-async def _offer(clients: Clients, rate: float, seconds: float) -> list["asyncio.Task[str]"]:
-    """Start requests at a steady rate, however many are unanswered. Three in five will leave."""
+async def _offer(
+    clients: Clients, rate: float, seconds: float, outcomes: Counter[str]
+) -> set["asyncio.Task[None]"]:
+    """Start requests at a steady rate, however many are unanswered, and return those still open.
+
+    Three in five will leave. Each adds itself to `outcomes` when it ends.
+    """
     leaving = [(send, _LEAVES_AFTER_S) for send in (clients.http, clients.grpc, clients.http)]
     kinds = itertools.cycle([*leaving, (clients.http, _STAYS_S), (clients.grpc, _STAYS_S)])
-    requests: list[asyncio.Task[str]] = []
-    start = time.monotonic()
+
+    async def request(send: Send, patience_s: float) -> None:
+        outcomes[await _outcome(send, patience_s)] += 1
+
+    running: set[asyncio.Task[None]] = set()
+    start, started = time.monotonic(), 0
     while (elapsed := time.monotonic() - start) < seconds:
-        for kind in itertools.islice(kinds, min(int(elapsed * rate) - len(requests), int(rate))):
-            requests.append(asyncio.create_task(_outcome(*kind)))
-        await asyncio.sleep(0.005)
-    return requests
+        # After a stall of this process, it catches up in small steps.
+        for kind in itertools.islice(kinds, min(int(elapsed * rate) - started, _MOST_AT_ONCE)):
+            running.add(task := asyncio.create_task(request(*kind)))
+            task.add_done_callback(running.discard)
+            started += 1
+        await asyncio.sleep(0.002)
+    return running
 
 
 async def _watch_health(address: Address, verdicts: list[tuple[bool, float]]) -> None:
@@ -149,16 +167,18 @@ async def _measure(server: Server, file: bytes, seconds: float) -> bool:
         asyncio.create_task(_watch_health(server.address, verdicts)),
         asyncio.create_task(_watch_memory(server.process.pid, megabytes)),
     ]
-    requests = await _offer(clients, _TIMES_CAPACITY * capacity, seconds)
+    outcomes = Counter[str]()
+    running = await _offer(clients, _TIMES_CAPACITY * capacity, seconds, outcomes)
     end = time.monotonic()
     for watcher in watchers:
         watcher.cancel()
     while await _latency_s(clients.grpc) > _NORMAL * idle_s and time.monotonic() < end + _STAYS_S:
         await asyncio.sleep(0.05)
-    recovery_s, outcomes = time.monotonic() - end, Counter(await asyncio.gather(*requests))
+    recovery_s = time.monotonic() - end
+    await asyncio.gather(*running)
     peaks = [int(third.max()) for third in np.array_split(megabytes, 3)]
     passes, times = zip(*verdicts, strict=True)
-    offered = len(requests) / seconds
+    offered = outcomes.total() / seconds
     checks = {
         f"Offered {offered:,.0f} a second, and it takes {capacity:,.0f}": (
             offered >= 0.95 * _TIMES_CAPACITY * capacity

@@ -187,7 +187,7 @@ def test_twenty_loads_and_unloads_leave_nothing_behind(models, monkeypatch):
 def test_health_forgets_a_dead_instance_once_its_model_is_reloaded(models, victim):
     add_model(models, instances=2, width=64, height=64)
     add_detector(models)
-    add_detect(models)
+    add_detect(models, output_memory="host")  # a GPU tensor for a dead model may wait for ever
     loads = [f"--load-model={name}" for name in ("letterbox", "finder", "detect")]
     file = with_rectangle((90, 60), (10, 20, 40, 50))[0]
 

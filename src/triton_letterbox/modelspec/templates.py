@@ -13,7 +13,7 @@ from triton_letterbox.pipeline.detector_calls import DetectorSpec
 MAX_BATCH_SIZE = 32
 INSTANCES = 2  # one works while Triton feeds the other; each costs a CUDA context
 USUAL_INPUT = "image_bytes"
-_QUEUED_BATCHES = 4
+_QUEUED_BATCHES = 8
 
 _MODEL_PY = '''\
 """The {name} model. Its settings are in ../config.pbtxt."""
