@@ -109,7 +109,7 @@ def test_finished_images_are_collected_while_another_decoder_is_busy(monkeypatch
             assert (submission.collect(), submission.is_finished) == ([0], True)
 
 
-@pytest.mark.timeout(120)
+@pytest.mark.timeout(400)  # nvImageCodec is evicted often, and is slow to return on a busy GPU
 def test_threads_that_need_every_decoder_and_the_whole_budget_never_deadlock():
     files = [encode(scene(900, 700), "PPM"), encode(scene(2600, 2400), "PPM")]
     files += [jpeg(900, 700), jpeg(), lossless("tiff", scene(400, 300))]

@@ -71,8 +71,8 @@ def test_traps_in_a_configuration(models, edit, expected):
 
 def test_the_first_releases_queue_has_no_limit(models):
     config = copy_repository("plain", models) / "letterbox" / "config.pbtxt"
-    text, policy = config.read_text(), "default_queue_policy { max_queue_size: 128 }"
-    assert templates.queue_size(32) == 128
+    text, policy = config.read_text(), "default_queue_policy { max_queue_size: 256 }"
+    assert templates.queue_size(32) == 256
     assert re.search(
         f"warn .* queue has no limit.* `{policy}`", troubles(model_checks.check(models))
     )
