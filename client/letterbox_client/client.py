@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 from letterbox_client import results
@@ -67,7 +68,7 @@ class Client:
         Raises ServerError if the server cannot be reached or does not serve the model.
         """
         items, model = _checked(files), self._model("letterbox")
-        return self._batch_of(self._replies(model, items, BATCH_OUTPUTS))
+        return self._batch_of(model, self._replies(model, items, BATCH_OUTPUTS))
 
     def detect(self, files: Iterable[Encoded | Record]) -> Detections:
         """Return the boxes in each image. A bad image raises nothing: `errors` says which and why.
@@ -86,7 +87,8 @@ class Client:
         The next requests are in flight while you work on a batch.
         """
         model = self._model("letterbox")
-        return self._stream(model, files, batch_size, BATCH_OUTPUTS, self._batch_of)
+        finish = partial(self._batch_of, model)
+        return self._stream(model, files, batch_size, BATCH_OUTPUTS, finish)
 
     def detect_stream(
         self, files: Iterable[Item], batch_size: int = 32
@@ -98,9 +100,9 @@ class Client:
     def _model(self, usual_name: str) -> Model:
         return self._connection.model(self._name or usual_name)
 
-    def _batch_of(self, replies: list[Reply]) -> Batch:
-        # The model is looked up again, because the replies may come from after a reload.
-        return results.batch_of(self._model("letterbox"), replies, self._connection.arrays)
+    def _batch_of(self, model: Model, replies: list[Reply]) -> Batch:
+        # The replies may come from after a reload, and under `stride` the settings shape the batch.
+        return results.batch_of(self._connection.refreshed(model), replies, self._connection.arrays)
 
     def _replies(self, model: Model, files: list[Item], outputs: Sequence[str]) -> list[Reply]:
         return [reply for _, reply in self._connection.ask(model, files, outputs)]

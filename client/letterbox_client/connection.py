@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -73,14 +73,25 @@ class Connection:
                     raise
                 wait_s, failures = min(2 * wait_s, _LONGEST_WAIT_S), failures + 1
 
-    def model(self, name: str, age_s: float = _CONFIG_AGE_S) -> Model:
-        """Return the served model of this name, as it was at most `age_s` seconds ago."""
+    def model(self, name: str) -> Model:
+        """Return the served model of this name, as it was at most a second ago."""
         if self._closing.is_set():
             raise RuntimeError("the client is closed")
+        fetch = functools.partial(self._fetch, name, _CONFIG_AGE_S)
+        return self._with_retries(fetch, is_known=name in self._models)
+
+    def refreshed(self, model: Model, age_s: float = _CONFIG_AGE_S) -> Model:
+        """Return a model as it was at most `age_s` seconds ago, or else as it was last seen."""
+        with suppress(ServerError):
+            if not self._closing.is_set():
+                return self._fetch(model.name, age_s)
+        return self._models.get(model.name, (model,))[0]
+
+    def _fetch(self, name: str, age_s: float) -> Model:
         known = self._models.get(name)
         if known and time.monotonic() - known[1] < age_s:
             return known[0]
-        config = self._with_retries(functools.partial(self._transport.config, name), bool(known))
+        config = self._transport.config(name)
         if not isinstance(config, dict) or not config.get("input"):
             raise ServerError(f"{self.url}: the answer is not Triton's, for a model of ours")
         model = Model.parse(name, config)
@@ -144,7 +155,7 @@ class Connection:
         """
         model.require(outputs)
         payloads = packing.payloads(
-            items, model.max_bytes, lambda: self.model(model.name, age_s=0).max_bytes
+            items, model.max_bytes, lambda: self.refreshed(model, age_s=0).max_bytes
         )
         groups = packing.groups(payloads, model.max_batch_size if together else 1)
         window: deque[tuple[list[Payload], Future[list[Reply]]]] = deque()

@@ -17,6 +17,10 @@ class Overloaded(Unavailable):
     """The server works, but has no room for the request just now."""
 
 
+class QueueFull(Overloaded):
+    """The request was turned away because too many others wait."""
+
+
 class NotReady(Unavailable):
     """The server answers, but it or the model is starting or stopping."""
 

@@ -24,6 +24,7 @@ from letterbox_client.errors import (
     NotReady,
     Overloaded,
     Oversized,
+    QueueFull,
     ServerError,
     TimedOut,
     Unavailable,
@@ -40,11 +41,8 @@ _CHANNEL = [
 ]
 _UNREACHED = re.compile(r"failed to connect to all addresses; last error: \w+: (?:ipv\d:\S+ )?")
 _OVERSIZED = re.compile(r"--http-max-input-size|message larger than max|http2 .*status: 413")
-# A full queue, a wait in it past the queue's own limit, and a full /dev/shm.
-_OVERLOADED = re.compile(
-    "Exceeds maximum queue size|Request timeout expired|HTTP status 429"
-    "|Failed to increase the shared memory pool|/dev/shm has no room"
-)
+_QUEUE_FULL = re.compile("Exceeds maximum queue size|Request timeout expired|HTTP status 429")
+_NO_ROOM = re.compile("Failed to increase the shared memory pool|/dev/shm has no room")
 # What a server says while it starts or stops, or between the unload and the load of a model.
 _NOT_READY = re.compile("Server not ready|Server exiting|has no available versions|not at ready")
 _MISSING = re.compile(r"Request for unknown model|Unable to find .*shared memory region")
@@ -77,7 +75,9 @@ class Request(NamedTuple):
 def _refusal(url: Url, reason: str, is_unavailable: bool) -> ServerError:
     if _OVERSIZED.search(reason):
         return Oversized(reason)
-    if _OVERLOADED.search(reason):
+    if _QUEUE_FULL.search(reason):
+        return QueueFull(f"{url}: {reason}")
+    if _NO_ROOM.search(reason):
         return Overloaded(f"{url}: {reason}")
     if _NOT_READY.search(reason):
         return NotReady(f"{url}: {reason}")

@@ -95,3 +95,17 @@ def test_no_request_has_an_empty_batch(triton, monkeypatch):
     assert [*connection.ask(connection.model("letterbox"), [], ["shift"], together=True)] == []
     connection.close()
     assert shapes == [(1, 0)]
+
+
+def test_answers_that_have_arrived_outlast_their_model(models):
+    add_model(models, width=64, height=64)
+    with (
+        serving(models, *LOADED) as triton,
+        Client(triton.address.url("grpc"), retries=0) as client,
+    ):
+        stream = client.stream([jpeg()] * 4, batch_size=2)
+        next(stream)
+        wait_for(lambda: triton.metric("images_total") == 4)
+        triton.unload("letterbox")
+        time.sleep(1.1)  # so that the client would fetch the configuration again
+        assert [batch.errors for _, batch in stream] == [[None, None]]

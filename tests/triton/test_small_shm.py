@@ -105,3 +105,11 @@ def test_a_client_gets_all_its_boxes(models):
     with serve(models) as triton, Client(triton.address.url("grpc"), in_flight=48) as client:
         found = client.detect([file] * 60)
     np.testing.assert_allclose(np.concatenate(found.boxes), [[10, 20, 90, 80]] * 60, atol=1.5)
+
+
+def test_health_fails_if_no_image_ever_finds_room(models):
+    add_detector(models)
+    add_detect(models, output_memory="host", width=2560, height=2560, gpu_memory_mb=4096)
+    with serve(models) as triton:
+        status, said = health(triton.address, "--timeout-s=3")
+    assert status == 1 and NO_ROOM.search(said)

@@ -29,6 +29,18 @@ _FOLDER_OF_LABELS = re.compile(
 _MOST_EXTENSIONS = 100
 
 
+def _general_word(stem: str) -> str | None:
+    """Return the word by which a name seems to describe the whole set, if it has one."""
+    match = _GENERAL_STEM.fullmatch(stem.rpartition("/")[2])
+    return (match[2] or match[1]).lower() if match else None
+
+
+def _folder_word(stem: str) -> str | None:
+    """Return the name of the folder by which a member seems to be a label, if it is in one."""
+    match = _FOLDER_OF_LABELS.search(stem.rpartition("/")[0])
+    return match[2].lower() if match else None
+
+
 @dataclass(slots=True)
 class Sample:
     """A run of members whose names agree up to the first dot.
@@ -76,7 +88,9 @@ class Layout:
         self._images: _Spool[str] = _Spool()
         self._undecided: _Spool[Sample] = _Spool()
         self._beside_images: Counter[str] = Counter()
-        self._general_stems_of_images: set[str] = set()
+        # A word that the images' own names or folders have marks nothing as apart from them.
+        self._stem_words: set[str | None] = {None}
+        self._folder_words: set[str | None] = {None}
 
     def add_image(self, sample: Sample) -> None:
         """Take note of a sample that has an image."""
@@ -84,24 +98,22 @@ class Layout:
         for extension in sample.extensions:
             if extension in self._beside_images or len(self._beside_images) < _MOST_EXTENSIONS:
                 self._beside_images[extension] += 1
-        if _GENERAL_STEM.fullmatch(base := sample.stem.rpartition("/")[2]):
-            self._general_stems_of_images.add(base)
+        self._stem_words.add(_general_word(sample.stem))
+        self._folder_words.add(_folder_word(sample.stem))
 
     def postpone(self, sample: Sample) -> None:
         """Keep a sample without an image for `lacking`, since its image may still come."""
         self._undecided.append(sample)
 
     def _is_general(self, sample: Sample) -> bool:
-        base = sample.stem.rpartition("/")[2]
-        is_named_so = _GENERAL_STEM.fullmatch(base) and base not in self._general_stems_of_images
-        return bool(is_named_so) and "cls" not in sample.extensions
+        return _general_word(sample.stem) not in self._stem_words and "cls" not in sample.extensions
 
     def surely_lacks_image(self, sample: Sample) -> bool:
         """Return whether a sample has a member that most images so far have had beside them."""
         if sample.has_other_image:
             return True
         most = max((self._beside_images[each] for each in sample.extensions), default=0)
-        is_apart = _FOLDER_OF_LABELS.search(sample.stem.rpartition("/")[0])
+        is_apart = _folder_word(sample.stem) not in self._folder_words
         return 2 * most > len(self._images) and not is_apart and not self._is_general(sample)
 
     def _is_among_images(self, sample: Sample, folders: set[str]) -> bool:

@@ -9,7 +9,7 @@ import simplejpeg
 
 from letterbox_client import ServerError
 from letterbox_client.connection import Connection
-from letterbox_client.errors import Overloaded, TimedOut
+from letterbox_client.errors import Overloaded, QueueFull, TimedOut
 from letterbox_client.options import Options
 from triton_letterbox.deploy import instances, processes
 from triton_letterbox.deploy.address import Address
@@ -28,6 +28,18 @@ def _send_an_image(address: Address, name: str, timeout_s: float) -> None:
         connection.call(model, file, (output for output in model.outputs if output not in PICTURES))
 
 
+def _send_until_there_is_room(address: Address, name: str, timeout_s: float) -> None:
+    """Send an image again while /dev/shm is full, which may pass with the load or may not."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        try:
+            return _send_an_image(address, name, timeout_s)
+        except Overloaded as error:
+            if isinstance(error, QueueFull) or time.monotonic() > deadline:
+                raise
+        time.sleep(_POLL_S)
+
+
 def _without_a_batch(
     address: Address, among: Iterable[Instance], since: dict[Instance, float]
 ) -> list[Instance]:
@@ -42,11 +54,11 @@ def _try_model(address: Address, name: str, its_own: list[Instance], timeout_s: 
     try:
         for _ in its_own:  # idle instances take turns
             deadline = time.monotonic() + timeout_s
-            _send_an_image(address, name, timeout_s)
+            _send_until_there_is_room(address, name, timeout_s)
     except TimedOut:
         if _without_a_batch(address, its_own, start):  # the image may be in one that hangs
             raise
-    except Overloaded:
+    except QueueFull:
         while _without_a_batch(address, its_own, start) == its_own:
             if time.monotonic() > deadline:
                 raise ServerError(

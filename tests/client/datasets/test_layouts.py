@@ -59,7 +59,7 @@ def test_only_the_images_are_records(tmp_path, layout, key, order):
 
 @pytest.mark.parametrize("count", [3, 600])
 @pytest.mark.parametrize("lost", [0, 1, -1], ids=["first", "second", "last"])
-@pytest.mark.parametrize("stem", ["{}", "train/{}", "{}/data"])
+@pytest.mark.parametrize("stem", ["{}", "train/{}", "{}/data", "license_plate_{}", "docs/{}/page"])
 def test_a_sample_without_its_image_is_empty(tmp_path, count, lost, stem):
     stems = each(stem, count)
     names = [f"{stem}.{extension}" for stem in stems for extension in ("jpg", "json")]

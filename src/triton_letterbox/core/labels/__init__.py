@@ -18,7 +18,7 @@ _JSON_START = re.compile(r"""\s*(?:\{\s*["'\w}]|\[\s*["'{\[]|\[\s*[^\]\s]+,|\[\s
 _YAML_LINE = re.compile(
     r"^(?:---\s*$|names\s*:|\s*- +\S|\s*[0-9]+ *:\s|\w+:[ \t]*\n[ \t]+\S)", re.M
 )
-_YAML_PAIR = re.compile(r".+:\s+([0-9]+)\s*(?:#.*)?")
+_YAML_PAIR = re.compile(r"(.+):\s+([0-9]+)\s*(?:#.*)?")
 
 
 def _in_text(text: str, suffix: str) -> dict[int, str]:
@@ -35,8 +35,9 @@ def _in_text(text: str, suffix: str) -> dict[int, str]:
             root = parse_yaml(text)  # This also reads a Python list or dict that was printed.
         return in_document(root)
     is_table = suffix in (".csv", ".tsv")
-    values = {pair and pair[1] for pair in map(_YAML_PAIR.fullmatch, filled)}
-    is_map = None not in values and values & {"0", "1"}  # "limit: 30" is a name.
+    # "limit: 30" is a name, and so are "Grade: 0" and "Grade: 1".
+    pairs = {pair[1]: pair[2] for pair in map(_YAML_PAIR.fullmatch, filled) if pair}
+    is_map = len(pairs) == len(filled) and {*pairs.values()} & {"0", "1"}
     is_named_yaml = suffix in (".yaml", ".yml") and re.search(r":\s|^\s*\[", body, re.M)
     if is_map or is_named_yaml or _YAML_LINE.search(body):
         return in_document(parse_yaml(text))

@@ -13,7 +13,7 @@ NAME_FIELDS = (
     *("displayname", "name", "classname", "categoryname", "labelname", "names", "classnames"),
     *("label", "class", "category", "labels", "classes", "categories"),
 )
-ID_FIELD = re.compile(r"(?:class|category|label)?(?:number|num|no|nr)?|.*(?:id|idx|index)")
+ID_FIELD = re.compile(r"(?:class|category|label)?(?:number|num|no|nr)?|.*(?:(?<!val)id|idx|index)")
 ID_HEADER = re.compile(r"(?:class|category|label)?(?:id|idx|index)")
 AS_A_LIST = 'write the names as a JSON list, such as ["cat", "dog"]'
 
@@ -71,8 +71,12 @@ def _id_columns(words: Sequence[str], columns: dict[int, tuple[str, ...]]) -> li
         return [*columns]
     named = [n for n in columns if words[n] and ID_FIELD.fullmatch(words[n])]
     # One without such a name, as pandas writes its index, must count the rows.
-    counts = [n for n, cells in columns.items() if {*cells} == {*map(str, range(len(cells)))}]
+    counts = [n for n, cells in columns.items() if cells == (*map(str, range(len(cells))),)]
     return named or counts
+
+
+def _are_distinct(cells: Sequence[str]) -> bool:
+    return all(map(str.isdecimal, cells)) and len({*cells}) == len(cells)
 
 
 def table_entries(keys: Sequence[str], rows: Sequence[tuple[str, Sequence[str]]]) -> list[Entry]:
@@ -94,12 +98,13 @@ def table_entries(keys: Sequence[str], rows: Sequence[tuple[str, Sequence[str]]]
     if any(columns[n] != columns[ids[0]] for n in ids):
         fix = "keep only the detector's, and call it 'id' in the first row"
         raise ValueError(f"{place}: {list(first)} has several columns that may be ids: {fix}")
-    if not ids and len(numbers) == len(texts) == 1:
+    if not ids and len(numbers) == 1 and (len(texts) == 1 or _are_distinct(*numbers.values())):
         fix = "call it 'id', or delete it"
         raise ValueError(f"{place}: the column {keys[min(numbers)]!r} may hold the ids: {fix}")
     entries = [Entry(at, cells[ids[0]] if ids else None, cells[name]) for at, cells in rows]
     for entry in () if ids else entries:
-        if not entry.name or (numbers and entry is entries[-1] and to_word(entry.name) == "total"):
+        is_sum = numbers and entry is entries[-1] and to_word(entry.name) == "total"
+        if not entry.name or is_sum or re.match(r"#[^\W\d]", entry.name):
             raise maybe_no_class(entry.place, entry.name)
     return entries
 

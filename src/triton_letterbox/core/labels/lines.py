@@ -16,11 +16,12 @@ from triton_letterbox.core.labels.entries import (
     to_word,
 )
 
-_NUMBERED_LINE = re.compile(r"([0-9]+)(?:\s*[:=]\s*(?![0-9])|(\s+))(\S.*)")
+_NUMBERED_LINE = re.compile(r"([0-9]+)(?:\s*[:=]\s*(?![0-9])|((?:[.)]| +-)?\s+))(\S.*)")
 _OTHER_SYNTAX = {
     "a TensorFlow label map": r"\s*item\s*:?\s*\{",
     "XML or HTML": r"\s*<(?:[?!]|\w+[^>]*>.*</|\w+\s+\w+=)",
     "an assignment": r"\s*(?:(?:classes|names|labels)\s*=|\w+\s*=\s*[\[({\"'])",
+    "a heading": r"(?i)(?:(?:classes|labels|categories):|\[(?:classes|labels|names)\])$",
     "a line of a Markdown table": r"\s*\|\s*:?--",
     "a name in quotes": r"""\s*(["']).{2,}\1,?\s*$""",
     "a comment of another language": r"\s*(?://\s|/\*)",
@@ -40,16 +41,21 @@ def _without_comments(lines: list[Entry]) -> list[Entry]:
         if is_beside and not line.name:
             fix = "delete it, or write a name such as N/A if it holds a class's place"
             raise ValueError(f"{line.place}: a blank line stands beside a comment: {fix}")
-        if re.match(r"#[^\W\d]", line.name):
+        if re.match(r"#(?:[^\W\d]|\d{4}\s|!.)", line.name):
             fix = f"put a space after the # of a comment, or {AS_A_LIST}"
             raise ValueError(f"{line.place}: {line.name!r} may be a comment or a name: {fix}")
-        kept.append(line._replace(name=COMMENT_AT_END.sub("", line.name)))
-    return kept
+        kept.append(line)
+    bare = [line._replace(name=COMMENT_AT_END.sub("", line.name)) for line in kept]
+    # What tells "Screw # 4" from "Screw # 6" is no comment.
+    return bare if len({x.name for x in bare}) == len({x.name for x in kept}) else kept
 
 
 def _numbered(lines: list[Entry]) -> list[Entry] | None:
     """Return the entries of lines such as "0 person", or None if the numbers are part of names."""
     filled = [line for line in lines if line.name and not line.name.startswith("#")]
+    first, _, second = (filled[0].name if filled else "").partition(" ")
+    if ID_HEADER.fullmatch(to_word(first)) and to_word(second) in NAME_FIELDS:
+        del filled[0]
     matches = [_NUMBERED_LINE.fullmatch(COMMENT_AT_END.sub("", line.name)) for line in filled]
     entries = [Entry(line.place, m[1], m[3]) for line, m in zip(filled, matches, strict=True) if m]
     if not entries or len(entries) < len(filled):
@@ -57,10 +63,16 @@ def _numbered(lines: list[Entry]) -> list[Entry] | None:
     if not any(match and match[2] for match in matches):
         return entries
     # "0 deg" and "90 deg", or "1 star", "2 stars" and "3 stars", are names.
-    numbers, names = [int(e.id or 0) for e in entries], {entry.name for entry in entries}
-    counts = numbers[:2] == [0, 1][: len(numbers)] and numbers == sorted(set(numbers))
+    numbers, names = {int(e.id or 0) for e in entries}, {entry.name for entry in entries}
     are_distinct = len(names) == len(entries) or 2 * len(names) > len(entries) + 1
-    return entries if counts and are_distinct else None
+    if not (are_distinct and 0 in numbers and len(numbers) == len(entries)):
+        return None
+    if 1 in numbers or len(entries) == 1:
+        return entries
+    if any(re.search(r"\d", name) for name in names):  # ranges, such as "0 to 9" and "10 to 19"
+        return None
+    fix = f"put a colon after each id, or {AS_A_LIST}"
+    raise ValueError(f"{filled[0].place}: the numbers may be ids or parts of the names: {fix}")
 
 
 def in_lines(text: str, is_table: bool) -> list[Entry]:

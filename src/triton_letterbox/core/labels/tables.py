@@ -44,6 +44,8 @@ def in_table(text: str, delimiter: str, is_named_so: bool) -> list[Entry] | None
     Unless its file `is_named_so`, a table needs a header or ids, since names can hold commas.
     """
     rows = _rows(text, delimiter)
+    if len(rows) > 1 and rows[0][1][:1] == [""] and len(rows[0][1]) == 2 and rows[0][1][1]:
+        rows[0] = rows[0][0], ["index", "name"]  # pandas leaves the header of its index empty
     wide = [n for n, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1]
     if not wide or (len(rows) == 1 and not any(map(is_number, rows[0][1]))):
         return None
