@@ -22,7 +22,7 @@ from triton_letterbox.deploy.address import SERVICES, Address
 from triton_letterbox.gpu import cuda
 from triton_letterbox.modelspec import stored
 from triton_letterbox.modelspec.flags import ServerFlags
-from triton_letterbox.triton import allocator, workarounds
+from triton_letterbox.triton import allocator, regions, workarounds
 
 # Runs its arguments after prctl(PR_SET_PDEATHSIG, SIGTERM). preexec_fn is unsafe beside threads.
 _DIE_WITH_PARENT = (
@@ -193,7 +193,7 @@ class Server:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)  # model processes that outlived it
             self.process.wait()
-            for region in Path("/dev/shm").glob(f"{self._region_prefix}*"):
+            for region in regions.FOLDER.glob(f"{self._region_prefix}*"):
                 region.unlink(missing_ok=True)
             self._scratch.cleanup()
             self._ports.close()

@@ -8,7 +8,7 @@ from typing import Any
 from tritonclient.grpc import model_config_pb2
 
 from triton_letterbox.core.settings import MB, kind_for
-from triton_letterbox.modelspec import config, pbtxt, sizes
+from triton_letterbox.modelspec import config, pbtxt, sizes, stored
 from triton_letterbox.triton.regions import FOLDER, SPARE_BYTES
 
 _FILE_BYTES = 3 * MB  # a phone's photograph
@@ -16,13 +16,13 @@ _FILE_BYTES = 3 * MB  # a phone's photograph
 
 def _need(model: Any, gpus: int) -> int:
     """Return the bytes that the instances of one model of ours need for full batches."""
-    stored = pbtxt.parameters(model)
-    settings = config.settings_from(stored, kind_for(stored))
+    parameters = pbtxt.parameters(model)
+    settings = config.settings_from(parameters, kind_for(parameters))
     need = 0
     for group in model.instance_group or [model_config_pb2.ModelInstanceGroup()]:
-        places = 0 if group.kind == group.KIND_CPU else len(group.gpus) or gpus
+        places = stored.gpus_of(group, gpus)
         image = _FILE_BYTES + sizes.bytes_per_image(settings, (o.name for o in model.output))
-        if "detector" in stored and not (places and settings.output_memory != "host"):
+        if "detector" in parameters and not (places and settings.output_memory != "host"):
             image += sizes.tensor_bytes(settings)  # on its way to the detector
         need += (group.count or 1) * (places or 1) * (model.max_batch_size * image + SPARE_BYTES)
     return need

@@ -88,6 +88,11 @@ def any_chain(among: Iterable[StoredModel]) -> bool:
     return any(model.is_ensemble or "detector" in model.config.parameters for model in among)
 
 
+def gpus_of(group: Any, gpus: int) -> int:
+    """Return how many of a server's `gpus` an instance group runs on. It is 0 for the CPU."""
+    return 0 if group.kind == group.KIND_CPU else len(group.gpus) or gpus
+
+
 def _image_bytes(model: Any) -> int:
     """Return the bytes that a model hands Triton for one image, at 4 for each tensor value."""
     stored = pbtxt.parameters(model)

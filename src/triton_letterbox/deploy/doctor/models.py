@@ -58,8 +58,7 @@ def _queue(model: Any) -> Iterator[Finding]:
     """Yield a finding if the queue has no limit, or has one that slows Triton's batcher."""
     batching, gpus = model.dynamic_batching, cuda.gpu_count()
     instances = sum(
-        (group.count or 1) * (1 if group.kind == group.KIND_CPU else len(group.gpus) or gpus or 1)
-        for group in model.instance_group
+        (group.count or 1) * (stored.gpus_of(group, gpus) or 1) for group in model.instance_group
     )
     needs = ["set `count: 2` in instance_group"] * ((instances or gpus) < 2)
     needs += ["remove max_queue_delay_microseconds"] * bool(batching.max_queue_delay_microseconds)

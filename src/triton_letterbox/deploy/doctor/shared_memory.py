@@ -11,8 +11,8 @@ from triton_letterbox.core.settings import MB
 from triton_letterbox.deploy import processes
 from triton_letterbox.deploy.doctor.finding import Finding, fail, ok, warn
 from triton_letterbox.deploy.server import REGION_PREFIX
+from triton_letterbox.triton.regions import FOLDER
 
-FOLDER = Path("/dev/shm")
 _LEAST_BYTES = 512 * MB  # at the defaults, two instances' outputs and files of 3 MB
 _REGIONS = (f"{REGION_PREFIX}*", "triton_letterbox_*")  # the first release's `serve` had the second
 
