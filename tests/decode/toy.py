@@ -5,7 +5,7 @@ from triton_letterbox.decode.interface import Decoder
 from triton_letterbox.decode.lease import DecodedBatch
 from triton_letterbox.gpu.pictures import packed_picture
 
-ENTRY = "tests.decode.toy:PpmDecoder"  # its line in the list of decoders
+ENTRY = ("tests.decode.toy:PpmDecoder",)  # its line in the list of decoders
 
 
 class PpmDecoder(Decoder):

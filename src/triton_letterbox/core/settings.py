@@ -11,11 +11,12 @@ from triton_letterbox.core import parsers
 from triton_letterbox.core.parsers import Parser, choice, flag, optional, per_channel, real, whole
 from triton_letterbox.core.presets import PRESETS, Colour, PerChannel, Preset
 
-# Every decoder's name and class, in the default order of preference.
-DECODERS = {
-    "cuda_jpeg": "triton_letterbox.decode.cuda_jpeg.decoder:CudaJpeg",
-    "nvimgcodec": "triton_letterbox.decode.nvimgcodec.decoder:NvImageCodec",
-    "cpu": "triton_letterbox.decode.cpu.decoder:CpuDecoder",
+# Every decoder's name and classes, in the default order of preference. A decoder has a class for
+# each kind of file that needs sub-batches of its own.
+DECODERS: dict[str, tuple[str, ...]] = {
+    "cuda_jpeg": ("triton_letterbox.decode.cuda_jpeg.decoder:CudaJpeg",),
+    "nvimgcodec": ("triton_letterbox.decode.nvimgcodec.decoder:NvImageCodec",),
+    "cpu": ("triton_letterbox.decode.cpu.decoder:CpuDecoder",),
 }
 DETECTOR_FORMATS = (  # each has a reader in postprocess/
     "yolo",

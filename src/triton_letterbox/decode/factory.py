@@ -41,7 +41,7 @@ def thread_count(asked: int) -> int:
 
 def decoder_classes(settings: Settings) -> list[type[Decoder]]:
     """Import the decoders that `settings` names, in its order."""
-    return [pkgutil.resolve_name(DECODERS[name]) for name in settings.decoders]
+    return [pkgutil.resolve_name(path) for name in settings.decoders for path in DECODERS[name]]
 
 
 def start_decoders(resources: Resources) -> list[Decoder]:

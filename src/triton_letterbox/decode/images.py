@@ -28,10 +28,15 @@ class EncodedImage:
 
 
 class Declined(NamedTuple):
-    """A decoder passes an image on to the next. If there is none, this is the image's error."""
+    """A decoder passes an image on to the next. If there is none, this is the image's error.
+
+    Attributes:
+        cause: a word for the metrics, from a short list, if the code alone says too little.
+    """
 
     code: Code
     message: str
+    cause: str = ""
 
 
 # None means that the image has its picture. An ImageError rejects the image for good, because the

@@ -163,7 +163,8 @@ class Scheduler:
                 return
             images = [image for image in images if not supports(image)]
         for image in images:
-            self._fail(image, ImageError(*(reason or self._unsupported(image))))
+            code, message, _ = reason or self._unsupported(image)
+            self._fail(image, ImageError(code, message))
 
     def _start(self, backlog: _Backlog) -> bool:
         """Start a backlog's next sub-batch. Returns False if it has to wait for an earlier one."""

@@ -32,6 +32,8 @@ class Header:
         scratch: bytes that the file's structure makes a decoder hold besides the picture.
         chroma: for an ordinary JPEG, the pixels per chroma sample, across and down. Grey is (0, 0).
         scan: the scan's layout, if this is a JPEG of the kind that `cuda_jpeg` decodes.
+        progressive: the same for a progressive JPEG, with the data and the restart interval of its
+            first scan.
         crop: for an AVIF or HEIC that shows only a part of its frame, the (left, top) of that part
             before orientation. `width` and `height` are the part's.
     """
@@ -47,6 +49,7 @@ class Header:
     scratch: int = 0
     chroma: tuple[int, int] | None = None
     scan: Scan | None = None
+    progressive: Scan | None = None
     crop: tuple[int, int] | None = None
 
     @property

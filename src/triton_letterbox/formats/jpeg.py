@@ -29,7 +29,8 @@ from triton_letterbox.formats.limits import check_samples, check_size
 END_MARKER = b"\xff\xd9"
 
 _SEQUENTIAL = {0xFFC0, 0xFFC1}
-_HUFFMAN_DCT = {0xFFC0, 0xFFC1, 0xFFC2}
+_PROGRESSIVE_HUFFMAN = 0xFFC2
+_HUFFMAN_DCT = {*_SEQUENTIAL, _PROGRESSIVE_HUFFMAN}
 _UNSUPPORTED = {
     0xFFCB: "lossless JPEG with arithmetic coding",
     SOF57: "JPEG-LS with the extensions of its part 2",
@@ -105,25 +106,38 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
             return Header("JPEG", width, height, turn, length, False, count, precision, scratch)
         scans = follow_scans(data, (start, end), length, process, components[::3], pixels)
         length, whole = scans.length, scans.is_complete and scans.is_ended
-    chroma = scan = None
+    chroma = scan = progressive = None
     scratch = 0
     factors = components[1::3]
     fits = has_height and width <= LONGEST_SIDE >= height and length <= _LONGEST_SCAN
-    if single_scan and precision == 8 and fits and (sampling := _SCAN_SAMPLING.get(factors)):
+    if precision == 8 and fits and (sampling := _SCAN_SAMPLING.get(factors)):
         named_rgb = components[0] == _R and components[::3] == b"RGB"
-        if count == 1 or (not named_rgb and (transform is None or transform == 1)):
-            scan = frame, end, sampling, interval_mcus, False
-            if whole and width >= _NARROWEST_ORDINARY:
+        is_usual = count == 1 or (not named_rgb and (transform is None or transform == 1))
+        is_rgb = not (is_usual or transform or _has_jfif(data, end))
+        if single_scan:
+            scan = frame, end, sampling, interval_mcus, is_rgb
+            if is_usual and whole and width >= _NARROWEST_ORDINARY:
                 chroma = _ORDINARY_SAMPLING.get(factors)
-        else:
-            scan = frame, end, sampling, interval_mcus, not transform and not _has_jfif(data, end)
-    else:
+        elif process == _PROGRESSIVE_HUFFMAN:
+            progressive = frame, end, sampling, interval_mcus, is_rgb
+    if scan is None:
         check_samples("JPEG", count, precision)
         if process in PROGRESSIVE or end - start != 4 + 2 * count:
             scratch = _coefficient_bytes(width, height, factors)
     turn, ordinary = orientation or 1, chroma is not None
     return Header(
-        "JPEG", width, height, turn, length, ordinary, count, precision, scratch, chroma, scan
+        "JPEG",
+        width,
+        height,
+        turn,
+        length,
+        ordinary,
+        count,
+        precision,
+        scratch,
+        chroma,
+        scan,
+        progressive,
     )
 
 
