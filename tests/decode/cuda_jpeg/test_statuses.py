@@ -1,10 +1,5 @@
 """A stream that does not check out is never a picture, and costs nothing else."""
 
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +15,7 @@ from tests.decode.cuda_jpeg.files import (
     restarts,
     taken_apart,
 )
-from tests.support import ROOT, assert_failed_row, assert_row, emulation, jpeg, scene
+from tests.support import assert_failed_row, assert_row, emulation, jpeg, mutate, scene
 
 KINDS = {
     "plain": encoded(scene(320, 200)),
@@ -28,7 +23,7 @@ KINDS = {
     "restarts": encoded(scene(320, 200), restart=4),
     "black": encoded(drawn("black", 2000, 1500)),
 }
-MUTATE = [sys.executable, "-m", "tests.decode.cuda_jpeg.mutate"]
+MUTATE = "tests.decode.cuda_jpeg.mutate"
 
 
 def assert_refused(letterbox, files, code, reason=""):
@@ -114,32 +109,13 @@ def test_the_work_on_a_stream_that_never_falls_into_step_is_bounded(alone):
 
 @emulation.needs_compiler
 def test_mutations_under_address_sanitizer():
-    libraries = [
-        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    if not Path(libraries[0]).is_absolute():
-        pytest.skip("needs GCC's libasan")
-    sanitized = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
-    command = [*MUTATE, "emulated", "600"]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | sanitized, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode(errors="replace")[-5000:]
+    mutate.under_address_sanitizer(MUTATE, 600)
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(
     ("tool", "count"),
     [("memcheck", 300), ("initcheck", 100), ("synccheck", 100), ("racecheck", 12)],
 )
 def test_mutations_under_compute_sanitizer(tool, count):
-    command = [
-        "compute-sanitizer",
-        f"--tool={tool}",
-        "--error-exitcode=1",
-        *MUTATE,
-        "real",
-        str(count),
-    ]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")
-    assert done.returncode == 0, done.stdout[:5000] + done.stderr[-2000:]
+    mutate.under_compute_sanitizer(MUTATE, tool, count)
