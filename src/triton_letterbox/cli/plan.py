@@ -21,7 +21,7 @@ from triton_letterbox.gpu import cuda
 from triton_letterbox.modelspec import templates
 from triton_letterbox.pipeline import context_size, forecast, memory_split
 from triton_letterbox.pipeline.plan import plan_letterbox
-from triton_letterbox.render.gpu import kept_bytes
+from triton_letterbox.render.uploads import kept_bytes
 from triton_letterbox.runtime.share import Share
 from triton_letterbox.triton import workarounds
 

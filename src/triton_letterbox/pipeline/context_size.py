@@ -10,7 +10,7 @@ from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import MB, Settings
 from triton_letterbox.gpu.cuda import INSTALL_HINT, uuid_of
 from triton_letterbox.pipeline.engine import Engine
-from triton_letterbox.render.gpu import kept_bytes
+from triton_letterbox.render.uploads import kept_bytes
 
 ON_AN_H200 = 524 * MB
 GROWTH = 24 * MB  # what a context gains in use, for streams, page tables and kernels that load late

@@ -2,7 +2,7 @@
 
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import DTYPES, MB, Settings
-from triton_letterbox.render.gpu import kept_bytes
+from triton_letterbox.render.uploads import kept_bytes
 from triton_letterbox.runtime.gpu_budget import PAGE_BYTES
 from triton_letterbox.runtime.share import Share
 

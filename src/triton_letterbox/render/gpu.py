@@ -1,6 +1,5 @@
 """Rendering a table of views with each launch of a kernel."""
 
-import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import cast
 
@@ -10,25 +9,12 @@ from triton_letterbox.core.settings import Settings
 from triton_letterbox.core.views import View
 from triton_letterbox.gpu.cuda import Gpu
 from triton_letterbox.gpu.driver import is_idle
-from triton_letterbox.gpu.pictures import packed_picture
-from triton_letterbox.gpu.workspace import TABLE_BYTES, Workspace, aligned
-from triton_letterbox.render import cpu, descriptors, kernels
+from triton_letterbox.gpu.workspace import TABLE_BYTES, Workspace
+from triton_letterbox.render import descriptors, kernels
 from triton_letterbox.render.descriptors import MAX_VIEWS, OUTPUTS
 from triton_letterbox.render.interface import Pictures
 from triton_letterbox.render.outputs import OutputBuffers, new_arrays
-from triton_letterbox.runtime.gpu_budget import rounded
-
-_UPLOAD_BYTES = 8 << 20  # for the host's pictures that one launch renders
-
-
-def _upload_sizes(settings: Settings) -> list[int]:
-    size = aligned(3 * settings.width * settings.height)
-    return [size] * min(max(_UPLOAD_BYTES // size, 1), MAX_VIEWS)
-
-
-def kept_bytes(settings: Settings) -> int:
-    """Return the GPU memory that a renderer keeps, so that it works even on a full GPU."""
-    return rounded(TABLE_BYTES + sum(_upload_sizes(settings)))
+from triton_letterbox.render.uploads import PictureUploads
 
 
 class GpuRenderer:
@@ -38,13 +24,11 @@ class GpuRenderer:
         self._gpu, self._settings = gpu, settings
         self._levels = colours.levels(settings).tobytes()
         self._fill = int.from_bytes(bytes(settings.fill), "little")
-        # Pictures from the host are uploaded already resized, so the linear kernel just copies.
+        # For pictures that the host has resized already, the linear kernel just copies.
         self._copying = self._resizing = kernels.build(gpu, "linear", settings)
         if settings.filter != "linear":
             self._resizing = kernels.build(gpu, settings.filter, settings)
-        self._uploads, self._upload_lock = Workspace(gpu), threading.Lock()
-        self._uploads.claim = kept_bytes(settings)
-        self._upload_addresses = self._uploads.allocate(_upload_sizes(settings))
+        self._uploads = PictureUploads(settings, gpu)
 
     def allocate(self, count: int, kinds: Collection[str], size: geometry.Size) -> OutputBuffers:
         """Return new outputs of these kinds, with `count` rows on a canvas of `size`."""
@@ -69,29 +53,14 @@ class GpuRenderer:
     def _render_from_host(
         self, pictures: Mapping[int, Picture], views: Sequence[View], outputs: OutputBuffers
     ) -> None:
-        addresses = self._upload_addresses
-        for start in range(0, len(views), len(addresses)):
-            some = views[start : start + len(addresses)]
-            with self._upload_lock:  # the stream's order then keeps each upload until it is read
-                uploaded, copies = {}, []
-                for index, view in enumerate(some):
-                    uploaded[index], placement = self._upload(pictures, view, addresses[index])
-                    copies.append(View(index, placement, view.row))
-                self._launch(self._copying, uploaded, copies, outputs, self._uploads)
-
-    def _upload(
-        self, pictures: Mapping[int, Picture], view: View, address: int
-    ) -> tuple[DevicePicture, geometry.Placement]:
-        """Copy a resized view to the GPU. Returns the copy and its place on the canvas."""
-        if not (picture := pictures.get(view.image)):
-            return packed_picture(0, 0, 0), geometry.NOWHERE
-        left, top, pixels = cpu.resized(picture, view, self._settings)
-        runtime, stream = self._gpu.cupy.cuda.runtime, self._uploads.stream.cupy_stream.ptr
-        # The array is in pageable memory, so it has been read by the time that this returns.
-        kind = runtime.memcpyHostToDevice
-        runtime.memcpyAsync(address, pixels.ctypes.data, pixels.nbytes, kind, stream)
-        height, width = pixels.shape[:2]
-        return packed_picture(address, width, height), geometry.unscaled(width, height, left, top)
+        uploads = self._uploads
+        for start in range(0, len(views), uploads.capacity):
+            with uploads.lock:
+                for uploaded in uploads.send(pictures, views[start : start + uploads.capacity]):
+                    kernel = self._copying if uploaded.is_resized else self._resizing
+                    self._launch(
+                        kernel, uploaded.pictures, uploaded.views, outputs, uploads.workspace
+                    )
 
     def _launch(
         self,
@@ -126,7 +95,7 @@ class GpuRenderer:
         workspace.stream.launch(kernel.kernel, (*kernel.grid, len(views)), parameter)
 
     def wait(self) -> None:
-        self._uploads.stream.wait()
+        self._uploads.workspace.stream.wait()
 
     def close(self) -> None:
-        self._uploads.release()
+        self._uploads.workspace.release()

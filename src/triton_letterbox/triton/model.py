@@ -23,7 +23,7 @@ from triton_letterbox.modelspec.config import ModelConfig, kinds_of
 from triton_letterbox.pipeline import memory_split
 from triton_letterbox.pipeline.engine import Engine
 from triton_letterbox.pipeline.submission import Submission
-from triton_letterbox.render.gpu import kept_bytes
+from triton_letterbox.render.uploads import kept_bytes
 from triton_letterbox.runtime.counters import Key
 from triton_letterbox.runtime.share import Share
 from triton_letterbox.triton import allocator, regions, workarounds
