@@ -1,6 +1,5 @@
 """A stream that does not check out is never a picture, and costs nothing else."""
 
-
 import numpy as np
 import pytest
 
