@@ -66,9 +66,9 @@ def _obey(decoder, data):
 
 
 class FaultyCpu(CpuService):
-    def decode(self, data, header, at):
+    def decode(self, data, *arguments):
         _obey("cpu", data)
-        return super().decode(data, header, at)
+        return super().decode(data, *arguments)
 
 
 class FaultyNvImageCodec(service.NvImageCodecService):

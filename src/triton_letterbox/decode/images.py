@@ -18,6 +18,8 @@ class EncodedImage:
         resize_to: if its only view is of the whole picture, that view's placement. A decoder on the
             host may then return the picture already resized.
         is_suspect: a worker died while it held this image among others, so it is tried alone.
+        is_for_gpu: the engine's GPU, if it has one, renders the picture. A decoder on the host may
+            then leave the resizing to it.
     """
 
     index: int
@@ -25,6 +27,7 @@ class EncodedImage:
     header: Header
     resize_to: Placement | None
     is_suspect: bool = False
+    is_for_gpu: bool = True
 
 
 class Declined(NamedTuple):

@@ -25,6 +25,8 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
     else:
         raise ImageError("corrupt", f"the WebP starts with an unknown chunk, {kind!r}")
     check_size("WebP", width, height, max_pixels)
+    # Lossless data is decoded whole at 4 bytes a pixel, and a lossy picture's alpha adds its plane.
+    scratch = 0 if kind == b"VP8 " else 5 * width * height
     end = 8 + riff_size
     if end > len(data):
         raise cut_short("WebP", length, f"the {end} bytes that its header gives")
@@ -39,4 +41,4 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
             orientation = exif_orientation(data[at + 8 : at + 8 + size])
             break
         at += 8 + size + size % 2
-    return Header("WebP", width, height, orientation, end, False, 3 + alpha)
+    return Header("WebP", width, height, orientation, end, False, 3 + alpha, scratch=scratch)

@@ -20,10 +20,13 @@ PICTURE = CudaStruct(
     chroma_pitch=INT,
     chroma_rows=INT,
     is_rgb=INT,
+    is_webp=INT,
 )
 
-# Describes a JPEG's planes. It takes every field of PICTURE as a keyword argument.
+# Describes a JPEG's planes. It takes every field of PICTURE as a keyword argument, and only
+# `is_webp` may be left out.
 planar_picture = cast("Callable[..., DevicePicture]", PICTURE.pack)
+planar_picture.__kwdefaults__ = {"is_webp": False}
 
 
 def packed_picture(address: int, width: int, height: int, orientation: int = 1) -> DevicePicture:

@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterable
 
 from triton_letterbox.core import geometry
 from triton_letterbox.core.metadata import BatchMetadata
+from triton_letterbox.core.pictures import Picture
 from triton_letterbox.decode.lease import DecodedBatch
 from triton_letterbox.decode.scheduler import Scheduler
 from triton_letterbox.pipeline.plan import Plan
-from triton_letterbox.render.interface import NO_PICTURES, Pictures, Renderer
+from triton_letterbox.render.interface import NO_PICTURES, HostPictures, Pictures, Renderer
 from triton_letterbox.render.outputs import OutputBuffers
 from triton_letterbox.runtime.counters import Counters
 
@@ -111,9 +112,15 @@ class Submission:
     def _render_new_leases(self, timeout_s: float | None) -> None:
         # The rendering is queued before the statuses are known, which saves a wait for the GPU. The
         # rows of an image that turns out bad are filled again.
+        on_host: dict[int, Picture] = {}  # each has a lease of its own, but they share a launch
         for decoded in self._scheduler.take(timeout_s):
-            self._render(decoded, decoded.pictures)
+            if decoded.workspace:
+                self._render(decoded, decoded.pictures)
+            else:
+                on_host.update(decoded.pictures)
             self._rendered.append(decoded)
+        if on_host:
+            self._render(HostPictures(on_host), on_host)
 
     def _pad_failed_files(self) -> None:
         failed, self._scheduler.failed = self._scheduler.failed, []

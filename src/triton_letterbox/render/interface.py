@@ -21,13 +21,15 @@ class Pictures(Protocol):
         """The workspace that holds them on the GPU, or None if they are in host memory."""
 
 
-class _NoPictures(NamedTuple):
+class HostPictures(NamedTuple):
+    """Pictures in host memory, which may come from several leases."""
+
     pictures: Mapping[int, Picture]
-    workspace: None
+    workspace: None = None
 
 
 # Stands in for the pictures of images that have failed, whose views are then all padding.
-NO_PICTURES: Pictures = _NoPictures({}, None)
+NO_PICTURES: Pictures = HostPictures({})
 
 
 class Renderer(Protocol):
@@ -37,7 +39,8 @@ class Renderer(Protocol):
         """Fill each view's row, or queue that work.
 
         Pictures on the GPU are rendered on their workspace's stream, so waiting for their lease
-        waits for this too. For pictures in host memory, call `wait`.
+        waits for this too. Pictures in host memory have been read when this returns, but for their
+        rows call `wait`.
         """
 
     def wait(self) -> None:

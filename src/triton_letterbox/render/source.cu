@@ -4,8 +4,8 @@
 
 // A decoded picture, as stored and not yet upright. Python fills it as PICTURE in gpu/pictures.py.
 //
-// It is either packed RGB, or a JPEG's planes one after another, with the picture at the top left
-// of each. Grey has only the first plane.
+// It is either packed RGB, or a JPEG's or WebP's planes one after another, with the picture at the
+// top left of each. Grey has only the first plane.
 struct Picture {
   const unsigned char* pixels;
   int width, height;
@@ -14,6 +14,7 @@ struct Picture {
   int luma_pitch, luma_rows;      // the first plane's size in samples, or 0 for packed RGB
   int chroma_pitch, chroma_rows;  // the size of each other plane
   int is_rgb;                     // the planes are R, G and B, and not Y, Cb and Cr
+  int is_webp;                    // the planes are a lossy WebP's, which has rules of its own
 };
 
 // A rectangle of a picture, and its place on a canvas. Python fills it as VIEW in descriptors.py.
@@ -56,6 +57,24 @@ __device__ inline int chroma_at(const Picture& picture, const unsigned char* pla
   return (3 * nearest + 3 * row[next_column] + next_row[next_column] + 8 - (x & 1)) >> 4;
 }
 
+// Sets `rgb` to pixel (x, y) of a lossy WebP's planes, as libwebp does. Its chroma is 9 parts of the
+// nearest sample to 3, 3 and 1 of the next, and its colours are BT.601's in the studio range.
+__device__ inline void webp_pixel(const Picture& picture, int x, int y, int rgb[3]) {
+  const int pitch = picture.chroma_pitch, column = x / 2, next_column = second_nearest(x, picture.width);
+  const unsigned char* plane = picture.pixels + (long long)picture.luma_pitch * picture.luma_rows;
+  int chroma[2];
+  for (int c = 0; c < 2; c++, plane += (long long)pitch * picture.chroma_rows) {
+    const unsigned char* row = plane + y / 2 * pitch;
+    const unsigned char* next_row = plane + second_nearest(y, picture.height) * pitch;
+    chroma[c] = (9 * row[column] + 3 * (row[next_column] + next_row[column]) + next_row[next_column] + 8) >> 4;
+  }
+  // Each product is cut to 6 fractional bits. The constants hold the offsets and the rounding.
+  const int luma = 19077 * picture.pixels[(long long)y * picture.luma_pitch + x] >> 8, u = chroma[0], v = chroma[1];
+  rgb[0] = clamp_below((luma + (26149 * v >> 8) - 14234) >> 6, 256);
+  rgb[1] = clamp_below((luma - (6419 * u >> 8) - (13320 * v >> 8) + 8708) >> 6, 256);
+  rgb[2] = clamp_below((luma + (33050 * u >> 8) - 17685) >> 6, 256);
+}
+
 // Adds `weight` times one RGB pixel of the upright picture to `sum`.
 __device__ inline void add_pixel(const Picture& picture, int column, int row, int weight, int sum[3]) {
   if (!weight) return;
@@ -69,6 +88,11 @@ __device__ inline void add_pixel(const Picture& picture, int column, int row, in
     return;
   }
   int samples[3];
+  if (picture.is_webp) {
+    webp_pixel(picture, x, y, samples);
+    for (int c = 0; c < 3; c++) sum[c] += weight * samples[c];
+    return;
+  }
   samples[0] = samples[1] = samples[2] = picture.pixels[(long long)y * picture.luma_pitch + x];
   if (picture.chroma_x) {
     const unsigned char* second = picture.pixels + (long long)picture.luma_pitch * picture.luma_rows;

@@ -1,12 +1,13 @@
 """The decoder that takes every supported file, in worker processes that do one image at a time."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import cast
 
 import numpy as np
 
 from triton_letterbox.core.errors import ImageError, SetupError
-from triton_letterbox.core.pictures import HostPicture
+from triton_letterbox.core.pictures import HostPicture, StoredPicture
 from triton_letterbox.core.settings import MB, Settings
 from triton_letterbox.decode.cpu.needs import host_bytes, resizing_bytes
 from triton_letterbox.decode.images import Declined, EncodedImage
@@ -18,10 +19,10 @@ from triton_letterbox.runtime.workers.quarantine import Quarantine
 from triton_letterbox.runtime.workers.worker import Worker, WorkerFailure
 
 SERVICE = "triton_letterbox.decode.cpu.service:CpuService"
-# Limits on the resized pictures of one batch that are on their way to the renderer.
+# Limits on the pictures of one batch that are on their way to the renderer.
 _WAITING_BYTES, _MAX_WAITING = 80 * MB, 64
 
-Result = HostPicture | Declined | ImageError
+Result = HostPicture | StoredPicture | Declined | ImageError
 
 
 def need_of(image: EncodedImage, settings: Settings) -> int:
@@ -51,6 +52,12 @@ class CpuDecoder(Decoder):
         self._counters = resources.counters
         self.threads = resources.threads
         self.max_in_flight = max_in_flight(self._settings, self.threads)
+        self._has_gpu = resources.gpu is not None
+        # Pictures arrive in buffers that are used again. New memory would cost a page fault for
+        # each 4 KB, and the allocator is not ours to tune in this process.
+        self._buffer_bytes = 3 * self._settings.width * self._settings.height
+        kept = min(self.max_in_flight, _WAITING_BYTES // self._buffer_bytes)
+        self._free_buffers: deque[memoryview] = deque(maxlen=kept)
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -63,19 +70,34 @@ class CpuDecoder(Decoder):
         return True
 
     def plan(self, images: Sequence[EncodedImage]) -> SubBatch:
-        is_large = self._budget.is_large(need_of(images[0], self._settings))
-        return SubBatch(images[:1], may_wait_long=is_large)
+        need = need_of(images[0], self._settings)
+        return SubBatch(images[:1], layout=need, may_wait_long=self._budget.is_large(need))
 
     def decode(self, sub_batch: SubBatch, workspace: Workspace | None) -> DecodedBatch:
         (image,) = sub_batch.images
-        result = self.decode_one(image)
-        if isinstance(result, HostPicture):
-            return DecodedBatch([image], {image.index: result})
-        return DecodedBatch([image], {}, statuses=[result])
+        buffer = self._take_buffer()
+        result = self._decode(image, sub_batch.layout, buffer)
+        if isinstance(result, HostPicture | StoredPicture):
+            decoded = DecodedBatch([image], {image.index: result})
+        else:
+            decoded = DecodedBatch([image], {}, statuses=[result])
+        # A renderer has read a picture in host memory by the time that it returns.
+        decoded.on_close = lambda _: self._free_buffers.append(buffer)
+        return decoded
 
     def decode_one(self, image: EncodedImage) -> Result:
-        """Wait for host memory and for a worker, and return the picture or why there is none."""
-        need, limit = need_of(image, self._settings), self._budget.limit
+        """Return an image's picture, which is the caller's to keep, or why there is none."""
+        return self._decode(image, need_of(image, self._settings), None)
+
+    def _take_buffer(self) -> memoryview:
+        try:
+            return self._free_buffers.pop()
+        except IndexError:
+            return np.empty(self._buffer_bytes, np.uint8).data
+
+    def _decode(self, image: EncodedImage, need: int, into: memoryview | None) -> Result:
+        """Wait for `need` bytes of host memory and a worker. A picture that fits uses `into`."""
+        limit = self._budget.limit
         if need > limit:
             message = f"it needs {need >> 20:,} MB to decode, and host_memory_mb is {limit >> 20:,}"
             return Declined("out_of_memory", message)
@@ -85,7 +107,7 @@ class CpuDecoder(Decoder):
                 need = limit if self._understated.find(image.data) else need
                 # The memory comes first, so that an image that waits for it keeps no worker.
                 with self._budget.reserve(need), self._workers.borrowed() as running_worker:
-                    result = self._attempt(running_worker, image, need, is_last)
+                    result = self._attempt(running_worker, image, need, into, is_last)
                 is_last = True
         except SetupError as error:
             return Declined("decoder_crashed", str(error))
@@ -94,7 +116,12 @@ class CpuDecoder(Decoder):
         return result
 
     def _attempt(
-        self, running_worker: Callable[[], Worker], image: EncodedImage, need: int, is_last: bool
+        self,
+        running_worker: Callable[[], Worker],
+        image: EncodedImage,
+        need: int,
+        into: memoryview | None,
+        is_last: bool,
     ) -> Result | None:
         """Decode within `need` bytes. Returns None if the image should try the whole budget."""
         if known := self._quarantine.find(image.data):
@@ -102,10 +129,11 @@ class CpuDecoder(Decoder):
         worker, seconds = running_worker(), self._settings.decode_timeout_s
         # The file is not sent as a PickleBuffer. Older Pythons crash on collecting one together
         # with its memoryview, as they may after an exception.
-        arguments = np.frombuffer(image.data, np.uint8), image.header, image.resize_to
+        file = np.frombuffer(image.data, np.uint8)
+        arguments = file, image.header, image.resize_to, self._has_gpu and image.is_for_gpu
         try:
-            result = worker.call("decode", *arguments, seconds=seconds, most_bytes=need)
-            return cast("HostPicture | ImageError", result)
+            result = worker.call("decode", *arguments, seconds=seconds, most_bytes=need, into=into)
+            return cast("Result", result)
         except WorkerFailure as failure:
             code, message = failure.code, str(failure)
         if is_last or code == "timeout":
@@ -115,7 +143,7 @@ class CpuDecoder(Decoder):
             self._understated.add(image.data, code, message, is_sure=True)
             return None
         # Something else may have killed the worker.
-        return self._attempt(running_worker, image, need, is_last=True)
+        return self._attempt(running_worker, image, need, into, is_last=True)
 
     def workers_alive(self) -> int:
         return self._workers.alive

@@ -56,11 +56,11 @@ def _needs(header: Header, with_alpha: bool) -> tuple[int, int, int]:
     match header.format:
         case "JPEG":
             is_ready = header.bits == 8 and channels != 4
-            return 2 if header.ordinary else 3, stored if is_ready else stored + _RGB, scratch
+            return 3, stored if is_ready else stored + _RGB, scratch
         case "PNG":  # the header does not say whether OpenCV will read it, which copies its result
             return 2, 2 * 4 * sample if with_alpha else _RGB + max(_RGB, channels), scratch
-        case "WebP":  # two canvases, a copy of one, and Pillow's image
-            return 3, 4 * 4, 0
+        case "WebP":  # only a simple lossy file, which has no scratch, is sure to have no alpha
+            return 1, _RGB + 4 * (with_alpha and scratch > 0), scratch
         case "BMP":
             return 2, 4 + _RGB, 0
         case "GIF":  # the frame, and what would replace it

@@ -1,28 +1,48 @@
 """Messages between a worker and its supervisor."""
 
 import contextlib
+import os
 import pickle
 import socket
 import struct
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-_SIZES = struct.Struct("<2Q")  # the bytes of a pickle, and of the buffer that follows it
+# The bytes of a pickle and of the array that goes with it, and whether that is in the shared file.
+_HEAD = struct.Struct("<2Q?")
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+_FIRST_READ_BYTES = 4096  # enough for the head and a usual pickle
+# An array of up to this size is sent in one piece with its pickle.
+_JOINED_BYTES = 64 << 10
+# The shared file keeps the memory of the largest array that it has held, so this limits it.
+MOST_SHARED_BYTES = 8 << 20
+
+
+def _carry_on() -> None:
+    pass
 
 
 class Channel:
-    """One end of a socket that carries pickled messages.
+    """One end of a socket that carries pickled messages. The two ends take turns to send.
 
-    The first array in a message is sent without being copied into the pickle. Sending and receiving
-    raise EOFError or OSError once the other end is gone.
+    The first array in a message travels beside the pickle. A socket holds about 200 KB, and the two
+    processes would wake each other for each such piece, so a larger array goes through an in-memory
+    file that they share. Neither maps that file, and the receiver copies the array out of it, so
+    nothing that the sender does later can change a message.
+
+    Sending and receiving raise EOFError or OSError once the other end is gone.
     """
 
-    def __init__(self, end: socket.socket) -> None:
+    def __init__(self, end: socket.socket, shared_file: int | None) -> None:
+        """It takes over the descriptor `shared_file`. Without one, the socket carries all."""
         end.setblocking(True)
-        self._end = end
+        self._end, self._shared_file = end, shared_file
+        if shared_file is not None:
+            # No sooner, or a thread that is still sending could write to another file by it.
+            weakref.finalize(self, os.close, shared_file).atexit = False
 
     def tick_every(self, seconds: float) -> None:
         """Make `send` and `receive` call their `tick` at this interval while they wait.
@@ -34,7 +54,7 @@ class Channel:
         for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
             self._end.setsockopt(socket.SOL_SOCKET, option, interval)
 
-    def send(self, message: object, tick: Callable[[], None] = lambda: None) -> None:
+    def send(self, message: object, tick: Callable[[], None] = _carry_on) -> None:
         """Send one message. `tick` is called while waiting, and may raise to give up."""
         buffers: list[memoryview] = []
 
@@ -44,21 +64,63 @@ class Channel:
 
         text = pickle.dumps(message, protocol=5, buffer_callback=is_in_band)
         bulk = buffers[0] if buffers else memoryview(b"")
-        for part in (memoryview(_SIZES.pack(len(text), len(bulk)) + text), bulk):
-            while part:
-                with contextlib.suppress(BlockingIOError):
-                    part = part[self._end.send(part, _NO_SIGPIPE) :]
-                if part:
-                    tick()
+        if len(bulk) <= _JOINED_BYTES:
+            self._write(b"".join((_HEAD.pack(len(text), len(bulk), False), text, bulk)), tick)
+            return
+        is_shared = self._share(bulk)
+        self._write(_HEAD.pack(len(text), len(bulk), is_shared) + text, tick)
+        if not is_shared:
+            self._write(bulk, tick)
 
-    def receive(self, tick: Callable[[], None] = lambda: None) -> Any:
-        """Wait for the next message and return it. `tick` is as for `send`."""
-        text_bytes, bulk_bytes = _SIZES.unpack(self._read(_SIZES.size, tick))
-        body = self._read(text_bytes + bulk_bytes, tick)
-        return pickle.loads(body[:text_bytes], buffers=[body[text_bytes:]])
+    def _share(self, bulk: memoryview) -> bool:
+        """Put an array in the shared file. Returns False if the socket has to carry it."""
+        if self._shared_file is None or len(bulk) > MOST_SHARED_BYTES:
+            return False
+        try:
+            return os.pwrite(self._shared_file, bulk, 0) == len(bulk)
+        except OSError:  # such as a limit on the size of files
+            return False
 
-    def _read(self, size: int, tick: Callable[[], None]) -> memoryview:
-        whole = rest = np.empty(size, np.uint8).data
+    def _write(self, data: bytes | memoryview, tick: Callable[[], None]) -> None:
+        rest = memoryview(data)
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                rest = rest[self._end.send(rest, _NO_SIGPIPE) :]
+            if not rest:
+                return
+            tick()
+
+    def receive(self, tick: Callable[[], None] = _carry_on, into: memoryview | None = None) -> Any:
+        """Wait for the next message and return it. `tick` is as for `send`.
+
+        The message's first array uses the memory of `into`, if it fits there.
+        """
+        start = b""
+        while len(start) < _HEAD.size:
+            try:
+                piece = self._end.recv(_FIRST_READ_BYTES)
+            except BlockingIOError:
+                tick()
+                continue
+            if not piece:
+                raise EOFError
+            start += piece
+        text_bytes, bulk_bytes, is_shared = _HEAD.unpack_from(start)
+        text_end = _HEAD.size + text_bytes
+        text = memoryview(bytearray(text_bytes))
+        self._fill(text, start[_HEAD.size : text_end], tick)
+        if into is None or len(into) < bulk_bytes:
+            into = np.empty(bulk_bytes, np.uint8).data
+        bulk = into[:bulk_bytes]
+        if not is_shared:
+            self._fill(bulk, start[text_end:], tick)
+        elif self._shared_file is None or os.preadv(self._shared_file, [bulk], 0) < bulk_bytes:
+            raise EOFError
+        return pickle.loads(text, buffers=[bulk])
+
+    def _fill(self, target: memoryview, start: bytes, tick: Callable[[], None]) -> None:
+        """Fill `target` with the bytes that have been read already, and then from the socket."""
+        target[: len(start)], rest = start, target[len(start) :]
         while rest:
             with contextlib.suppress(BlockingIOError):
                 count = self._end.recv_into(rest, 0, socket.MSG_WAITALL)
@@ -67,4 +129,3 @@ class Channel:
                 rest = rest[count:]
             if rest:
                 tick()
-        return whole

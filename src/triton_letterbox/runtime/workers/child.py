@@ -24,8 +24,10 @@ def _bind_to_supervisor(pid: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def main(descriptor: int, supervisor_pid: int) -> None:
+def main(descriptor: int, shared_file: int, supervisor_pid: int) -> None:
     """Build the service that the first message names, then answer each call of its methods.
+
+    `descriptor` is the channel's socket, and `shared_file` is its file, or -1 if it has none.
 
     The first message is ("module:Class", arguments). Its reply is None, or the error's text if the
     class cannot be built. Each later message is (method, arguments), and its reply is the result.
@@ -33,7 +35,7 @@ def main(descriptor: int, supervisor_pid: int) -> None:
     _bind_to_supervisor(supervisor_pid)
     with contextlib.suppress(RuntimeError):  # there may be no stderr
         faulthandler.enable()
-    channel = Channel(socket.socket(fileno=descriptor))
+    channel = Channel(socket.socket(fileno=descriptor), None if shared_file < 0 else shared_file)
     with contextlib.suppress(EOFError, ConnectionError):
         name, arguments = channel.receive()
         try:

@@ -16,11 +16,12 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from triton_letterbox.runtime.workers.channel import Channel
+from triton_letterbox.runtime.workers.shared_memory import unnamed_file
 
 # The worker imports from where we do, and not from the current folder.
 _BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
-    "from triton_letterbox.runtime.workers.child import main; main(*map(int, sys.argv[1:3]))"
+    "import sys; sys.path[:] = sys.argv[4:]; "
+    "from triton_letterbox.runtime.workers.child import main; main(*map(int, sys.argv[1:4]))"
 )
 _KEPT_FREE = str(32 << 20)  # reusing freed memory spares the page faults of a usual picture
 _ENVIRONMENT = {
@@ -49,6 +50,7 @@ def _python() -> str:
 def _parent_thread(
     parent_end: socket.socket,
     child_end: socket.socket,
+    shared_file: int | None,
     descriptors: Sequence[int],
     started: "Future[subprocess.Popen[bytes]]",
 ) -> None:
@@ -59,9 +61,9 @@ def _parent_thread(
     """
     try:
         with child_end:
-            arguments = [str(child_end.fileno()), str(os.getpid()), *map(str, sys.path)]
+            numbers = child_end.fileno(), -1 if shared_file is None else shared_file, os.getpid()
             popen = subprocess.Popen(
-                [_python(), "-c", _BOOTSTRAP, *arguments],
+                [_python(), "-c", _BOOTSTRAP, *map(str, [*numbers, *sys.path])],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 env=os.environ | _ENVIRONMENT,
@@ -94,9 +96,14 @@ class Process:
     def __init__(self, descriptors: Sequence[int]) -> None:
         """The worker inherits `descriptors`. Raises OSError if it cannot be started."""
         parent_end, child_end = socket.socketpair()
-        self.channel = Channel(parent_end)
+        try:
+            shared_file = unnamed_file(0)
+            descriptors = [*descriptors, shared_file]
+        except (OSError, AttributeError):  # the system has no such files, or forbids them
+            shared_file = None
+        self.channel = Channel(parent_end, shared_file)
         started: Future[subprocess.Popen[bytes]] = Future()
-        arguments = parent_end, child_end, descriptors, started
+        arguments = parent_end, child_end, shared_file, descriptors, started
         self._thread = threading.Thread(
             target=_parent_thread, args=arguments, name="letterbox-worker", daemon=True
         )

@@ -72,20 +72,29 @@ class Worker:
         raise SetupError(f"the {self._name} worker does not start: {reason}")
 
     def call(
-        self, method: str, *arguments: object, seconds: float, most_bytes: float = math.inf
+        self,
+        method: str,
+        *arguments: object,
+        seconds: float,
+        most_bytes: float = math.inf,
+        into: memoryview | None = None,
     ) -> Any:
         """Call a method of the service in the process that `start` left, and return its result.
+
+        An array in the result uses the memory of `into`, if it fits there.
 
         Raises WorkerFailure if it dies, takes over `seconds`, or grows by over `most_bytes`.
         """
         limit = self._idle_bytes + most_bytes + _SLACK_BYTES
         try:
-            return self._exchange((method, arguments), seconds, limit)
+            return self._exchange((method, arguments), seconds, limit, into)
         except WorkerFailure as failure:
             log.warning("%s, and will be replaced", failure)
             raise
 
-    def _exchange(self, message: object, seconds: float, most_bytes: float) -> Any:
+    def _exchange(
+        self, message: object, seconds: float, most_bytes: float, into: memoryview | None = None
+    ) -> Any:
         process, deadline = self._process, time.monotonic() + seconds
         assert process is not None
         who = f"the {self._name} worker"
@@ -98,7 +107,7 @@ class Worker:
 
         try:
             process.channel.send(message, tick)
-            return process.channel.receive(tick)
+            return process.channel.receive(tick, into)
         except (EOFError, OSError):
             raise WorkerFailure("decoder_crashed", f"{who} ended with {process.stop()}") from None
         except BaseException:  # Ctrl-C too: its answer would be taken for that of the next call

@@ -1,7 +1,9 @@
 """One file to RGB pixels on the CPU, by whichever library is right for its format."""
 
+import functools
 import importlib
-from dataclasses import replace
+from types import ModuleType
+from typing import Literal, cast
 
 import cv2
 import numpy as np
@@ -10,7 +12,7 @@ from numpy.typing import NDArray
 from triton_letterbox.core import resizing
 from triton_letterbox.core.errors import Code, ImageError
 from triton_letterbox.core.geometry import Placement
-from triton_letterbox.core.pictures import HostPicture
+from triton_letterbox.core.pictures import HostPicture, StoredPicture
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.decode.cpu.codecs.raster import Raster, to_pixels
 from triton_letterbox.formats import Header
@@ -20,8 +22,8 @@ from triton_letterbox.formats import Header
 _MODULES = {
     "JPEG": "jpeg",
     "PNG": "png",
-    "WebP": "pillow",
-    "BMP": "pillow",
+    "WebP": "webp",
+    "BMP": "bmp",
     "TIFF": "tiff",
     "JPEG 2000": "jpeg2000",
     "GIF": "gif",
@@ -31,22 +33,41 @@ _MODULES = {
 }
 
 
+@functools.cache
+def _codec(format: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{_MODULES[format]}")
+
+
 def picture(
-    data: memoryview, header: Header, resize_to: Placement | None, settings: Settings
-) -> HostPicture | ImageError:
-    """Return a file's upright picture, resized if there is a placement, or why it has none."""
+    data: memoryview,
+    header: Header,
+    resize_to: Placement | None,
+    settings: Settings,
+    is_for_gpu: bool = False,
+) -> HostPicture | StoredPicture | ImageError:
+    """Return a file's upright picture, resized if there is a placement, or why it has none.
+
+    If a GPU will render that placement, a picture with no more bytes than the canvas stays as it is
+    stored. Resizing it here would save little of its transport, and the GPU gives the same bytes.
+    """
+    room = 3 * settings.width * settings.height if is_for_gpu and resize_to else 0
+    with_alpha = settings.background is not None
     try:
-        module = importlib.import_module(f"{__name__}.{_MODULES[header.format]}")
-        raster: Raster = module.decode(data, header, settings.background is not None)
+        codec = _codec(header.format)
+        if header.format == "WebP" and (planes := codec.planes(data, header, with_alpha, room)):
+            return cast("StoredPicture", planes)
+        raster: Raster = codec.decode(data, header, with_alpha)
         orientation = raster.orientation or header.orientation
         height, width = raster.samples.shape[:2]
-        decoded = replace(header, width=width, height=height, orientation=orientation)
-        if decoded.upright_size != header.upright_size:
+        if ((height, width) if orientation > 4 else (width, height)) != header.upright_size:
             return ImageError(
                 "corrupt", f"the {header.format} decodes to another size than it gives"
             )
         pixels = to_pixels(raster, settings.background)
         del raster
+        if pixels.nbytes <= room:
+            layout: Literal["rgb", "grey"] = "rgb" if pixels.shape[2] == 3 else "grey"
+            return StoredPicture(pixels.reshape(-1), layout, width, height, orientation)
         if resize_to is None:
             return HostPicture(_as_rgb(resizing.upright(pixels, orientation)))
         pixels = resizing.resize(pixels, orientation, resize_to, settings)

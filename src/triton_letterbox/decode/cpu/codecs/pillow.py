@@ -1,11 +1,11 @@
-"""Decoding WebP and BMP with Pillow, and helpers for the other codecs that use Pillow."""
+"""Helpers for the codecs that use Pillow."""
 
 import io
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import BmpImagePlugin, Image, WebPImagePlugin
+from PIL import Image
 
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.decode.cpu.codecs.raster import Banded, Raster, plain
@@ -13,13 +13,7 @@ from triton_letterbox.formats import Header
 
 Image.MAX_IMAGE_PIXELS = None  # `max_pixels` has been checked instead
 
-_READERS = {"WebP": WebPImagePlugin.WebPImageFile, "BMP": BmpImagePlugin.BmpImageFile}
 _MODES = {"1", "L", "LA", "P", "PA", "RGB", "RGBA", "RGBX", "CMYK", "LAB"}
-
-
-def decode(data: memoryview, header: Header, with_alpha: bool) -> Raster:
-    """Decode a WebP or a BMP. Alpha is kept only `with_alpha`."""
-    return raster_of(open_as(_READERS[header.format], data, header), with_alpha)
 
 
 def open_as(reader: Any, data: memoryview, header: Header) -> Any:
