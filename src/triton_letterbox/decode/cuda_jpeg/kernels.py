@@ -11,7 +11,7 @@ from triton_letterbox.gpu.cuda import Gpu, read_sources
 from triton_letterbox.gpu.driver import Stream
 from triton_letterbox.gpu.structs import size_check
 
-_FILES = "batch tables unstuff walk synchronise recover index blocks"
+_FILES = "batch tables unstuff walk synchronise recover index transform blocks"
 _THREADS = {  # in a block of each kernel
     "count_bytes": layout.SLICES,
     "unstuff": layout.SLICES,
