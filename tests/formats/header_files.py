@@ -9,6 +9,7 @@ from PIL import Image
 from tests.formats.heif_files import clap, heif, hevc, irot, tiled
 from tests.support import LOSSLESS, encode, lossless, peek, scene
 from triton_letterbox import ImageError
+from triton_letterbox.formats.jpeg_scans import scans_of
 
 PIXELS = scene(70, 45)
 _WITH_ALPHA = np.dstack((PIXELS, PIXELS[..., 0]))
@@ -35,9 +36,17 @@ FILES = {kind: lossless(kind, PIXELS) for kind in LOSSLESS} | {
 }
 
 
+def inspected(file, **limits):
+    """The header, after all that is checked before a codec runs: for a JPEG, its scans too."""
+    header = peek(file, **limits)
+    if header.format == "JPEG":
+        scans_of(memoryview(file)[: header.length])
+    return header
+
+
 def error_of(file, **limits):
     with pytest.raises(ImageError) as raised:
-        peek(file, **limits)
+        inspected(file, **limits)
     return raised.value
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 from tests.formats.header_files import FILES, PIXELS, code_of, tiff
 from tests.support import CORPUS, encode, jpeg, needs_corpus, peek, scene
 from triton_letterbox import formats
+from triton_letterbox.formats.jpeg_scans import scans_of
 
 
 @pytest.mark.parametrize("padding", [0, 1, 200_000])
@@ -49,7 +50,8 @@ def test_a_jpeg_that_cuda_jpeg_cannot_check_is_not_for_nvimgcodec():
 def test_a_marker_is_found_after_stray_bytes(stray, count):
     start = FILES["jpeg-progressive"][:-2] + b"\xff\xfe\0\2"  # the search begins after this
     file = start + (b"x" + stray * count)[:count] + b"\xff\xd9"
-    assert peek(file + b"more").length == peek(file + b"more" * 300_000).length == len(file)
+    for trailer in b"more", b"more" * 300_000:
+        assert scans_of(memoryview(file + trailer)).length == len(file)
 
 
 def test_a_top_down_bmp():
@@ -90,15 +92,13 @@ def with_luma_sampling(file, factors):
         pytest.param(FILES["jpeg"] + b"a video", True, id="bytes after the end"),
         pytest.param(FILES["jp2"], True, id="JPEG 2000"),
         pytest.param(FILES["tiff"], True, id="uncompressed TIFF"),
-        pytest.param(FILES["jpeg"][:-2], False, id="no end marker"),
-        pytest.param(FILES["jpeg"][:-99] + bytes(999), False, id="cut and padded"),
         pytest.param(encode(PIXELS, keep_rgb=True), False, id="RGB-coded"),
         pytest.param(jpeg(4, 40), False, id="narrow chroma"),
         pytest.param(with_luma_sampling(encode(PIXELS[..., 0]), 0x22), False, id="grey as 2 x 2"),
         pytest.param(FILES["tiff-lzw"], False, id="compressed TIFF"),
     ],
 )
-def test_only_whole_plain_files_may_go_to_the_gpu(file, ordinary):
+def test_only_plain_files_may_go_to_the_gpu(file, ordinary):
     assert peek(file).ordinary == ordinary
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from benchmarks import crafted
 from tests import fuzz_headers
 from tests.decode.cpu.files import in_three_scans
-from tests.formats.header_files import FILES, code_of, error_of, tiff
+from tests.formats.header_files import FILES, code_of, error_of, inspected, tiff
 from tests.formats.heif_files import heif, hevc
 from tests.support import encode, noise, peek
 
@@ -39,9 +39,9 @@ def test_a_huge_header_is_refused_with_nothing_allocated(format):
 @pytest.mark.parametrize("name", crafted.MANY_PARTS)
 def test_many_parts_take_little_memory_and_too_many_are_refused(name):
     make, count = crafted.MANY_PARTS[name]
-    header, peak = with_peak(peek, make(count // 10))
+    header, peak = with_peak(inspected, make(count // 10))
     assert peak < 100_000
-    assert peek(make(count)).upright_size == header.upright_size
+    assert inspected(make(count)).upright_size == header.upright_size
     error = error_of(make(2 * count))
     assert (error.code, "has more than" in error.message) == ("too_large", True)
 
@@ -62,8 +62,8 @@ def test_scans_times_pixels_are_limited(process, ending):
     error = error_of(file(15_811, 499), max_pixels=250_000_000)
     assert error.code == "too_large"
     assert "scans times pixels is 6,000,000,000" in error.message
-    assert peek(file(15_811, 23), max_pixels=250_000_000).width == 15_811
-    assert peek(file(3000, 499), max_pixels=3000 * 3000).width == 3000
+    assert inspected(file(15_811, 23), max_pixels=250_000_000).width == 15_811
+    assert inspected(file(3000, 499), max_pixels=3000 * 3000).width == 3000
 
 
 def test_repeated_sequential_scans_count_too():
@@ -77,7 +77,7 @@ def test_repeated_sequential_scans_count_too():
 def test_libjpegs_progressive_scripts_pass_at_the_largest_size(mode):
     file = bytearray(encode(Image.new(mode, (8, 8)), progressive=True))
     struct.pack_into(">HH", file, file.index(b"\xff\xc2") + 5, 15_811, 15_811)
-    assert peek(file[:-2] + b"x" * 10**6 + b"\xff\xd9", max_pixels=250_000_000).width == 15_811
+    assert inspected(file[:-2] + b"x" * 10**6 + b"\xff\xd9", max_pixels=250_000_000).width == 15_811
 
 
 def test_the_limit_on_data_parts_grows_with_the_file():

@@ -23,7 +23,7 @@ from tests.support import (
 )
 from triton_letterbox import Letterbox
 from triton_letterbox.decode.nvimgcodec import remote
-from triton_letterbox.decode.nvimgcodec.service import has_own_end_marker
+from triton_letterbox.decode.nvimgcodec.service import up_to_end_marker
 
 SMALL = {"width": 96, "height": 96, "dtype": "uint8"}
 JPEGS = {
@@ -120,7 +120,7 @@ def test_a_variant_is_decoded_or_refused_alike(small, name):
 def test_nvimgcodec_gets_no_jpeg_whose_end_marker_is_anothers():
     file = jpeg()
     for own in file, file + jpeg(seed=1), file[:-2] + b"\xff\xfe\0\2\xff\xd9":
-        assert has_own_end_marker(memoryview(own))
+        assert up_to_end_marker(memoryview(own)) == own.removesuffix(jpeg(seed=1))
     for cut in 2, 500:
         for name in "JPEG", "random bytes and an end marker", "false markers":
-            assert not has_own_end_marker(memoryview(file[:-cut] + TRAILERS[name]))
+            assert up_to_end_marker(memoryview(file[:-cut] + TRAILERS[name])).code == "truncated"

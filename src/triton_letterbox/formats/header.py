@@ -23,10 +23,11 @@ class Header:
     Attributes:
         width, height: the stored size, before orientation.
         orientation: EXIF orientation, 1 to 8.
-        length: how many of the file's bytes a decoder needs.
-        ordinary: the file is complete and of a plain 8-bit grey or colour kind, on whose pixels
-            decoders agree. Only these go to `nvimgcodec`, since the others need the rules of the
-            CPU decoder. The scheduler clears it for a file that may be damaged.
+        length: how many of the file's bytes a decoder needs. A JPEG's includes any trailer.
+        ordinary: the file is of a plain 8-bit grey or colour kind, on whose pixels decoders agree,
+            and is complete unless it is a JPEG. Only these go to `nvimgcodec`, since the others
+            need the rules of the CPU decoder. The scheduler clears it for a file that may be
+            damaged.
         channels: stored samples per pixel, with alpha. A palette index is one.
         bits: the bit depth of the deepest sample.
         scratch: bytes that the file's structure makes a decoder hold besides the picture.

@@ -1,4 +1,7 @@
-"""Reading a JPEG's frame header and EXIF, and checking that it is complete (ITU-T T.81)."""
+"""Reading a JPEG's segments up to its first scan (ITU-T T.81).
+
+Finding where the scans end takes a pass over the file, so the decoders do that.
+"""
 
 import itertools
 import struct
@@ -23,7 +26,7 @@ from triton_letterbox.formats.jpeg_markers import (
     next_segment,
     segments,
 )
-from triton_letterbox.formats.jpeg_scans import follow_scans, lines_from_dnl
+from triton_letterbox.formats.jpeg_scans import lines_from_dnl
 from triton_letterbox.formats.limits import check_samples, check_size
 
 END_MARKER = b"\xff\xd9"
@@ -61,7 +64,7 @@ _FRAME = struct.Struct(">BHHB").unpack_from
 
 
 def read(data: memoryview, length: int, max_pixels: int) -> Header:
-    """Return the header of a JPEG. Raises ImageError if it is damaged, cut short or too large."""
+    """Return the header of a JPEG. Raises ImageError if that is damaged, cut or too large."""
     process = orientation = interval_mcus = 0
     transform = None
     steps = iter(STEPS)
@@ -97,15 +100,8 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
         raise cut_short("JPEG", length, "the last block")  # a block takes at least one bit
 
     single_scan = process in _SEQUENTIAL and end - start == 4 + 2 * count
-    whole = single_scan and data[length - 1] == 0xD9 and data[length - 2] == 0xFF
-    if not whole:
-        if process == SOF55:  # JPEG-LS has other markers, and its decoder finds a cut
-            check_samples("JPEG", count, precision)
-            length, scratch = min(length + 1, len(data)), pixels * count * -(-precision // 8)
-            turn = orientation or 1
-            return Header("JPEG", width, height, turn, length, False, count, precision, scratch)
-        scans = follow_scans(data, (start, end), length, process, components[::3], pixels)
-        length, whole = scans.length, scans.is_complete and scans.is_ended
+    if length < len(data) and data[length - 2 : length] != END_MARKER:
+        length += 1  # a scan without an end marker may end in a zero
     chroma = scan = progressive = None
     scratch = 0
     factors = components[1::3]
@@ -116,13 +112,15 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
         is_rgb = not (is_usual or transform or _has_jfif(data, end))
         if single_scan:
             scan = frame, end, sampling, interval_mcus, is_rgb
-            if is_usual and whole and width >= _NARROWEST_ORDINARY:
+            if is_usual and width >= _NARROWEST_ORDINARY:
                 chroma = _ORDINARY_SAMPLING.get(factors)
         elif process == _PROGRESSIVE_HUFFMAN:
             progressive = frame, end, sampling, interval_mcus, is_rgb
     if scan is None:
         check_samples("JPEG", count, precision)
-        if process in PROGRESSIVE or end - start != 4 + 2 * count:
+        if process == SOF55:
+            scratch = pixels * count * -(-precision // 8)
+        elif process in PROGRESSIVE or end - start != 4 + 2 * count:
             scratch = _coefficient_bytes(width, height, factors)
     turn, ordinary = orientation or 1, chroma is not None
     return Header(

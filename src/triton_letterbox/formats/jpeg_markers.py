@@ -121,3 +121,8 @@ def segments(
         if not marker:
             return
         yield marker, start, at
+
+
+def frame_of(data: memoryview) -> tuple[int, int]:
+    """Return the frame header's marker, and the byte offset of its payload."""
+    return next((marker, at) for marker, at, _ in segments(data, 2, len(data)) if marker in FRAMES)

@@ -14,10 +14,12 @@ from triton_letterbox.formats.jpeg_markers import (
     EOI,
     FRAMES,
     PROGRESSIVE,
+    SOF55,
     SOI,
     SOS,
     STEPS,
     check_not_cut,
+    frame_of,
     next_marker,
     second_jpeg,
     segments,
@@ -56,28 +58,31 @@ class Scans(NamedTuple):
 
 
 def scans_of(data: memoryview) -> Scans:
-    """Return the scans of a JPEG whose header has been accepted."""
+    """Return the scans of a JPEG whose header has been accepted, and which is not JPEG-LS.
+
+    It takes a pass over them, so it belongs in a worker. Raises ImageError if a scan is missing or
+    malformed, or if decoding them would take too long.
+    """
     process, ids, pixels = 0, b"", 0
     for marker, start, end in segments(data, 2, len(data)):
         if marker in FRAMES:
             height, width = struct.unpack_from(">xHH", data, start)
             process, ids, pixels = marker, bytes(data[start + 6 : end : 3]), width * height
         elif marker == SOS:
-            return follow_scans(data, (start, end), len(data), process, ids, pixels)
+            return _follow_scans(data, (start, end), process, ids, pixels)
     raise cut_short("JPEG", len(data), "the first scan")
 
 
-def follow_scans(
-    data: memoryview, first: tuple[int, int], length: int, process: int, ids: bytes, pixels: int
+def _follow_scans(
+    data: memoryview, first: tuple[int, int], process: int, ids: bytes, pixels: int
 ) -> Scans:
     """Walk the scans from the one whose header's payload lies at `first`.
 
-    `process` is the frame's marker, and `ids` names its components. Raises ImageError if a scan is
-    missing or malformed, or if decoding them would take too long.
+    `process` is the frame's marker, and `ids` names its components.
     """
     finished = dict.fromkeys(ids, 0)  # per component, a bit for each coefficient that is complete
     marker, (start, end) = SOS, first
-    count, steps = 0, iter(STEPS)
+    count, steps, length = 0, iter(STEPS), len(data)
     while marker == SOS:
         if (count := count + 1) > MAX_SCANS:
             raise too_many("JPEG", "scans", MAX_SCANS)
@@ -99,12 +104,26 @@ def follow_scans(
     is_ended = marker == EOI and is_adjoining
     # An encoder may end a progressive file early on purpose, but then it writes the marker.
     if not is_complete and not (is_ended and process in PROGRESSIVE):
-        raise cut_short("JPEG", length, "the last scan")
-    if (
-        marker != EOI
-    ):  # keep the marker that stops the data, or else a zero that may be a part of it
-        end = min(coded[1] + 1 + (coded[1] < length), len(data))
+        raise cut_short("JPEG", length - (data[-1] == 0), "the last scan")  # that may be padding
+    if marker != EOI:
+        end = min(coded[1] + 2, length)  # with the marker that stops the data
     return Scans(*coded, end, is_ended, is_complete, count * pixels)
+
+
+def why_not_ended(data: memoryview) -> ImageError | None:
+    """Return why a JPEG's scans do not lead to its own end marker, or None if they do.
+
+    This is the error for a file that no decoder will look into.
+    """
+    try:
+        if frame_of(data)[0] == SOF55:
+            is_ended, length = data[-2:] == b"\xff\xd9", len(data)
+        else:
+            scans = scans_of(data)
+            is_ended, length = scans.is_ended, scans.length
+    except ImageError as error:
+        return ImageError(error.code, error.message)  # a traceback would keep the file
+    return None if is_ended else cut_short("JPEG", length, "the end marker")
 
 
 def lines_from_dnl(data: memoryview, at: int, length: int) -> int:

@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Sequence
 
-from triton_letterbox.core.errors import SetupError
+from triton_letterbox.core.errors import ImageError, SetupError
 from triton_letterbox.core.pictures import DevicePicture
 from triton_letterbox.decode.images import Declined, EncodedImage
 from triton_letterbox.decode.interface import MAX_IMAGES
@@ -114,15 +114,15 @@ class RemoteDecoder:
         assert offset <= buffer.size
         files = [image.data for image in images]
         join_into(self._files[: sum(map(len, files))], files)
-        succeeded = self.worker.call("decode", entries, self._allowance(), seconds=seconds)
-        if isinstance(succeeded, MemoryError):
-            raise succeeded
+        results = self.worker.call("decode", entries, self._allowance(), seconds=seconds)
+        if isinstance(results, MemoryError):
+            raise results
+        statuses = [_status(result) for result in results]
         pictures = {
             image.index: _picture(image.header, address)
-            for image, address, has_pixels in zip(images, addresses, succeeded, strict=True)
-            if has_pixels
+            for image, address, status in zip(images, addresses, statuses, strict=True)
+            if status is None
         }
-        statuses = [None if has_pixels else _FAILED for has_pixels in succeeded]
         return DecodedBatch(images, pictures, self._workspace, statuses)
 
     def _detach(self, free_own: bool) -> None:
@@ -136,6 +136,12 @@ class RemoteDecoder:
         self._detach(free_own=True)
         self._workspace.release()
         self._kept = Needs()
+
+
+def _status(result: bool | ImageError) -> Declined | None:
+    if isinstance(result, ImageError):
+        return Declined(result.code, result.message, "unended")
+    return None if result else _FAILED
 
 
 def _picture(header: Header, address: int) -> DevicePicture:

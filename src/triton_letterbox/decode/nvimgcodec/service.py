@@ -11,6 +11,7 @@ from triton_letterbox.decode.nvimgcodec import abi
 from triton_letterbox.decode.nvimgcodec.allocator import Allocator
 from triton_letterbox.decode.nvimgcodec.calls import NativeDecoder, Task
 from triton_letterbox.decode.nvimgcodec.device import Device
+from triton_letterbox.formats.header import cut_short
 from triton_letterbox.formats.jpeg_scans import scans_of
 from triton_letterbox.gpu.cuda import INSTALL_HINT
 from triton_letterbox.gpu.workspace import TABLE_BYTES
@@ -22,16 +23,19 @@ _PROBE_SIDE = 256
 _TOO_LITTLE = MemoryError("nvImageCodec needs more GPU memory than gpu_memory_mb leaves it")
 
 
-def has_own_end_marker(jpeg: memoryview) -> bool:
-    """Return whether the end marker of an ordinary JPEG follows its scan.
+def up_to_end_marker(jpeg: memoryview) -> memoryview | ImageError:
+    """Return an ordinary JPEG without its trailer, or an error unless an end marker ends its scan.
 
-    It may instead be that of another file, after a scan that is whole or cut. The library tells
+    The scan may be cut, and a later end marker may be that of another file. The library tells
     neither from a good file. The header's reader does not look, since that takes a pass over it.
     """
     try:
-        return scans_of(jpeg).is_ended
-    except ImageError:
-        return False
+        scans = scans_of(jpeg)
+    except ImageError as error:
+        return error
+    if not scans.is_ended:
+        return cut_short("JPEG", scans.length, "the end marker")
+    return jpeg[: scans.length]
 
 
 class NvImageCodecService:
@@ -92,27 +96,36 @@ class NvImageCodecService:
             self._native.close()
             self._native = None
 
-    def decode(self, files: Sequence[FileEntry], allowance: int) -> list[bool] | MemoryError:
-        """Decode the files that lie end to end in shared memory, and return which succeeded."""
+    def decode(
+        self, files: Sequence[FileEntry], allowance: int
+    ) -> list[bool | ImageError] | MemoryError:
+        """Decode the files that lie end to end in shared memory.
+
+        Returns for each whether it succeeded, or the error that kept it from the library.
+        """
         self._allocator.limit = allowance
         if self._allocator.used > allowance:
             return _TOO_LITTLE
+        results: dict[int, bool | ImageError] = {}
         tasks, start = {}, 0
         for index, (length, width, height, chroma, offset) in enumerate(files):
             file, address = self._files[start : start + length], self._pixels + offset
             start += length
-            if chroma is not None and not has_own_end_marker(file):
+            picture = file if chroma is None else up_to_end_marker(file)
+            if isinstance(picture, ImageError):
+                results[index] = picture
                 continue
-            tasks[index] = Task(file, width, height, chroma, address)
+            tasks[index] = Task(picture, width, height, chroma, address)
             # What a damaged file leaves unwritten must not show an earlier picture. This cannot
             # help a JPEG, which is copied here whole from the library's own buffers.
             if chroma is None:
                 self._device.clear(address, 3 * width * height)
         self._device.wait()
-        good = dict(zip(tasks, self._decode_into([*tasks.values()]) if tasks else (), strict=True))
+        if tasks:
+            results.update(zip(tasks, self._decode_into([*tasks.values()]), strict=True))
         if self._allocator.refused:
             return _TOO_LITTLE
-        return [good.get(index, False) for index in range(len(files))]
+        return [results[index] for index in range(len(files))]
 
     def _decode_into(self, tasks: list[Task]) -> list[bool]:
         """Return which tasks succeeded. One bad file can fail its whole call, so this bisects."""

@@ -9,7 +9,7 @@ import numpy as np
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.decode.cpu.codecs.buffers import joined
 from triton_letterbox.formats.jpeg import END_MARKER, LONGEST_SIDE
-from triton_letterbox.formats.jpeg_markers import APP0, EOI, FRAMES, SOS, segments
+from triton_letterbox.formats.jpeg_markers import APP0, EOI, FRAMES, SOS, frame_of, segments
 
 _DQT, _FIRST_ARITHMETIC = 0xFFDB, 0xFFC9
 _VISIBLE_QUANTISER = 4  # a step of it moves some pixel by half a level
@@ -41,11 +41,6 @@ def _parts(data: memoryview) -> Iterator[tuple[int, memoryview]]:
         scan = end if marker == SOS else None
     if scan is not None:
         yield 0, data[scan:]
-
-
-def frame_of(data: memoryview) -> tuple[int, int]:
-    """Return the frame header's marker, and the byte offset of its payload."""
-    return next((marker, at) for marker, at, _ in segments(data, 2, len(data)) if marker in FRAMES)
 
 
 def is_arithmetic(data: memoryview) -> bool:

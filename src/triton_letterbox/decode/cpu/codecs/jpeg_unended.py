@@ -20,7 +20,7 @@ from triton_letterbox.decode.cpu.codecs.libjpeg import digest
 from triton_letterbox.formats import Header
 from triton_letterbox.formats.header import unpadded_length
 from triton_letterbox.formats.jpeg import END_MARKER
-from triton_letterbox.formats.jpeg_markers import PROGRESSIVE
+from triton_letterbox.formats.jpeg_markers import PROGRESSIVE, frame_of
 from triton_letterbox.formats.jpeg_scans import MAX_SCANNED_PIXELS, Scans
 from triton_letterbox.formats.signatures import ANOTHER_FILE
 
@@ -94,7 +94,7 @@ def _is_filled_with_ones(data: memoryview, header: Header) -> bool:
     """
     if data[-2:] == b"\xff\0":  # a byte of all ones
         return True
-    process, frame = jpeg_edits.frame_of(data)
+    process, frame = frame_of(data)
     if process != _LOSSLESS:
         data = jpeg_edits.magnified(data, frame, header.width, header.height)
     samples = libjpeg.checked(data, header)
