@@ -15,8 +15,7 @@ from triton_letterbox.decode.images import Declined, EncodedImage
 from triton_letterbox.decode.interface import Resources
 from triton_letterbox.decode.runner import Runner
 from triton_letterbox.decode.scheduler import Scheduler
-from triton_letterbox.formats.header import cut_short
-from triton_letterbox.formats.jpeg import END_MARKER
+from triton_letterbox.formats.jpeg_scans import why_not_ended
 from triton_letterbox.gpu import cuda
 from triton_letterbox.pipeline.memory_split import working_bytes
 from triton_letterbox.pipeline.plan import Plan, plan_letterbox
@@ -117,6 +116,8 @@ class Engine:
         else:
             renderer, runners, selected = self._cpu_renderer, self._host_runners, _NO_GPU
             unsupported = self._needs_the_gpu if self.gpu else _needs_the_cpu
+            for image in plan.images:
+                image.is_for_gpu = False
         scheduler = Scheduler(runners, plan.images, plan.errors, self.counters, unsupported)
         return Submission(plan, scheduler, renderer, outputs, selected, self.counters)
 
@@ -195,6 +196,6 @@ def _open_gpu(settings: Settings, share: Share) -> tuple[cuda.Gpu | None, GpuRen
 
 def _needs_the_cpu(image: EncodedImage) -> Declined:
     """Say why an image that none of the chosen decoders supports has no picture."""
-    if image.header.format == "JPEG" and image.data[-2:] != END_MARKER:
-        return Declined(*cut_short("JPEG", len(image.data), "the end marker").args)
+    if image.header.format == "JPEG" and (error := why_not_ended(image.data)):
+        return Declined(error.code, error.message)
     return Declined("unsupported", f"this {image.header.format} needs cpu among the decoders")
