@@ -8,10 +8,11 @@
 #define __global__
 #define __shared__ static
 #define __forceinline__ inline
+#define __noinline__
 #define __launch_bounds__(threads)
 
 struct Dimensions { unsigned x, y, z; };
-static Dimensions blockIdx, blockDim, threadIdx;
+static Dimensions blockIdx, blockDim, gridDim, threadIdx;
 
 template <class T> T min(T a, T b) { return b < a ? b : a; }
 template <class T> T max(T a, T b) { return a < b ? b : a; }
@@ -20,9 +21,25 @@ inline double __dmul_rn(double a, double b) { return a * b; }
 inline int __float2int_rn(float value) { return (int)lrintf(value); }
 inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
 inline int __ffsll(unsigned long long bits) { return __builtin_ffsll(bits); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned picked = 0;
+  for (int i = 0; i < 4; i++) picked |= (unsigned)(bytes >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return picked;
+}
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long long)high << 32 | low) << (shift & 31) >> 32;
 }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return ((unsigned long long)high << 32 | low) >> (shift & 31);
+}
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline unsigned __brev(unsigned bits) {
+  bits = (bits & 0x55555555) << 1 | (bits >> 1 & 0x55555555);
+  bits = (bits & 0x33333333) << 2 | (bits >> 2 & 0x33333333);
+  return __builtin_bswap32((bits & 0x0F0F0F0F) << 4 | (bits >> 4 & 0x0F0F0F0F));
+}
+inline unsigned atomicXor(unsigned* at, unsigned value) { return std::exchange(*at, *at ^ value); }
 inline unsigned atomicAdd(unsigned* at, unsigned value) { return std::exchange(*at, *at + value); }
 inline unsigned atomicOr(unsigned* at, unsigned value) { return std::exchange(*at, *at | value); }
 inline unsigned atomicMin(unsigned* at, unsigned value) { return std::exchange(*at, min(*at, value)); }
@@ -39,11 +56,25 @@ void in_some_order(unsigned count, Step step) {
 template <class Step>
 void each_thread(Step step) { in_some_order(blockDim.x, step); }
 
+template <class Step>
+bool any_thread(Step step) {
+  bool any = false;
+  each_thread([&](int t) { any |= step(t); });
+  return any;
+}
+
+template <class T>
+struct PerThread {
+  T values[1024];
+
+  T& operator[](int t) { return values[t]; }
+};
+
 // A kernel that is written in `each_thread` steps is called once for a block, and any other once
 // for each thread.
 template <class Parameter>
 void launch(void (*kernel)(Parameter), bool in_steps, const Dimensions* shape, void** parameters) {
-  const Dimensions grid = shape[0], block = blockDim = shape[1];
+  const Dimensions grid = gridDim = shape[0], block = blockDim = shape[1];
   in_some_order(grid.x * grid.y * grid.z, [&](unsigned index) {
     blockIdx = {index % grid.x, index / grid.x % grid.y, index / grid.x / grid.y};
     for (unsigned t = 0; t < (in_steps ? 1 : block.x * block.y); t++) {
