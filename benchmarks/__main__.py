@@ -4,28 +4,63 @@ import argparse
 import os
 import subprocess
 import sys
+import time
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks import baseline, detect, library, memory, neighbour, served, stages, workloads
+from benchmarks import (
+    baseline,
+    detect,
+    library,
+    memory,
+    neighbour,
+    png,
+    served,
+    stages,
+    traffic,
+    trailers,
+    workloads,
+)
 from benchmarks.library import in_a_new_process
 from benchmarks.report import Run, Table
 from triton_letterbox.gpu import cuda
 
-_LIBRARIES = ("cupy", "nvidia-dali", "nvidia-nvimgcodec")
+
+class Part(NamedTuple):
+    """A part of the benchmark and its workloads, which `--workloads` replaces unless `is_fixed`."""
+
+    function: Callable[[Run], list[Table]]
+    workloads: tuple[str, ...] = workloads.BASELINE
+    needs_gpu: bool = False
+    is_fixed: bool = False
+
+
+_LIBRARIES = ("cupy", "numba", "nvidia-dali", "nvidia-nvimgcodec")
+_CORES = (4, 14)
+_SERVED = ("coco", "1080p")
+_PLANNED = (*workloads.BASELINE, "png-1080p", "progressive-12mp", "mixed-1080p")
 _PARTS = {
-    "library": library.against_dali,
-    "single": library.one_at_a_time,
-    "antialiased": library.antialiased,
-    "patterns": library.on_patterns,
-    "stages": stages.by_stage,
-    "neighbour": neighbour.beside_a_detector,
-    "memory": memory.against_nvml,
-    "served": served.through_triton,
-    "detect": detect.beside_the_ensemble,
-    "outputs": detect.with_and_without_the_flag,
-    "baseline": baseline.in_process,
-    "baseline-served": baseline.through_triton,
+    "library": Part(library.against_dali),
+    "traffic": Part(traffic.against_dali, workloads.TRAFFIC),
+    "trailers": Part(
+        trailers.beside_plain_files,
+        (*workloads.TRAILER_SOURCES, *workloads.TRAILERS),
+        is_fixed=True,
+    ),
+    "png": Part(png.beside_the_cpu, (png.PHOTOGRAPHS,), is_fixed=True),
+    "single": Part(library.one_at_a_time),
+    "antialiased": Part(library.antialiased),
+    "patterns": Part(library.on_patterns, (), needs_gpu=True, is_fixed=True),
+    "stages": Part(stages.by_stage, needs_gpu=True),
+    "neighbour": Part(neighbour.beside_a_detector, needs_gpu=True),
+    "memory": Part(memory.against_nvml, _PLANNED, needs_gpu=True),
+    "served": Part(served.through_triton, _SERVED),
+    "detect": Part(detect.beside_the_ensemble, _SERVED),
+    "outputs": Part(detect.with_and_without_the_flag, _SERVED, needs_gpu=True),
+    "baseline": Part(baseline.in_process, (*workloads.BASELINE, *workloads.PNG_OF_CROPS)),
+    "baseline-served": Part(baseline.through_triton, _SERVED),
 }
 
 
@@ -35,25 +70,38 @@ def _options() -> argparse.Namespace:
     parser.add_argument(
         "--parts", nargs="+", choices=_PARTS, default=["library"], help="(default: library)"
     )
-    parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
+    fixed = ", ".join(name for name, part in _PARTS.items() if part.is_fixed)
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=workloads.NAMES,
+        help=f"in place of each part's own, except for {fixed}",
+    )
     parser.add_argument("--batch", type=int, default=32, help="images per call (default: 32)")
     parser.add_argument("--seconds", type=float, default=0.5, help="of each window (default: 0.5)")
     parser.add_argument("--cpu", action="store_true", help="run both on the CPU")
     parser.add_argument("--baseline", type=Path, help="another checkout, for the parts baseline*")
+    available = len(os.sched_getaffinity(0))
+    parser.add_argument(
+        "--cores",
+        nargs="+",
+        type=int,
+        default=sorted({min(count, available) for count in _CORES}),
+        help="for each side in the part traffic (default: 4 and 14, or all if there are fewer)",
+    )
+    parser.add_argument("--no-dali", action="store_true", help="time only ours in the part traffic")
     options = parser.parse_args()
+    if not all(1 <= count <= available for count in options.cores):
+        parser.error(f"--cores takes numbers from 1 to {available} here")
+    if options.no_dali and "traffic" not in options.parts:
+        parser.error("--no-dali is for the part traffic")
     has_baseline = options.baseline and (options.baseline / "src/triton_letterbox").is_dir()
     if not has_baseline and any(part.startswith("baseline") for part in options.parts):
         parser.error("name another checkout of this project with --baseline")
     if not options.cpu and not cuda.gpu_count():
         parser.error("there is no GPU: add --cpu to compare on the CPU")
-    if options.cpu and set(options.parts) & {
-        "patterns",
-        "stages",
-        "neighbour",
-        "memory",
-        "outputs",
-    }:
-        parser.error("the parts patterns, stages, neighbour, memory and outputs need a GPU")
+    if options.cpu and (parts := [name for name in options.parts if _PARTS[name].needs_gpu]):
+        parser.error(f"these parts need a GPU: {', '.join(parts)}")
     return options
 
 
@@ -72,17 +120,33 @@ def _machine(on_gpu: bool) -> str:
 
 def main() -> None:
     options = _options()
+    chosen = {
+        name: (not _PARTS[name].is_fixed and options.workloads) or _PARTS[name].workloads
+        for name in options.parts
+    }
     try:
-        files = workloads.build(options.photos)
+        files = workloads.build(options.photos, (n for names in chosen.values() for n in names))
     except (OSError, ValueError) as error:
         sys.exit(str(error))
-    chosen = {name: files[name] for name in options.workloads}
-    run = Run(chosen, options.batch, options.seconds, not options.cpu, baseline=options.baseline)
-    sizes = {name: sum(map(len, files)) / len(files) / 1e3 for name, files in chosen.items()}
-    print(Table(_machine(run.on_gpu), {"Mean file size, KB": sizes}).markdown(), flush=True)
-    for part in options.parts:
-        for table in in_a_new_process(_PARTS[part], run):
+    sizes = {
+        name: {"Mean file size, KB": sum(map(len, each)) / len(each) / 1e3}
+        for name, each in files.items()
+    }
+    print(Table(_machine(not options.cpu), sizes).markdown(), flush=True)
+    for part, names in chosen.items():
+        start = time.perf_counter()
+        run = Run(
+            {name: files[name] for name in names},
+            options.batch,
+            options.seconds,
+            not options.cpu,
+            baseline=options.baseline,
+            cores=tuple(options.cores),
+            with_dali=not options.no_dali,
+        )
+        for table in in_a_new_process(_PARTS[part].function, run):
             print(table.markdown(), flush=True)
+        print(f"The part {part} took {time.perf_counter() - start:.0f} s.", file=sys.stderr)
 
 
 if __name__ == "__main__":

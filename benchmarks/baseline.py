@@ -8,11 +8,11 @@ import itertools
 import math
 import statistics
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import checkout, served
 from benchmarks.report import Run, Table
+from benchmarks.timing import turns
 from triton_letterbox.core.settings import DetectSettings
 from triton_letterbox.modelspec import templates
 
@@ -31,12 +31,6 @@ from triton_letterbox.triton.{module} import {name} as TritonPythonModel
 def _sides(run: Run) -> dict[str, Path]:
     assert run.baseline
     return {"baseline": run.baseline, "ours": _HERE}
-
-
-def _turns(sides: list[str], rounds: int) -> Iterator[int]:
-    """Yield each position once a round, forwards and backwards in turn."""
-    for round in range(rounds):
-        yield from range(len(sides))[:: -1 if round % 2 else 1]
 
 
 def _compared(workload: str, figures: dict[str, list[float]]) -> dict[str, float]:
@@ -64,7 +58,7 @@ def in_process(run: Run) -> list[Table]:
                 sizes[side].append(size)
             if len(digests) > 1:
                 raise RuntimeError(f"the two checkouts give different results for {workload}")
-            for turn in _turns(sides, _ROUNDS):
+            for turn in turns(len(sides), _ROUNDS):
                 rate = processes[turn].submit(checkout.rate, run.window_s).result()
                 rates[sides[turn]].append(rate)
             row = f"Batch {batch}, {callers} at once"
@@ -101,7 +95,7 @@ def through_triton(run: Run) -> list[Table]:
         with served.serving(scratch / "models") as url:
             for model, (workload, path) in itertools.product(rows, inputs.items()):
                 rates: dict[str, list[float]] = {side: [] for side in sides}
-                for turn in _turns(sides, 1 + _SERVED_ROUNDS):
+                for turn in turns(len(sides), 1 + _SERVED_ROUNDS):
                     rate, *_ = served.load_test(url, f"{model}_{sides[turn]}", path, run.window_s)
                     rates[sides[turn]] += [] if math.isnan(rate) else [rate]
                 print(model, workload, rates, file=sys.stderr)

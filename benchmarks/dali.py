@@ -9,12 +9,17 @@ from typing import Any
 import numpy as np
 from nvidia.dali import Pipeline, fn, math, types
 
-from benchmarks.timing import Setting, Trial
+from benchmarks import crafted
+from benchmarks.timing import SCREENING_SHARE, WINDOWS, Setting, Speed, Trial, speed_of
 from triton_letterbox.core.settings import Settings
 
 _SIDE, _FILL = 640, 114
 _DEFAULTS = Settings()
 _MOST_MEAN_LEVELS_OFF = 25  # DALI filters and centres a little differently
+_LOADS = (0.9, 1.0, 0.65)  # values of hw_decoder_load
+# With a batch that takes longer than this, DALI's other stages and threads are idle nearly always.
+# Neither a deeper queue nor a core left to them can help.
+_SLOW_BATCH_S = 0.08
 
 
 def four_outputs(files: Any, device: str) -> tuple[Any, ...]:
@@ -36,9 +41,17 @@ def _as_written(files: Any, device: str) -> Any:
     return four_outputs(files, device)[1]
 
 
-def _fastest(files: Any, device: str, settings: Settings = _DEFAULTS, **decoder: float) -> Any:
-    """The nearest that it comes to these settings."""
-    image = fn.decoders.image(files, device=device, **decoder)
+def _fastest(
+    files: Any,
+    device: str,
+    settings: Settings = _DEFAULTS,
+    cpu_decoder: bool = False,
+    **decoder: float,
+) -> Any:
+    """The nearest that it comes to these settings. `cpu_decoder` uploads decoded pictures."""
+    image = fn.decoders.image(files, device="cpu" if cpu_decoder else device, **decoder)
+    if cpu_decoder and device != "cpu":
+        image = image.gpu()
     side = settings.width
     mode = {"contain": "not_larger", "stretch": "stretch", "crop": "not_smaller"}[settings.fit]
     size, antialias = side / settings.crop_fraction, settings.filter != "linear"
@@ -84,8 +97,15 @@ def served_pipeline(batch: int, gpu: int | None, threads: int) -> Any:
 def _running(trial: Trial, graph: Callable[..., Any], **options: Any) -> Iterator[Any]:
     arrays = [np.frombuffer(file, np.uint8) for file in trial.files]
     pipeline = _pipeline(graph, lambda: arrays, len(arrays), 0 if trial.on_gpu else None, **options)
-    yield pipeline.run  # given no stream, it waits for the outputs
-    image = np.array(pipeline.run()[0].as_cpu()[len(arrays) - 1])
+    outputs: list[Any] = []
+
+    def step() -> None:
+        outputs.clear()
+        outputs.extend(pipeline.run())  # given no stream, it waits for the outputs
+
+    yield step
+    image = np.array(outputs[0][len(arrays) - 1].as_cpu())
+    outputs.clear()
     levels = np.abs(image - trial.expected[-1]).mean() * max(Settings.parse(trial.settings).std)
     if levels > _MOST_MEAN_LEVELS_OFF:
         raise RuntimeError(f"DALI's output is {levels:.1f} levels off on average")
@@ -100,14 +120,51 @@ def fastest(trial: Trial, **options: Any) -> AbstractContextManager[Any]:
     return _running(trial, graph, **options)
 
 
+def _setting(start: Callable[..., Any], **options: Any) -> Setting:
+    return Setting(start, options, prefetched=options["depth"])
+
+
 def contenders(trial: Trial) -> dict[str, list[Setting]]:
-    if not trial.files[0].startswith(b"\xff\xd8"):
-        choices = [(14, 2, 0.9)]
-    elif len(trial.files) == 1:  # which goes either to the JPEG engines or not
-        choices = list(itertools.product((1, 4), (2, 4), (0.0, 1.0)))
+    if len(trial.files) == 1:  # which goes either to the JPEG engines or not
+        choices = itertools.product((1, 4), (2, 4), (0.0, 1.0))
     else:
-        choices = list(itertools.product((4, 14), (2, 4), (0.65, 0.9, 1.0)))
-    names = ("threads", "depth", "hw_decoder_load")
-    plain = {"DALI as written": [Setting(as_written, {"threads": 4, "depth": 2})]}
-    best = [Setting(fastest, dict(zip(names, choice, strict=True))) for choice in choices]
+        choices = itertools.product((4, 14), (2, 4), _LOADS)
+    plain = {"DALI as written": [_setting(as_written, threads=4, depth=2)]}
+    best = [
+        _setting(fastest, threads=threads, depth=depth, hw_decoder_load=load)
+        for threads, depth, load in choices
+    ]
     return ({} if trial.settings else plain) | {"DALI at its best": best}
+
+
+def load(on_gpu: bool) -> None:
+    """Run one small image, so that DALI's libraries and its CUDA context are ready."""
+    files = [np.frombuffer(crafted.picture("JPEG"), np.uint8)]
+    _pipeline(_fastest, lambda: files, 1, 0 if on_gpu else None, threads=1, depth=1).run()
+
+
+def at_its_best(trial: Trial, kind: str, cores: int) -> tuple[dict[str, Any], Speed]:
+    """Return the best options for this kind of workload on so many cores, and their speed.
+
+    It changes one option at a time, and keeps each change that helps.
+    """
+    best: dict[str, Any] = {"threads": cores, "depth": 2}
+    changes: list[dict[str, Any]] = []
+    if trial.on_gpu and kind in ("png", "webp"):
+        changes.append({"cpu_decoder": True})
+    elif trial.on_gpu and kind != "progressive":
+        best["hw_decoder_load"] = _LOADS[0]
+        changes += [{"hw_decoder_load": load} for load in _LOADS[1:]]
+
+    screening = [trial.window_s * SCREENING_SHARE]
+    speed = speed_of(trial, _setting(fastest, **best), screening)
+    if speed.steps_per_second > 1 / _SLOW_BATCH_S:
+        changes += [{"depth": 4}] + [{"threads": cores - 1}] * (cores > 1)
+    for change in changes:
+        rival = speed_of(trial, _setting(fastest, **best | change), screening)
+        if rival.steps_per_second > speed.steps_per_second:
+            best, speed = best | change, rival
+    # Slow batches may have filled a whole window already. Any luck in that is in DALI's favour.
+    if speed.seconds < trial.window_s:
+        speed = speed_of(trial, _setting(fastest, **best), [trial.window_s] * WINDOWS)
+    return best, speed

@@ -2,7 +2,6 @@
 
 import ctypes
 import importlib
-import itertools
 import multiprocessing
 import sys
 from collections.abc import Callable
@@ -16,7 +15,6 @@ from benchmarks import ours
 from benchmarks.patterns import PATTERNS
 from benchmarks.report import Run, Table
 from benchmarks.timing import Setting, Trial, best_rate, steps_per_second
-from triton_letterbox import Letterbox
 from triton_letterbox.gpu.driver import DRIVER
 
 T = TypeVar("T")
@@ -41,18 +39,13 @@ def in_a_new_process(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def _trial(files: list[bytes], run: Run) -> Trial:
-    with Letterbox(device="cpu", **run.settings) as reference:
-        expected = reference(files[: run.batch]).images
-    rows = list(itertools.islice(itertools.cycle(range(len(expected))), run.batch))
-    return Trial(
-        [files[row] for row in rows], expected[rows], run.on_gpu, run.window_s, {**run.settings}
-    )
+    return ours.trials({"the files": run.batch_from(files)}, run)["the files"]
 
 
 def _time_module(module: str, run: Run) -> Results:
     results: Results = {}
     for workload, files in run.workloads.items():
-        trial = _trial(run.batch_from(files), run)
+        trial = _trial(files, run)
         for name, settings in importlib.import_module(module).contenders(trial).items():
             best, rate = results.setdefault(name, {})[workload] = best_rate(trial, settings)
             print(f"{workload}: {name}: {rate:,.0f}", best.options, best.callers, file=sys.stderr)
@@ -114,16 +107,14 @@ def against_dali(run: Run) -> list[Table]:
 
 
 def one_at_a_time(run: Run) -> list[Table]:
-    jpegs = {name: run.workloads[name] for name in run.jpeg_batches()}
-    return against_dali(run._replace(workloads=jpegs, batch=1))
+    return against_dali(run._replace(batch=1))
 
 
 def antialiased(run: Run) -> list[Table]:
-    jpegs = {name: run.workloads[name] for name in run.jpeg_batches()}
     return [
         table._replace(title=f"{table.title}, {settings}")
         for settings in _ANTIALIASED
-        for table in against_dali(run._replace(workloads=jpegs, settings=settings))
+        for table in against_dali(run._replace(settings=settings))
     ]
 
 

@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 import tritonclient.grpc as triton
 
-from benchmarks.report import Run, Table
+from benchmarks.report import Run, Table, show_progress
 from benchmarks.served import serving
 from triton_letterbox.core.settings import MB
 from triton_letterbox.gpu import cuda
@@ -28,7 +28,9 @@ _TIGHT = {"gpu_memory_mb": "1024", "host_memory_mb": "1024"}
 def _cases(run: Run) -> dict[str, tuple[list[bytes], int, dict[str, str]]]:
     """The files, how many of them make a request, and the settings."""
     full = templates.MAX_BATCH_SIZE
-    cases = {name: (files, full, dict[str, str]()) for name, files in run.jpeg_batches().items()}
+    cases = {name: (files, full, dict[str, str]()) for name, files in run.workloads.items()}
+    if "mixed-1080p" in run.workloads:
+        cases["mixed-1080p under 1 GB"] = run.workloads["mixed-1080p"], full, _TIGHT
     if "12mp" in run.workloads:
         files = run.workloads["12mp"]
         pixels = cv2.imdecode(np.frombuffer(files[0], np.uint8), cv2.IMREAD_COLOR)
@@ -91,5 +93,5 @@ def against_nvml(run: Run) -> list[Table]:
             batch = list(itertools.islice(itertools.cycle(files), count))
             peak = _peak_mb(Path(scratch, "models"), batch, nvml)
         rows[name] = {"plan": planned, "NVML": peak, "Ratio": planned / peak}
-        print(name, rows[name], file=sys.stderr)
+        show_progress(name, rows[name])
     return [Table("MB of GPU memory for the whole server, with 2 instances", rows)]

@@ -205,7 +205,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=120, help="(default: 120)")
     parser.add_argument("--model-repository", type=Path, help="(default: what `init` writes)")
     options = parser.parse_args()
-    file = workloads.build(options.photos)[options.workload][0]
+    file = workloads.build(options.photos, [options.workload])[options.workload][0]
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         models = options.model_repository or repository.write(Path(scratch), {}).parent
         flags = [*safe_flags(models), "--exit-timeout-secs=0"]

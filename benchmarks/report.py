@@ -1,9 +1,14 @@
 """What each part of the benchmark is given, and what it hands back."""
 
 import itertools
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from benchmarks.workloads import BASELINE
+
+Cell = float | str
 
 
 class Run(NamedTuple):
@@ -13,6 +18,8 @@ class Run(NamedTuple):
     on_gpu: bool
     settings: Mapping[str, Any] = {}  # of the preprocessing
     baseline: Path | None = None  # another checkout to compare with
+    cores: tuple[int, ...] = ()  # the numbers of cores that the part `traffic` gives each side
+    with_dali: bool = True  # in the part `traffic`
 
     def batch_from(self, files: list[bytes]) -> list[bytes]:
         """Return one batch of a workload. A batch of one is its file of median size."""
@@ -20,17 +27,17 @@ class Run(NamedTuple):
             return [sorted(files, key=len)[len(files) // 2]]
         return list(itertools.islice(itertools.cycle(files), self.batch))
 
+    def batches(self) -> dict[str, list[bytes]]:
+        return {name: self.batch_from(files) for name, files in self.workloads.items()}
+
     def jpeg_batches(self) -> dict[str, list[bytes]]:
-        return {
-            name: list(itertools.islice(itertools.cycle(files), self.batch))
-            for name, files in self.workloads.items()
-            if not name.startswith("png")
-        }
+        """Return a batch of each workload that is plain baseline JPEG."""
+        return {name: files for name, files in self.batches().items() if name in BASELINE}
 
 
 class Table(NamedTuple):
     title: str
-    rows: dict[str, dict[str, float]]
+    rows: Mapping[str, Mapping[str, Cell]]
 
     def markdown(self) -> str:
         columns = list(dict.fromkeys(column for row in self.rows.values() for column in row))
@@ -41,5 +48,13 @@ class Table(NamedTuple):
         return "\n".join([self.title, "", *lines, ""])
 
 
-def _figure(value: float) -> str:
+def show_progress(label: str, row: Mapping[str, Cell]) -> None:
+    """Print a row as soon as it is known, so that a run that is cut short still gives figures."""
+    cells = "; ".join(f"{column}: {_figure(value)}" for column, value in row.items())
+    print(f"{label}: {cells}", file=sys.stderr, flush=True)
+
+
+def _figure(value: Cell) -> str:
+    if isinstance(value, str):
+        return value
     return f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}"

@@ -1,23 +1,27 @@
 """The one clock by which every contender is timed."""
 
+import contextlib
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import psutil
 from numpy.typing import NDArray
 
-_WINDOWS = 3
-_SCREENING_SHARE = 0.4  # of a window, for each setting among which the best is chosen
+WINDOWS = 3
+SCREENING_SHARE = 0.4  # of a window, for each setting among which the best is chosen
+
+Step = Callable[[], object]
 
 
 class Trial(NamedTuple):
-    """A batch of files, and the tensor that the CPU path makes of it with these settings."""
+    """A batch of files, and the tensor that the CPU path makes of each with these settings."""
 
     files: list[bytes]
-    expected: NDArray[Any]
+    expected: Sequence[NDArray[Any]]
     on_gpu: bool
     window_s: float
     settings: dict[str, Any]
@@ -27,43 +31,116 @@ class Setting(NamedTuple):
     """One way to run a contender.
 
     `start(trial, **options)` gives a step that returns once a batch's tensor is finished, and
-    checks the output when it ends.
+    checks the output when it ends. `prefetched` is how many steps it may work ahead.
     """
 
-    start: Callable[..., AbstractContextManager[Callable[[], object]]]
+    start: Callable[..., AbstractContextManager[Step]]
     options: dict[str, Any]
     callers: int = 1
+    prefetched: int = 0
 
 
-def steps_per_second(
-    step: Callable[[], object], callers: int, windows_s: list[float], warm_up_s: float = 0
-) -> float:
-    """Return the median over the windows, after one more, or `warm_up_s`, to warm up."""
+class Speed(NamedTuple):
+    """The result of `measure`.
 
-    def count_steps(deadline: float) -> int:
+    Attributes:
+        steps_per_second: the median over the windows.
+        busy_cores: the CPU time of this process and its children, over the wall time.
+        seconds: how long the windows lasted together.
+    """
+
+    steps_per_second: float
+    busy_cores: float
+    seconds: float
+
+
+def _cpu_and_wall_seconds() -> tuple[float, float]:
+    children = 0.0
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            children += sum(child.cpu_times()[:2])
+    return time.process_time() + children, time.perf_counter()
+
+
+def measure(
+    step: Step, callers: int, windows_s: Sequence[float], warm_up_s: float, prefetched: int = 0
+) -> Speed:
+    """Repeat a step in `callers` threads, and time it in windows that follow without a pause.
+
+    A window lasts until its last step has ended. If slow steps make the windows overrun, there are
+    fewer of them. The warm-up's time counts from the end of the first step, which may compile
+    kernels or start workers, and 0 means that there is no warm-up.
+
+    A contender that works `prefetched` steps ahead may deliver as many at once. So the warm-up
+    empties its queue, and every window has at least that many steps.
+    """
+
+    def count_steps(deadline: float, least: int) -> int:
         steps = 0
-        while steps < 2 or time.perf_counter() < deadline:
+        while steps < least or time.perf_counter() < deadline:
             step()
             steps += 1
         return steps
 
-    def window(seconds: float) -> float:
+    def window(seconds: float, least: int) -> float:
         start = time.perf_counter()
-        steps = sum(pool.map(count_steps, [start + seconds] * callers))
-        return steps / (time.perf_counter() - start)
+        jobs = [pool.submit(count_steps, start + seconds, max(least, 1)) for _ in range(callers)]
+        return sum(job.result() for job in jobs) / (time.perf_counter() - start)
 
-    with ThreadPoolExecutor(callers) as pool:
-        window(warm_up_s or windows_s[0])
-        return statistics.median(map(window, windows_s))
+    with ThreadPoolExecutor(callers) as pool, ThreadPoolExecutor(1) as aside:
+        if warm_up_s:
+            step()
+            window(warm_up_s, prefetched - 1)
+        before = aside.submit(_cpu_and_wall_seconds)  # in a pause, a prefetch queue would fill
+        start, rates = time.perf_counter(), []
+        for seconds in windows_s:
+            rates.append(window(seconds, prefetched))
+            if (spent := time.perf_counter() - start) >= sum(windows_s):
+                break
+        (cpu_start, wall_start), (cpu_end, wall_end) = before.result(), _cpu_and_wall_seconds()
+    return Speed(statistics.median(rates), (cpu_end - cpu_start) / (wall_end - wall_start), spent)
 
 
-def _rate(trial: Trial, setting: Setting, windows_s: list[float]) -> float:
+def steps_per_second(
+    step: Step, callers: int, windows_s: list[float], warm_up_s: float = 0
+) -> float:
+    """Return the median over the windows, after one more, or `warm_up_s`, to warm up."""
+    return measure(step, callers, windows_s, warm_up_s or windows_s[0]).steps_per_second
+
+
+def speed_of(trial: Trial, setting: Setting, windows_s: list[float]) -> Speed:
+    """Start a contender, warm it up, time it, and check its output."""
     with setting.start(trial, **setting.options) as step:
-        return len(trial.files) * steps_per_second(step, setting.callers, windows_s)
+        return measure(step, setting.callers, windows_s, windows_s[0], setting.prefetched)
 
 
 def best_rate(trial: Trial, settings: list[Setting]) -> tuple[Setting, float]:
     """Images per second at the best setting. It is timed afresh, so luck does not choose it."""
-    screening = [trial.window_s * _SCREENING_SHARE]
-    best = max(settings, key=lambda each: len(settings) > 1 and _rate(trial, each, screening))
-    return best, _rate(trial, best, [trial.window_s] * _WINDOWS)
+
+    def rate(setting: Setting, windows_s: list[float]) -> float:
+        return len(trial.files) * speed_of(trial, setting, windows_s).steps_per_second
+
+    screening = [trial.window_s * SCREENING_SHARE]
+    best = max(settings, key=lambda each: len(settings) > 1 and rate(each, screening))
+    return best, rate(best, [trial.window_s] * WINDOWS)
+
+
+def turns(count: int, rounds: int) -> Iterator[int]:
+    """Yield each of `count` positions once a round, forwards and backwards in turn."""
+    for round in range(rounds):
+        yield from range(count)[:: -1 if round % 2 else 1]
+
+
+def in_turns(
+    steps: Mapping[str, Step], callers: int, window_s: float, rounds: int
+) -> dict[str, float]:
+    """Return the steps per second of each, as the median over alternating windows.
+
+    A change in the host's speed then affects all alike.
+    """
+    names = list(steps)
+    rates: dict[str, list[float]] = {name: [] for name in names}
+    for name in (names[turn] for turn in turns(len(names), rounds)):
+        warm_up_s = 0 if rates[name] else window_s * SCREENING_SHARE
+        rates[name].append(measure(steps[name], callers, [window_s], warm_up_s).steps_per_second)
+    return {name: statistics.median(each) for name, each in rates.items()}
