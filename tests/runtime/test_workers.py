@@ -254,7 +254,7 @@ def test_a_fork_during_a_call_can_close_and_leaves_the_parents_workers_alone():
 def test_a_file_is_never_lent_to_an_object_that_could_join_a_cycle():
     """Older Pythons crash if they collect a memoryview and a PickleBuffer of it together."""
     with Letterbox(device="cpu") as letterbox, ThreadPoolExecutor(1) as pool:
-        file = lossless("bmp", scene(900, 700))  # too long for the socket, so the send waits
+        file = lossless("bmp", scene(1400, 1100))  # too long for the shared file, so it waits
         letterbox([file])
         (worker,) = faulty.workers()
         worker.suspend()
@@ -265,6 +265,28 @@ def test_a_file_is_never_lent_to_an_object_that_could_join_a_cycle():
         worker.resume()
         assert_row(call.result(), 0, file)
     assert memoryview not in lenders
+
+
+def test_workers_do_without_a_shared_file(monkeypatch):
+    monkeypatch.setattr(process, "SHARED_BYTES", -1)  # which the system refuses
+    file = lossless("bmp", scene(400, 300))
+    with Letterbox(device="cpu") as letterbox:
+        assert_row(letterbox([file]), 0, file)
+        assert not [each for each in faulty.workers()[0].memory_maps() if "memfd" in each.path]
+
+
+def test_replacing_a_worker_leaves_no_descriptor_or_shared_file_behind():
+    def held():
+        gc.collect()
+        maps = psutil.Process().memory_maps(grouped=False)
+        return psutil.Process().num_fds(), sum("memfd:letterbox" in each.path for each in maps)
+
+    with Letterbox(device="cpu", decoder_threads=1, **SMALL) as letterbox:
+        letterbox([jpeg()])
+        before = held()
+        assert_failed_row(letterbox([tiff(0, "cpu", "segfault")]), 0, "decoder_crashed")
+        assert_row(letterbox([jpeg()]), 0, jpeg())
+        assert held() == before
 
 
 def test_nvimgcodec_on_a_python_without_memfd_create(gpu, monkeypatch):

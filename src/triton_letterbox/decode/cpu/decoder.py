@@ -150,3 +150,4 @@ class CpuDecoder(Decoder):
 
     def close(self) -> None:
         self._workers.close()
+        self._free_buffers.clear()

@@ -1,11 +1,10 @@
 """Messages between a worker and its supervisor."""
 
 import contextlib
-import os
+import mmap
 import pickle
 import socket
 import struct
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +16,9 @@ _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _FIRST_READ_BYTES = 4096  # enough for the head and a usual pickle
 # An array of up to this size is sent in one piece with its pickle.
 _JOINED_BYTES = 64 << 10
-# The shared file keeps the memory of the largest array that it has held, so this limits it.
-MOST_SHARED_BYTES = 8 << 20
+# The size of the shared file. It takes only as much memory as the largest array that it has held.
+SHARED_BYTES = 4 << 20
+_NOTHING_SHARED = np.empty(0, np.uint8)
 
 
 def _carry_on() -> None:
@@ -30,19 +30,22 @@ class Channel:
 
     The first array in a message travels beside the pickle. A socket holds about 200 KB, and the two
     processes would wake each other for each such piece, so a larger array goes through an in-memory
-    file that they share. Neither maps that file, and the receiver copies the array out of it, so
-    nothing that the sender does later can change a message.
+    file that they share. The receiver copies the array out of it, so nothing that the sender does
+    later can change a message.
 
     Sending and receiving raise EOFError or OSError once the other end is gone.
     """
 
     def __init__(self, end: socket.socket, shared_file: int | None) -> None:
-        """It takes over the descriptor `shared_file`. Without one, the socket carries all."""
+        """`shared_file` is a descriptor, which it maps. Without one, the socket carries all."""
         end.setblocking(True)
-        self._end, self._shared_file = end, shared_file
+        self._end, self._shared = end, _NOTHING_SHARED
         if shared_file is not None:
-            # No sooner, or a thread that is still sending could write to another file by it.
-            weakref.finalize(self, os.close, shared_file).atexit = False
+            self._shared = np.frombuffer(mmap.mmap(shared_file, SHARED_BYTES), np.uint8)
+
+    def unmap(self) -> None:
+        """Let go of the shared file. A copy that another thread is making keeps it until done."""
+        self._shared = _NOTHING_SHARED
 
     def tick_every(self, seconds: float) -> None:
         """Make `send` and `receive` call their `tick` at this interval while they wait.
@@ -64,22 +67,17 @@ class Channel:
 
         text = pickle.dumps(message, protocol=5, buffer_callback=is_in_band)
         bulk = buffers[0] if buffers else memoryview(b"")
-        if len(bulk) <= _JOINED_BYTES:
-            self._write(b"".join((_HEAD.pack(len(text), len(bulk), False), text, bulk)), tick)
-            return
-        is_shared = self._share(bulk)
-        self._write(_HEAD.pack(len(text), len(bulk), is_shared) + text, tick)
-        if not is_shared:
+        shared = self._shared
+        is_shared = _JOINED_BYTES < len(bulk) <= len(shared)
+        head = _HEAD.pack(len(text), len(bulk), is_shared) + text
+        if is_shared:
+            shared[: len(bulk)] = bulk
+            self._write(head, tick)
+        elif len(bulk) <= _JOINED_BYTES:
+            self._write(head + bulk, tick)
+        else:
+            self._write(head, tick)
             self._write(bulk, tick)
-
-    def _share(self, bulk: memoryview) -> bool:
-        """Put an array in the shared file. Returns False if the socket has to carry it."""
-        if self._shared_file is None or len(bulk) > MOST_SHARED_BYTES:
-            return False
-        try:
-            return os.pwrite(self._shared_file, bulk, 0) == len(bulk)
-        except OSError:  # such as a limit on the size of files
-            return False
 
     def _write(self, data: bytes | memoryview, tick: Callable[[], None]) -> None:
         rest = memoryview(data)
@@ -114,8 +112,10 @@ class Channel:
         bulk = into[:bulk_bytes]
         if not is_shared:
             self._fill(bulk, start[text_end:], tick)
-        elif self._shared_file is None or os.preadv(self._shared_file, [bulk], 0) < bulk_bytes:
+        elif len(shared := self._shared) < bulk_bytes:
             raise EOFError
+        else:
+            np.asarray(bulk)[:] = shared[:bulk_bytes]  # NumPy releases the GIL to copy
         return pickle.loads(text, buffers=[bulk])
 
     def _fill(self, target: memoryview, start: bytes, tick: Callable[[], None]) -> None:

@@ -11,11 +11,11 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
-from triton_letterbox.runtime.workers.channel import Channel
+from triton_letterbox.runtime.workers.channel import SHARED_BYTES, Channel
 from triton_letterbox.runtime.workers.shared_memory import unnamed_file
 
 # The worker imports from where we do, and not from the current folder.
@@ -47,6 +47,20 @@ def _python() -> str:
     return shutil.which(name, path=os.pathsep.join(folders)) or sys.executable
 
 
+@contextlib.contextmanager
+def _shared_file() -> Iterator[int | None]:
+    """Open a file for a channel to map, or give None if the system has or allows no such files."""
+    try:
+        descriptor = unnamed_file(SHARED_BYTES)
+    except (OSError, AttributeError):
+        yield None
+        return
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 def _parent_thread(
     parent_end: socket.socket,
     child_end: socket.socket,
@@ -61,6 +75,8 @@ def _parent_thread(
     """
     try:
         with child_end:
+            if shared_file is not None:
+                descriptors = [*descriptors, shared_file]
             numbers = child_end.fileno(), -1 if shared_file is None else shared_file, os.getpid()
             popen = subprocess.Popen(
                 [_python(), "-c", _BOOTSTRAP, *map(str, [*numbers, *sys.path])],
@@ -96,19 +112,15 @@ class Process:
     def __init__(self, descriptors: Sequence[int]) -> None:
         """The worker inherits `descriptors`. Raises OSError if it cannot be started."""
         parent_end, child_end = socket.socketpair()
-        try:
-            shared_file = unnamed_file(0)
-            descriptors = [*descriptors, shared_file]
-        except (OSError, AttributeError):  # the system has no such files, or forbids them
-            shared_file = None
-        self.channel = Channel(parent_end, shared_file)
-        started: Future[subprocess.Popen[bytes]] = Future()
-        arguments = parent_end, child_end, shared_file, descriptors, started
-        self._thread = threading.Thread(
-            target=_parent_thread, args=arguments, name="letterbox-worker", daemon=True
-        )
-        self._thread.start()
-        self._popen = started.result()
+        with _shared_file() as shared_file:
+            self.channel = Channel(parent_end, shared_file)
+            started: Future[subprocess.Popen[bytes]] = Future()
+            arguments = parent_end, child_end, shared_file, descriptors, started
+            self._thread = threading.Thread(
+                target=_parent_thread, args=arguments, name="letterbox-worker", daemon=True
+            )
+            self._thread.start()
+            self._popen = started.result()
         self._kill = weakref.finalize(self, _kill, self._popen, parent_end, os.getpid())
         self.pid = self._popen.pid
 
@@ -128,6 +140,7 @@ class Process:
     def stop(self) -> str:
         """Kill the worker if it still runs, wait for it, and return its signal or exit status."""
         self._kill()
+        self.channel.unmap()  # an exception that someone keeps may keep this object
         self._thread.join(_REAP_WAIT_S)
         status = self._popen.returncode or 0
         if -status in signal.Signals.__members__.values():
