@@ -128,7 +128,7 @@ class NvImageCodec(Decoder):
         """
         first, reason = images[0], Declined(failure.code, str(failure))
         if first.is_suspect or (len(images) == 1 and failure.code == "timeout"):
-            self._quarantine.add(first.data, *reason, is_sure=first.is_suspect)
+            self._quarantine.add(first.data, reason.code, reason.message, first.is_suspect)
             return _declined(images, [reason])
         for image in images:
             image.is_suspect = True
