@@ -7,6 +7,8 @@ import sys
 
 from triton_letterbox.core.settings import DTYPES, FILTERS, Settings
 from triton_letterbox.decode.cuda_jpeg import kernels
+from triton_letterbox.decode.cuda_jpeg.progressive import kernels as progressive
+from triton_letterbox.decode.cuda_png import kernels as png
 from triton_letterbox.gpu.cuda import NVRTC_OPTIONS, load_cupy
 from triton_letterbox.render import kernels as render
 
@@ -23,6 +25,8 @@ def main() -> None:
         for filter in FILTERS
         for name, settings in variants.items()
     }
+    sources["progressive JPEG"] = progressive.source()
+    sources["cuda_png"] = png.source()
     for name, source in {**sources, "cuda_jpeg": kernels.source()}.items():
         for architecture in sys.argv[1:] or ARCHITECTURES:
             program = nvrtc.createProgram(source, "kernels.cu", [], [])

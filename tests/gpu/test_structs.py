@@ -9,7 +9,12 @@ from tests.support import ROOT, emulation
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.decode.cuda_jpeg import kernels as jpeg_kernels
 from triton_letterbox.decode.cuda_jpeg.layout import BATCH, FILE
+from triton_letterbox.decode.cuda_jpeg.progressive import kernels as progressive_kernels
+from triton_letterbox.decode.cuda_jpeg.progressive import structs as indexed
 from triton_letterbox.decode.cuda_jpeg.statuses import STATUS
+from triton_letterbox.decode.cuda_png import kernels as png_kernels
+from triton_letterbox.decode.cuda_png import layout as png
+from triton_letterbox.decode.cuda_png.statuses import STATUS as PNG_STATUS
 from triton_letterbox.gpu.pictures import PICTURE
 from triton_letterbox.gpu.structs import INT, UINT, CudaStruct
 from triton_letterbox.render import kernels as render_kernels
@@ -22,6 +27,8 @@ SHARED = {
         [PICTURE, VIEW, FRAME, OUTPUTS],
     ),
     "cuda_jpeg": (jpeg_kernels.source, [FILE, STATUS, BATCH]),
+    "progressive": (progressive_kernels.source, [indexed.FRAME, indexed.SCAN, indexed.BATCH]),
+    "cuda_png": (png_kernels.source, [png.FILE, PNG_STATUS, png.BATCH]),
 }
 ALL = [struct for _, structs in SHARED.values() for struct in structs]
 

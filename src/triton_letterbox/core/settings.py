@@ -14,7 +14,11 @@ from triton_letterbox.core.presets import PRESETS, Colour, PerChannel, Preset
 # Every decoder's name and classes, in the default order of preference. A decoder has a class for
 # each kind of file that needs sub-batches of its own.
 DECODERS: dict[str, tuple[str, ...]] = {
-    "cuda_jpeg": ("triton_letterbox.decode.cuda_jpeg.decoder:CudaJpeg",),
+    "cuda_jpeg": (
+        "triton_letterbox.decode.cuda_jpeg.decoder:CudaJpeg",
+        "triton_letterbox.decode.cuda_jpeg.progressive.decoder:ProgressiveJpeg",
+    ),
+    "cuda_png": ("triton_letterbox.decode.cuda_png.decoder:CudaPng",),
     "nvimgcodec": ("triton_letterbox.decode.nvimgcodec.decoder:NvImageCodec",),
     "cpu": ("triton_letterbox.decode.cpu.decoder:CpuDecoder",),
 }

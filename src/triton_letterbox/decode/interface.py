@@ -1,5 +1,6 @@
 """The interface between the scheduler and every decoder."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,11 +13,14 @@ from triton_letterbox.decode.lease import DecodedBatch
 from triton_letterbox.gpu.cuda import Gpu
 from triton_letterbox.gpu.workspace import TABLE_BYTES, Workspace, aligned
 from triton_letterbox.runtime.counters import Counters
-from triton_letterbox.runtime.gpu_budget import GpuBudget, rounded_down
+from triton_letterbox.runtime.gpu_budget import GpuBudget, rounded, rounded_down
 from triton_letterbox.runtime.host_budget import HostBudget
 
 MAX_IMAGES = 64  # in a sub-batch on a GPU, which one launch can then render
 SUB_BATCHES_AT_ONCE = 3  # of a GPU decoder, so that one uploads while the others run
+# The most for a sub-batch of several images. It holds 11 JPEG photographs of 12 megapixels, or 14
+# PNG ones of 1080p, which are enough to fill a GPU.
+MAX_WORKSPACE_BYTES = 288 << 20
 
 
 def workspace_limit(budget_bytes: int) -> int:
@@ -80,6 +84,38 @@ class Forecast(NamedTuple):
     has_gpu_worker: bool = False
 
 
+def forecast_workspaces(
+    needs: Sequence[tuple[int, int]],
+    fixed: int,
+    batch: int,
+    limit: int,
+    max_staged: int = sys.maxsize,
+) -> Forecast:
+    """Return a GPU decoder's memory for a batch that repeats the largest of some images.
+
+    Args:
+        needs: each image's bytes in a workspace, and in its staging buffer.
+        fixed: what a sub-batch needs of both besides.
+        limit: the GPU budget in bytes.
+        max_staged: the decoder's limit on the staged bytes of a sub-batch of several images.
+    """
+    if not (needs := [each for each in needs if fixed + each[0] <= limit]):
+        return Forecast()
+    full = min(workspace_limit(limit), MAX_WORKSPACE_BYTES)
+    need, staged = map(max, zip(*needs, strict=True))
+    staged += fixed // MAX_IMAGES  # for its structs, which are staged too
+    fitting = max(min((full - fixed) // need, max_staged // staged, MAX_IMAGES), 1)
+    if batch <= fitting:
+        return Forecast(rounded(fixed + batch * need), rounded(fixed + batch * staged))
+    workspaces = min(-(-batch // fitting), SUB_BATCHES_AT_ONCE)
+    claims = {min(rounded(max(fixed + each, full)), limit) for each, _ in needs}
+    if len(claims) == 1:  # otherwise a smaller sub-batch may fit beside the large ones
+        workspaces = min(workspaces, limit // max(claims))
+    share = max(each / size for size, each in needs)  # of a workspace, that is also staged
+    staged = min(batch * staged, max(min(max_staged, int(share * full)), staged))
+    return Forecast(workspaces * max(claims), workspaces * rounded(fixed + staged))
+
+
 class Decoder(ABC):
     """Turns encoded images into pictures, and does nothing else.
 
@@ -114,6 +150,10 @@ class Decoder(ABC):
     @abstractmethod
     def supports(self, image: EncodedImage) -> bool:
         """Return whether it reads this kind of file, judging by the header."""
+
+    def why_not(self, image: EncodedImage) -> str | None:
+        """Return a word for the metrics, if an image that it does not support is of its format."""
+        return None
 
     def gpu_bytes(self, image: EncodedImage) -> int:
         """Return the bytes that an image needs in a workspace, or 0 to do without one."""

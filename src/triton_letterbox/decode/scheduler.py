@@ -1,6 +1,7 @@
 """Taking a batch through the decoders: routing, sub-batches, fallback and timing."""
 
 import contextlib
+import itertools
 import queue
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -150,7 +151,14 @@ class Scheduler:
         for position in range(first, len(self._runners)):
             runner = self._runners[position]
             supports, name, names = runner.decoder.supports, runner.decoder.name, self.decoders
-            if not (supported := [image for image in images if supports(image)]):
+            supported = [image for image in images if supports(image)]
+            images = (
+                [] if len(supported) == len(images) else [*itertools.filterfalse(supports, images)]
+            )
+            for image in images:
+                if cause := runner.decoder.why_not(image):
+                    self._counters.add(("declined", name, image.header.format, cause))
+            if not supported:
                 continue
             if backlog := self._backlogs[position]:
                 backlog.images += supported
@@ -159,9 +167,8 @@ class Scheduler:
                 self._backlogs[position] = _Backlog(runner, position, supported, limit)
             for image in supported:
                 names[image.index] = name
-            if len(supported) == len(images):
+            if not images:
                 return
-            images = [image for image in images if not supports(image)]
         for image in images:
             code, message, _ = reason or self._unsupported(image)
             self._fail(image, ImageError(code, message))
@@ -275,6 +282,8 @@ class Scheduler:
                     self._fail(image, status)
                 else:
                     self._counters.add(("fallbacks", decoder.name, status.code))
+                    cause = status.cause or status.code
+                    self._counters.add(("declined", decoder.name, image.header.format, cause))
                     if decoder.may_decline_damaged:
                         image.header.ordinary = False  # which keeps it from the lenient decoders
                     self._route([image], backlog.position + 1, status)

@@ -1,12 +1,14 @@
 """What every format's reader returns, and the checks that they share."""
 
+from array import array
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from triton_letterbox.core.errors import ImageError
 
-_STEP = 1 << 16
+_FIRST_STEP, _STEP = 64, 1 << 16
 
 # The layout of an 8-bit sequential Huffman JPEG that has all its components in one scan:
 # - the byte offsets of the frame header's list of components, and of the coded data;
@@ -14,6 +16,21 @@ _STEP = 1 << 16
 # - the MCUs between restart markers, or 0;
 # - whether the components are R, G and B instead of Y, Cb and Cr.
 Scan = tuple[int, int, tuple[int, int, int, int], int, bool]
+
+
+class PngChunks(NamedTuple):
+    """Where a PNG keeps its pixels, and what their values mean.
+
+    Attributes:
+        starts: the byte offset of each IDAT chunk, and then that of the last one's end.
+        palette, transparency: the data of a PLTE and a tRNS chunk that apply to the pixels.
+        oddity: a word for why these do not describe the file, or "" if they do.
+    """
+
+    starts: "array[int]"
+    palette: bytes
+    transparency: bytes
+    oddity: str
 
 
 @dataclass(slots=True)
@@ -35,8 +52,11 @@ class Header:
         scan: the scan's layout, if this is a JPEG of the kind that `cuda_jpeg` decodes.
         progressive: the same for a progressive JPEG, with the data and the restart interval of its
             first scan.
+        png: for a PNG, what `cuda_png` needs to know of its chunks.
         crop: for an AVIF or HEIC that shows only a part of its frame, the (left, top) of that part
             before orientation. `width` and `height` are the part's.
+        next_picture: the byte at which a JPEG's MPF index says that another JPEG starts, or 0. It
+            may be wrong.
     """
 
     format: str
@@ -51,7 +71,9 @@ class Header:
     chroma: tuple[int, int] | None = None
     scan: Scan | None = None
     progressive: Scan | None = None
+    png: PngChunks | None = None
     crop: tuple[int, int] | None = None
+    next_picture: int = 0
 
     @property
     def upright_size(self) -> tuple[int, int]:
@@ -65,6 +87,9 @@ def unpadded_length(data: memoryview) -> int:
     Valid files can end in zeros too, so never cut a file at this length.
     """
     end = len(data)
+    # Half of all WebP files end in one zero, which this finds ten times as fast as NumPy.
+    if last := len(bytes(data[-_FIRST_STEP:]).rstrip(b"\0")):
+        return max(end - _FIRST_STEP, 0) + last
     while end:
         start = max(0, end - _STEP)
         block = np.frombuffer(data[start:end], np.uint8)

@@ -1,17 +1,26 @@
-"""Reading a PNG's IHDR and eXIf chunks, and finding where its chunks end."""
+"""Reading a PNG's small chunks, and finding where its pixels are and where its chunks end."""
 
 import struct
 import zlib
+from array import array
 from collections.abc import Iterator
 
 from triton_letterbox.core.errors import ImageError
-from triton_letterbox.formats.header import Header, cut_short
+from triton_letterbox.formats.header import Header, PngChunks, cut_short
 from triton_letterbox.formats.ifd import exif_orientation
 from triton_letterbox.formats.limits import check_samples, check_size, max_data_parts, too_many
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
-_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by colour type
+GREY, RGB, PALETTE, GREY_ALPHA, RGBA = 0, 2, 3, 4, 6  # the colour types
+CHANNELS = {GREY: 1, RGB: 3, PALETTE: 1, GREY_ALPHA: 2, RGBA: 4}
+CHUNK_FRAMING = 12  # a chunk's bytes besides its data
+
+_DEPTHS = {GREY: (1, 2, 4, 8, 16), PALETTE: (1, 2, 4, 8)}  # the other types have 8 or 16 bits
+_DESCRIPTIONS = (b"IHDR", b"PLTE", b"tRNS")  # in the order that the standard asks for
+_LONG = 1000  # bytes, which is more than any of those may have
+_CHUNK_HEAD = struct.Struct(">I4s").unpack_from
+_NO_TYPE = bytes(4)
 _CGBI_BYTES = 16
 _IHDR = struct.Struct(">4x4sIIBB")
 
@@ -26,11 +35,11 @@ def chunks(data: memoryview) -> Iterator[tuple[bytes, int, int]]:
 
     The range includes the chunk's length field and checksum.
     """
-    at, kind = len(SIGNATURE), b""
-    while at + 12 <= len(data) and kind != b"IEND":
-        size, kind = struct.unpack_from(">I4s", data, at)
-        end = at + 12 + size
-        if end > len(data) or kind == bytes(4):
+    at, kind, length = len(SIGNATURE), b"", len(data)
+    while at + CHUNK_FRAMING <= length and kind != b"IEND":
+        size, kind = _CHUNK_HEAD(data, at)
+        end = at + CHUNK_FRAMING + size
+        if end > length or kind == _NO_TYPE:
             return
         yield kind, at, end
         at = end
@@ -48,34 +57,88 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
     if data[: len(SIGNATURE)] != SIGNATURE or kind != b"IHDR":
         raise ImageError("corrupt", "the PNG does not start with its signature and IHDR chunk")
     check_size("PNG", width, height, max_pixels)
-    channels = _CHANNELS.get(colour, 0)
+    channels = CHANNELS.get(colour, 0)
     check_samples("PNG", channels, bits)
-    orientation, end = _walk(data, length)
+    orientation, end, starts, descriptions = _walk(data, length)
     scratch = 2 * end * is_cgbi(data)  # for its conversion to a standard PNG
-    return Header("PNG", width, height, orientation, end, False, channels, bits, scratch)
+    found = _describe(data, starts, descriptions)
+    return Header("PNG", width, height, orientation, end, False, channels, bits, scratch, png=found)
 
 
-def _walk(data: memoryview, length: int) -> tuple[int, int]:
-    """Return the orientation, and the byte offset at which the PNG's last whole chunk ends."""
-    orientation = last_end = 0
-    has_pixels, exif = False, None
+def _walk(data: memoryview, length: int) -> tuple[int, int, "array[int]", list[memoryview]]:
+    """Return the orientation, the byte offset at which the last whole chunk ends, and two lists.
+
+    The first is `PngChunks.starts`, or is empty if the chunks are out of order. The second has the
+    first few whole chunks that describe the pixels.
+    """
+    orientation = last_end = pixels_end = 0
+    starts, descriptions = array("Q"), []
+    is_in_order, is_ended, exif = True, False, None
     limit = max_data_parts(length)
     for count, (kind, start, end) in enumerate(chunks(data)):
         if count == limit:
             raise too_many("PNG", "chunks", limit)
         if kind == b"IDAT":
-            has_pixels = True
+            if start != pixels_end and starts:
+                is_in_order = False
+            starts.append(start)
+            pixels_end = end
         elif kind == b"IEND":
-            return orientation or 1, end
+            is_ended = True
         elif kind == b"eXIf" and exif is None:
             exif = data[start:end]
             orientation = exif_orientation(exif[8:-4])
-        elif has_pixels and (kind == b"IHDR" or not kind.isalpha()):  # what follows the file
+        elif starts and (kind == b"IHDR" or not kind.isalpha()):  # what follows the file
             break
+        elif kind in _DESCRIPTIONS and len(descriptions) <= len(_DESCRIPTIONS):
+            is_in_order &= not starts
+            descriptions.append(data[start:end])
         last_end = end
-    cut_kind = data[last_end + 4 : last_end + 8]
-    if not has_pixels or cut_kind == b"IDAT":
-        raise cut_short("PNG", length, "the end of its pixels")
-    if cut_kind == b"eXIf" or (exif and zlib.crc32(exif[4:-4]).to_bytes(4, "big") != exif[-4:]):
-        raise cut_short("PNG", length, "the end of its eXIf chunk")
-    return orientation or 1, last_end
+    if not is_ended:
+        cut_kind = data[last_end + 4 : last_end + 8]
+        if not starts or cut_kind == b"IDAT":
+            raise cut_short("PNG", length, "the end of its pixels")
+        if cut_kind == b"eXIf" or (exif and not _is_intact(exif)):
+            raise cut_short("PNG", length, "the end of its eXIf chunk")
+    starts.append(pixels_end)
+    return orientation or 1, last_end, starts if is_in_order else array("Q"), descriptions
+
+
+def _is_intact(chunk: memoryview) -> bool:
+    return zlib.crc32(chunk[4:-4]).to_bytes(4, "big") == chunk[-4:]
+
+
+def _describe(data: memoryview, starts: "array[int]", descriptions: list[memoryview]) -> PngChunks:
+    """Collect what the chunks say. Libraries differ on a file that breaks the standard's rules."""
+    if is_cgbi(data):
+        return PngChunks(starts, b"", b"", "cgbi")
+    found = {bytes(chunk[4:8]): bytes(chunk[8:-4]) for chunk in descriptions if len(chunk) < _LONG}
+    if (
+        len(starts) < 2
+        or len(found) < len(descriptions)
+        or [*found] != [kind for kind in _DESCRIPTIONS if kind in found]
+        or not all(map(_is_intact, descriptions))
+        or not _is_standard(found)
+    ):
+        return PngChunks(starts, b"", b"", "chunks")
+    _, colour, _, _, is_interlaced = found[b"IHDR"][8:]
+    # With other colour types, a palette is only a suggestion.
+    palette = found[b"PLTE"] if colour == PALETTE else b""
+    transparency = found.get(b"tRNS", b"") if colour not in (GREY_ALPHA, RGBA) else b""
+    return PngChunks(starts, palette, transparency, "interlaced" if is_interlaced else "")
+
+
+def _is_standard(found: dict[bytes, bytes]) -> bool:
+    """Return whether the data of IHDR, and of any PLTE and tRNS, are valid and suit each other."""
+    if len(ihdr := found.get(b"IHDR", b"")) != 13 or any(ihdr[10:12]) or b"" in found.values():
+        return False
+    bits, colour = ihdr[8:10]
+    entries, spare = divmod(len(found.get(b"PLTE", b"")), 3)
+    transparency = len(found.get(b"tRNS", b""))
+    if bits not in _DEPTHS.get(colour, (8, 16)) or spare or entries > 256:
+        return False
+    if colour == PALETTE:
+        return entries > 0 and transparency <= min(entries, 1 << bits)
+    if colour in (GREY, GREY_ALPHA) and entries:
+        return False
+    return colour in (GREY_ALPHA, RGBA) or transparency in (0, 2 * CHANNELS[colour])

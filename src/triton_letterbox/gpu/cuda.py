@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import resources
 from pathlib import Path
@@ -13,6 +13,7 @@ from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.gpu import libraries
 from triton_letterbox.gpu.driver import DRIVER, Context, CudaError, Kernel
+from triton_letterbox.gpu.structs import size_check
 from triton_letterbox.runtime.gpu_budget import GpuMemoryError
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,19 @@ def read_sources(*paths: str) -> str:
     """Join CUDA files of this package into one source, whose errors name each file and line."""
     package = resources.files("triton_letterbox")
     return "".join(f'#line 1 "{path}"\n{package.joinpath(path).read_text()}' for path in paths)
+
+
+def kernel_source(
+    constants: Mapping[str, int], paths: Iterable[str], struct_bytes: Mapping[str, int]
+) -> str:
+    """Return the source of kernels that are written in the steps of threads.cu.
+
+    It defines the constants that Python shares, and checks the sizes that Python gives the structs.
+    """
+    lines = [f"constexpr int {name} = {value};" for name, value in constants.items()]
+    lines.append(read_sources("gpu/threads.cu", *paths))
+    lines += (size_check(name, size) for name, size in struct_bytes.items())
+    return "\n".join(lines)
 
 
 def gpu_count() -> int:

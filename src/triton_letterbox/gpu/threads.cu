@@ -1,8 +1,9 @@
 // How the threads of a block work together.
 //
 // A kernel here is a sequence of `each_thread` steps, and all that lasts from one step to the next
-// is in shared memory. So a host compiler can run the very same kernels, with `each_thread` as a
-// loop. Code between the steps runs in every thread, and must branch the same way in all of them.
+// is in shared memory or a `PerThread`. So a host compiler can run the very same kernels, with
+// `each_thread` as a loop. Code between the steps runs in every thread, and must branch the same way
+// in all of them.
 
 #ifdef __CUDACC__
 template <class Step>
@@ -11,6 +12,21 @@ __device__ __forceinline__ void each_thread(Step step) {
   step((int)threadIdx.x);
   __syncthreads();
 }
+
+// The same for a step that returns a bool. Returns whether that was true in any thread.
+template <class Step>
+__device__ __forceinline__ bool any_thread(Step step) {
+  __syncthreads();
+  return __syncthreads_or(step((int)threadIdx.x));
+}
+
+// A value that each thread keeps in its registers. Thread t may use only `[t]`.
+template <class T>
+struct PerThread {
+  T value;
+
+  __device__ T& operator[](int) { return value; }
+};
 #endif
 
 // Replaces each thread's value by the sum up to and including it. The sum need not commute.

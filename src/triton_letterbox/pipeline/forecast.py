@@ -22,7 +22,8 @@ def for_the_gpu(
         gpu_bytes += own.gpu_bytes
         pinned_bytes += own.pinned_bytes
         has_gpu_worker |= own.has_gpu_worker
-    return Forecast(min(gpu_bytes, limit), pinned_bytes, has_gpu_worker)
+    # The decoders share the workspaces, none of which stages more than it holds.
+    return Forecast(min(gpu_bytes, limit), min(pinned_bytes, limit), has_gpu_worker)
 
 
 def for_the_cpu(settings: Settings, images: Sequence[EncodedImage], at_once: int) -> int:

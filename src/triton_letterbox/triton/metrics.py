@@ -19,6 +19,7 @@ COUNTERS = {
     "images": (("format", "decoder"), "Images that were decoded"),
     "errors": (("code",), "Images that failed"),
     "fallbacks": (("decoder", "reason"), "Images that a decoder passed on"),
+    "declined": (("decoder", "format", "cause"), "Images that their format's decoder did not take"),
     "worker_restarts": (("decoder",), "Worker processes that were replaced"),
     "stage_seconds": (("stage",), "Time that batches spent in each stage"),
 }

@@ -1,0 +1,1 @@
+"""Decoding PNG in CUDA kernels: checksums, inflating, unfiltering and colour."""
