@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
@@ -133,6 +134,7 @@ def main() -> None:
         for name, each in files.items()
     }
     print(Table(_machine(not options.cpu), sizes).markdown(), flush=True)
+    failed = []
     for part, names in chosen.items():
         start = time.perf_counter()
         run = Run(
@@ -144,9 +146,15 @@ def main() -> None:
             cores=tuple(options.cores),
             with_dali=not options.no_dali,
         )
-        for table in in_a_new_process(_PARTS[part].function, run):
-            print(table.markdown(), flush=True)
+        try:
+            for table in in_a_new_process(_PARTS[part].function, run):
+                print(table.markdown(), flush=True)
+        except Exception:  # the other parts can still give their figures
+            traceback.print_exc()
+            failed.append(part)
         print(f"The part {part} took {time.perf_counter() - start:.0f} s.", file=sys.stderr)
+    if failed:
+        sys.exit(f"these parts failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

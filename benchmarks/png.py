@@ -8,6 +8,7 @@ import numpy as np
 from benchmarks import ours, workloads
 from benchmarks.patterns import PATTERNS
 from benchmarks.report import Cell, Run, Table, show_progress
+from benchmarks.slow_pngs import SLOW_PNGS
 from benchmarks.timing import Trial, in_turns
 from triton_letterbox import Letterbox
 
@@ -64,8 +65,6 @@ def _alone_row(sides: Sides, file: bytes, run: Run) -> Row:
 
 
 def beside_the_cpu(run: Run) -> list[Table]:
-    from benchmarks.slow_pngs import SLOW_PNGS
-
     pictures = _pictures(run)
     trials = ours.trials({name: run.batch_from(files) for name, files in pictures.items()}, run)
     alone = {name: run._replace(batch=1).batch_from(files)[0] for name, files in pictures.items()}

@@ -19,6 +19,8 @@ from triton_letterbox import Letterbox
 
 Row = dict[str, Cell]
 
+# Calls that take longer are bound by the CPU's decoding, which two callers already keep busy.
+_SLOW_CALL_S = 0.15
 _RATIO = "Times DALI"
 _COLUMNS = (
     "Ours",
@@ -60,18 +62,12 @@ def _time_dali(trial: Trial, kind: str, cores: list[int]) -> Row:
 
 
 def _time_ours(letterbox: Letterbox, trial: Trial) -> Row:
-    step, screening_s = functools.partial(letterbox, trial.files), trial.window_s * SCREENING_SHARE
-    # The most callers come first, with the one warm-up, because they need the most buffers. The
-    # rate of one caller is reported, so it gets a whole window.
-    rates = {
-        callers: measure(
-            step,
-            callers,
-            [trial.window_s if callers == 1 else screening_s],
-            warm_up_s=trial.window_s if callers == max(ours.CALLERS) else 0,
-        ).steps_per_second
-        for callers in sorted(ours.CALLERS, reverse=True)
-    }
+    step, short_s = functools.partial(letterbox, trial.files), trial.window_s * SCREENING_SHARE
+    # The rate of one caller is reported, so it gets a whole window. Every further caller needs
+    # buffers of its own, and so another warm-up.
+    rates = {1: measure(step, 1, [trial.window_s], short_s).steps_per_second}
+    for callers in ours.CALLERS[1:] if rates[1] > 1 / _SLOW_CALL_S else ours.CALLERS[1:2]:
+        rates[callers] = measure(step, callers, [short_s], short_s / 2).steps_per_second
     best = max(rates, key=rates.__getitem__)
     speed = measure(step, best, [trial.window_s] * WINDOWS, warm_up_s=0)
     return {

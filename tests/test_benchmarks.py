@@ -156,10 +156,7 @@ class TestParts:
         file = encode(scene(40, 30), "PNG")
         with (
             mock.patch.object(png, "_pictures", lambda run: {"photograph": [file]}),
-            mock.patch.dict(
-                sys.modules,
-                {"benchmarks.slow_pngs": SimpleNamespace(SLOW_PNGS={"cut": lambda: file[:-40]})},
-            ),
+            mock.patch.object(png, "SLOW_PNGS", {"cut": lambda: file[:-40]}),
         ):
             batches, alone = png.beside_the_cpu(run_of({}, True))
         assert batches.rows["photograph"]["Speed-up"] > 0
