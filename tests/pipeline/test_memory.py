@@ -23,6 +23,7 @@ from tests.support import (
     encode,
     faulty,
     jpeg,
+    jpeg_for_the_cpu,
     lossless,
     peek,
     scene,
@@ -220,7 +221,7 @@ def test_large_work_under_one_gigabyte(device, kind):
     file = cv2.imencode(suffix, flat(*size))[1].tobytes()
     budgets = {"gpu_memory_mb": 1024, "host_memory_mb": 1024}
     with Letterbox(device=device, dtype="uint8", **budgets) as letterbox:
-        letterbox([jpeg(progressive=True)] * 16)
+        letterbox([jpeg_for_the_cpu()] * 16)
         batch, rise = _largest_rise_of_the_workers(lambda: letterbox([file] * count))
     assert rise <= 1024 * MB
     assert batch.errors == [None] * count

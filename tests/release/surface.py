@@ -354,7 +354,7 @@ def served(_record, folder):
             (folder / name).write_bytes(file)
             shard.add(folder / name, name)
     # This is too large for the memory of `letterbox`, and too slow for the time of `hurried`.
-    huge = encode(Image.new("RGB", (5000, 5000)), progressive=True)
+    huge = encode(Image.new("CMYK", (5000, 5000)), progressive=True)  # no GPU decodes CMYK
     with serving(folder / "models") as triton:
         url = triton.address.url("grpc")
         scan = command("scan", "shard.tar", "--json", "--url", url, cwd=folder)

@@ -19,6 +19,7 @@ from tests.support import (
     emulation,
     faulty,
     jpeg,
+    jpeg_for_the_cpu,
     lossless,
     scene,
 )
@@ -188,7 +189,7 @@ def test_workers_start_on_first_need_and_end_with_their_letterbox(gpu):
     with Letterbox(device="cuda", **SMALL) as letterbox:
         letterbox([jpeg()])
         assert not faulty.workers()
-        letterbox([tiff(0), jpeg(progressive=True)])
+        letterbox([tiff(0), jpeg_for_the_cpu()])
         assert len(faulty.workers()) == 2
     assert not faulty.workers()
     Letterbox(device="cpu")([jpeg()])

@@ -81,6 +81,12 @@ def jpeg(width=320, height=200, seed=0, **options):
     return encode(scene(width, height, seed), **options)
 
 
+def jpeg_for_the_cpu():
+    """No GPU decoder takes 4:1:1."""
+    sampling = cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_411
+    return cv2.imencode(".jpg", scene(320, 200), sampling)[1].tobytes()
+
+
 def peek(file, max_pixels=10**8, max_bytes=10**8):
     return formats.peek(memoryview(file), max_pixels, max_bytes)
 

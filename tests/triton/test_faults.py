@@ -22,6 +22,7 @@ from tests.support import (
     faulty,
     half,
     jpeg,
+    jpeg_for_the_cpu,
     lossless,
     scene,
 )
@@ -82,7 +83,7 @@ def test_crashes_and_hangs_cost_one_image_each(models, kind):
 @KINDS
 def test_workers_that_get_signals_from_outside_cost_nothing(models, kind):
     add_faulty(models, kind, decoder_threads=1)
-    files = [tiff(0), jpeg(progressive=True)]
+    files = [tiff(0), jpeg_for_the_cpu()]
     with serving(models) as triton:
         for number in (signal.SIGSEGV, signal.SIGKILL, signal.SIGTERM, None):
             batch = triton.infer(files)
@@ -176,7 +177,7 @@ def test_a_bug_anywhere_in_execute_costs_its_batch_at_most(models, kind):
 def test_nothing_outlives_a_server_that_is_killed(models, kind):
     add_faulty(models, kind)
     with serving(models) as triton, ThreadPoolExecutor(1) as pool:
-        triton.infer([tiff(0), jpeg(progressive=True)] * 4)
+        triton.infer([tiff(0), jpeg_for_the_cpu()] * 4)
         call = pool.submit(triton.infer, [tiff(0, "any", "hang")])
         family = psutil.Process(triton.pid).children(recursive=True)
         assert len(family) > 1

@@ -7,7 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.support import PATHS, assert_row, encode, half, jpeg, lossless, on_host, scene
+from tests.support import (
+    PATHS,
+    assert_row,
+    encode,
+    half,
+    jpeg,
+    jpeg_for_the_cpu,
+    lossless,
+    on_host,
+    scene,
+)
 from triton_letterbox import Letterbox
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.decode.nvimgcodec import remote
@@ -55,7 +65,7 @@ def test_routes(start):
 def test_behind_cuda_jpeg_it_takes_a_slot_only_when_needed(start):
     settings = {"decoders": Settings.decoders, "max_decoders_per_gpu": 1}
     first, second = start(**settings), start(**settings)
-    assert decoders(first, [jpeg(), jpeg(progressive=True)]) == ["cuda_jpeg", "cpu"]
+    assert decoders(first, [jpeg(), jpeg_for_the_cpu()]) == ["cuda_jpeg", "cpu"]
     files = [jpeg(), lossless("jp2", scene(90, 70))]
     assert decoders(second, files) == ["cuda_jpeg", "nvimgcodec"]
     assert decoders(first, files) == ["cuda_jpeg", "cpu"]

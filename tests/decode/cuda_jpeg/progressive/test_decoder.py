@@ -17,7 +17,6 @@ from triton_letterbox.core.settings import MB, Settings
 from triton_letterbox.decode.cuda_jpeg.progressive import indexing
 from triton_letterbox.decode.cuda_jpeg.progressive.decoder import ProgressiveJpeg
 from triton_letterbox.gpu.driver import Stream
-from triton_letterbox.gpu.workspace import Workspace
 from triton_letterbox.pipeline.engine import Engine
 
 SMALL = {"device": "cuda", "width": 96, "height": 64}
@@ -87,8 +86,8 @@ def test_a_failed_walk_leaves_no_thread_at_work_and_the_next_batch_right(alone, 
 
 @pytest.mark.parametrize(("budget", "count"), [(16, 9), (64, 30), (2048, 1), (2048, 20)])
 def test_the_budget_and_the_forecast_hold(gpu, monkeypatch, budget, count):
-    workspaces, allocate = set(), Workspace.allocate
-    monkeypatch.setattr(Workspace, "allocate", lambda *a: workspaces.add(a[0]) or allocate(*a))
+    workspaces, decode = set(), ProgressiveJpeg.decode
+    monkeypatch.setattr(ProgressiveJpeg, "decode", lambda *a: workspaces.add(a[2]) or decode(*a))
     files = [encoded(scene(1000, 700), restart=5)] * count
     settings = Settings(**SMALL, decoders="cuda_jpeg", gpu_memory_mb=budget)
     engine = Engine(settings, os.getpid())

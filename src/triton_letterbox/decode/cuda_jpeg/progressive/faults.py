@@ -17,7 +17,7 @@ _DECLINED = {
     INVALID_CODE: Declined("corrupt", "the JPEG's data has an invalid code"),
     WRONG_RESTART: Declined("corrupt", "the JPEG's restart markers are out of sequence"),
     BAD_TABLES: _for_the_cpu("its tables are missing, damaged or unusual", "tables"),
-    ODD_STREAM: _for_the_cpu("it has a stray marker or stray bytes", "markers"),
+    ODD_STREAM: _for_the_cpu("it has a stray marker or stray bytes", "marker"),
     ODD_SCANS: _for_the_cpu("its scans are incomplete or irregular", "scans"),
     TOO_MANY_SCANS: _for_the_cpu("it has too many scans for their index", "scans"),
 }
