@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import cast
+from dataclasses import replace
 
 import numpy as np
 
 from triton_letterbox.core.errors import ImageError, SetupError
 from triton_letterbox.core.pictures import HostPicture, StoredPicture
 from triton_letterbox.core.settings import MB, Settings
+from triton_letterbox.decode.cpu.messages import pack_image, unpack_picture
 from triton_letterbox.decode.cpu.needs import host_bytes, resizing_bytes
 from triton_letterbox.decode.images import Declined, EncodedImage
 from triton_letterbox.decode.interface import Decoder, Resources, SubBatch
@@ -85,9 +86,13 @@ class CpuDecoder(Decoder):
         decoded.on_close = lambda _: self._free_buffers.append(buffer)
         return decoded
 
-    def decode_one(self, image: EncodedImage) -> Result:
-        """Return an image's picture, which is the caller's to keep, or why there is none."""
-        return self._decode(image, need_of(image, self._settings), None)
+    def decode_one(self, image: EncodedImage) -> HostPicture | Declined | ImageError:
+        """Return an image's finished picture, which is the caller's to keep, or why it has none."""
+        result = self._decode(
+            replace(image, is_for_gpu=False), need_of(image, self._settings), None
+        )
+        assert not isinstance(result, StoredPicture)
+        return result
 
     def _take_buffer(self) -> memoryview:
         try:
@@ -127,13 +132,10 @@ class CpuDecoder(Decoder):
         if known := self._quarantine.find(image.data):
             return Declined(*known)
         worker, seconds = running_worker(), self._settings.decode_timeout_s
-        # The file is not sent as a PickleBuffer. Older Pythons crash on collecting one together
-        # with its memoryview, as they may after an exception.
-        file = np.frombuffer(image.data, np.uint8)
-        arguments = file, image.header, image.resize_to, self._has_gpu and image.is_for_gpu
+        arguments = *pack_image(image), self._has_gpu and image.is_for_gpu
         try:
             result = worker.call("decode", *arguments, seconds=seconds, most_bytes=need, into=into)
-            return cast("Result", result)
+            return result if isinstance(result, ImageError) else unpack_picture(result)
         except WorkerFailure as failure:
             code, message = failure.code, str(failure)
         if is_last or code == "timeout":

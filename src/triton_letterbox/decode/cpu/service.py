@@ -1,15 +1,11 @@
 """What a worker process of the `cpu` decoder does."""
 
 import cv2
-import numpy as np
-from numpy.typing import NDArray
 
 from triton_letterbox.core.errors import ImageError
-from triton_letterbox.core.geometry import Placement
-from triton_letterbox.core.pictures import HostPicture, StoredPicture
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.decode.cpu import codecs
-from triton_letterbox.formats import Header
+from triton_letterbox.decode.cpu.messages import Fields, pack_picture, unpack_image
 
 
 class CpuService:
@@ -20,7 +16,8 @@ class CpuService:
         cv2.setNumThreads(0)  # the workers are the parallelism
 
     def decode(
-        self, file: NDArray[np.uint8], header: Header, resize_to: Placement | None, is_for_gpu: bool
-    ) -> HostPicture | StoredPicture | ImageError:
-        """Return the file's picture. If it is resized here, only the small picture travels back."""
-        return codecs.picture(file.data, header, resize_to, self._settings, is_for_gpu)
+        self, file: memoryview, header: Fields, resize_to: Fields | None, is_for_gpu: bool
+    ) -> Fields | ImageError:
+        """Return what `codecs.picture` makes of a packed image, with the picture packed too."""
+        result = codecs.picture(file, *unpack_image(header, resize_to), self._settings, is_for_gpu)
+        return result if isinstance(result, ImageError) else pack_picture(result)

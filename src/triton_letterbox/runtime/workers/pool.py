@@ -38,7 +38,8 @@ class WorkerPool:
 
         def running() -> Worker:
             while not (mine and self._start(mine[0])):
-                self._give_back(mine)
+                if mine:
+                    self._give_back(mine)
                 mine.append(self._take())
             return mine[0]
 
