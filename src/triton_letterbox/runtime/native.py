@@ -2,6 +2,8 @@
 
 Importing Numba takes half a second and about 100 MB. So a module that uses this one is imported
 only when a GPU decoder starts, which must be ready for an ImportError.
+
+Avoid `:=` in a compiled function, since Numba can lose track of its value.
 """
 
 import hashlib
@@ -35,12 +37,13 @@ def array_of(dtype: Any, readonly: bool = False) -> Any:
     return numba.types.Array(numba.from_dtype(np.dtype(dtype)), 1, "C", readonly=readonly)
 
 
-def native(*parameters: Any, inline: bool = False) -> Callable[[F], F]:
+def native(*parameters: Any, inline: bool = False, keeps_gil: bool = False) -> Callable[[F], F]:
     """Return a decorator for a function in which an index out of bounds raises IndexError.
 
     Given the types of its `parameters`, such as `array_of(np.uint8)` and `numba.int64`, the
     function is compiled or read from the cache at once, and runs without the GIL. Without them it
-    is a helper that only such functions can call, and that they may `inline`.
+    is a helper that only such functions can call, and that they may `inline`. A function that takes
+    only microseconds `keeps_gil`, because getting it back would take longer.
     """
 
     def decorate(function: F) -> F:
@@ -49,16 +52,17 @@ def native(*parameters: Any, inline: bool = False) -> Callable[[F], F]:
             return cast("F", helper(function))
         # Numba names the cache's files after the function, and looks for changes only in the
         # function's own source file. With this name, different code never shares a file.
-        facts = repr((parameters, _OPTIONS, CPU_NAME, CPU_FEATURES, numba.__version__))
+        facts = repr((parameters, keeps_gil, _OPTIONS, CPU_NAME, CPU_FEATURES, numba.__version__))
         digest = hashlib.sha256(b"".join((facts.encode(), *_ingredients(function, set()))))
         function.__qualname__ += f"_{digest.hexdigest()[:24]}"
+        nogil = not keeps_gil
         try:
-            compiled = numba.njit([parameters], nogil=True, cache=True, **_OPTIONS)(function)
+            compiled = numba.njit([parameters], nogil=nogil, cache=True, **_OPTIONS)(function)
         except numba.core.errors.NumbaError:
             raise
         except Exception as error:  # no folder is writable, the disk is full, or a file is damaged
             log.warning("compiling without a cache, which NUMBA_CACHE_DIR can place: %r", error)
-            compiled = numba.njit([parameters], nogil=True, **_OPTIONS)(function)
+            compiled = numba.njit([parameters], nogil=nogil, **_OPTIONS)(function)
         return cast("F", compiled)
 
     return decorate

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from tests.decode.cuda_jpeg.files import END, END_OF_BLOCK, bits, from_bits
-from tests.support import assert_failed_row, assert_row, encode, half, jpeg, scene
+from tests.support import assert_failed_row, assert_row, encode, half, jpeg, jpeg_for_the_cpu, scene
 from triton_letterbox import Letterbox
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.decode.cuda_jpeg import decoder as cuda_jpeg
 from triton_letterbox.decode.nvimgcodec.decoder import NvImageCodec
-from triton_letterbox.gpu import cuda, upload
+from triton_letterbox.gpu import copying, cuda, upload
 from triton_letterbox.gpu.driver import Stream
 from triton_letterbox.pipeline import engine
 
@@ -37,7 +37,7 @@ def no_nvimgcodec(monkeypatch):
 @pytest.mark.parametrize("images", [True, False])
 def test_what_it_declines_or_rejects_never_reaches_nvimgcodec(gpu, no_nvimgcodec, images):
     stray_marker = jpeg()[:-2] + b"\xff\xfe\0\2" + END
-    files = [jpeg(), half(jpeg()) + END, OVERFLOWING, stray_marker, jpeg(progressive=True), b""]
+    files = [jpeg(), half(jpeg()) + END, OVERFLOWING, stray_marker, jpeg_for_the_cpu(), b""]
     assert decoders(files, images=images) == ["cuda_jpeg"] * 2 + ["cpu"] * 3 + [None]
 
 
@@ -72,7 +72,7 @@ def test_the_launches_do_not_depend_on_the_number_of_images(gpu, monkeypatch):
 
 
 def test_threads_and_uploads_in_pieces(gpu, monkeypatch):
-    monkeypatch.setattr(upload, "_PIECE_BYTES", (1000, 7001))
+    monkeypatch.setattr(copying, "PIECE_BYTES", 1001)
     files = [jpeg(100 + 40 * n, 300 - 30 * n, seed=n) for n in range(8)]
     calls = [files[n % 8 :] + files[: n % 3] for n in range(24)]
     with Letterbox(**SMALL) as letterbox, ThreadPoolExecutor(6) as pool:
