@@ -4,7 +4,9 @@ Finding where the scans end takes a pass over the file, so the decoders do that.
 """
 
 import itertools
+import re
 import struct
+from typing import Literal
 
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.formats.header import Header, cut_short
@@ -12,6 +14,7 @@ from triton_letterbox.formats.ifd import exif_orientation
 from triton_letterbox.formats.jpeg_markers import (
     APP0,
     APP1,
+    APP2,
     APP14,
     DHP,
     DRI,
@@ -60,12 +63,17 @@ LONGEST_SIDE = 65500  # libjpeg's limit
 _LONGEST_SCAN = 1 << 28  # so that a bit's position fits 32 bits
 _R = ord("R")
 
+# The tag of an MPF index that gives the offset of its entries, in either byte order.
+_MP_ENTRY_TAG = re.compile(rb"\xb0\x02\0\x07....(....)|\x02\xb0\x07\0....(....)", re.S).search
+_MP_DIRECTORY_BYTES = 128  # it has at most five tags
+_SECOND_OFFSET = 16 + 8  # an entry has 16 bytes, and its picture's offset is the third word
+
 _FRAME = struct.Struct(">BHHB").unpack_from
 
 
 def read(data: memoryview, length: int, max_pixels: int) -> Header:
     """Return the header of a JPEG. Raises ImageError if that is damaged, cut or too large."""
-    process = orientation = interval_mcus = 0
+    process = orientation = interval_mcus = next_picture = 0
     transform = None
     steps = iter(STEPS)
     marker, start, end = next_segment(data, 2, 2, length, steps)
@@ -82,6 +90,8 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
                 check_size("JPEG", width, height, max_pixels)
         elif marker == APP1 and not orientation and data[start : start + 6] == b"Exif\0\0":
             orientation = exif_orientation(data[start:end])
+        elif marker == APP2 and data[start : start + 4] == b"MPF\0":
+            next_picture = _second_picture(data, start + 4, end)
         elif marker == APP14 and end - start >= 12 and data[start : start + 5] == b"Adobe":
             transform = data[start + 11]
         elif marker == DRI and end - start == 2:
@@ -123,20 +133,23 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
         elif process in PROGRESSIVE or end - start != 4 + 2 * count:
             scratch = _coefficient_bytes(width, height, factors)
     turn, ordinary = orientation or 1, chroma is not None
-    return Header(
-        "JPEG",
-        width,
-        height,
-        turn,
-        length,
-        ordinary,
-        count,
-        precision,
-        scratch,
-        chroma,
-        scan,
-        progressive,
-    )
+    # Passing the rest by keyword would slow every photograph.
+    header = Header("JPEG", width, height, turn, length, ordinary, count, precision, scratch)
+    header.chroma, header.scan, header.progressive = chroma, scan, progressive
+    header.next_picture = next_picture
+    return header
+
+
+def _second_picture(data: memoryview, start: int, end: int) -> int:
+    """Return where the MPF index from byte `start` to `end` puts its second picture, or 0.
+
+    MPO files and pictures with a gain map have that index (CIPA DC-007).
+    """
+    if not (tag := _MP_ENTRY_TAG(data, start, min(end, start + _MP_DIRECTORY_BYTES))):
+        return 0
+    order: Literal["big", "little"] = "big" if tag[1] else "little"
+    at = start + int.from_bytes(tag[1] or tag[2], order) + _SECOND_OFFSET
+    return start + int.from_bytes(data[at : at + 4], order)
 
 
 def _coefficient_bytes(width: int, height: int, factors: bytes) -> int:

@@ -10,12 +10,12 @@ from triton_letterbox.core.errors import ImageError
 from triton_letterbox.formats.limits import MAX_PARTS, too_many
 
 SOI, EOI, SOS, DNL, DRI = 0xFFD8, 0xFFD9, 0xFFDA, 0xFFDC, 0xFFDD
-APP0, APP1, APP14 = 0xFFE0, 0xFFE1, 0xFFEE
+APP0, APP1, APP2, APP14 = 0xFFE0, 0xFFE1, 0xFFE2, 0xFFEE
 DHP, SOF55, SOF57 = 0xFFDE, 0xFFF7, 0xFFF9  # a hierarchy of frames, and JPEG-LS's two frames
 FRAMES = {*range(0xFFC0, 0xFFD0), DHP, SOF55, SOF57} - {0xFFC4, 0xFFC8, 0xFFCC}
 PROGRESSIVE = {0xFFC2, 0xFFCA}
 _WITH_LENGTH = {*range(0xFFC0, 0xFFD0), *range(0xFFDA, 0xFFFF)}
-UNREAD = frozenset(_WITH_LENGTH - FRAMES - {SOS, DRI, APP1, APP14})
+UNREAD = frozenset(_WITH_LENGTH - FRAMES - {SOS, DRI, APP1, APP2, APP14})
 STEPS = range(MAX_PARTS)
 
 _SEGMENT = struct.Struct(">HH").unpack_from

@@ -27,6 +27,8 @@ ANOTHER_FILE = re.compile(
     rb"|\xff\xd8\xff(?:\xe0\0\x10JFIF|\xe1..Exif|\xdb\0[\x43\x84])",
     re.S,
 )
+# Each of those that has no JPEG marker holds one of these, at most 4 bytes from its start.
+FILE_TAGS = b"ftyp", b"\x89PNG", b"GIF8", b"RIFF", b"PK\x03\x04", b"%PDF"
 
 
 def sniff(data: bytes | memoryview) -> str | None:

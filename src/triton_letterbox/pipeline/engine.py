@@ -197,5 +197,5 @@ def _open_gpu(settings: Settings, share: Share) -> tuple[cuda.Gpu | None, GpuRen
 def _needs_the_cpu(image: EncodedImage) -> Declined:
     """Say why an image that none of the chosen decoders supports has no picture."""
     if image.header.format == "JPEG" and (error := why_not_ended(image.data)):
-        return Declined(error.code, error.message)
+        return Declined(*error.args)
     return Declined("unsupported", f"this {image.header.format} needs cpu among the decoders")

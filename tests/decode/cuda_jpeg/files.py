@@ -95,7 +95,7 @@ def _mutated(file, random):
     scan = len(file) - len(taken_apart(file)[1])
     at = int(random.integers(scan, len(file)))
     size = int(random.choice([1, 2, 9, 300, 20_000]))
-    match random.integers(9):
+    match random.integers(10):
         case 0:
             file[at] ^= 1 << random.integers(8)
         case 1:
@@ -115,6 +115,8 @@ def _mutated(file, random):
         case 8:
             interval = struct.pack(">H", random.choice([0, 1, 7, 65535]))
             file[2:2] = segment(0xDD, interval)
+        case 9:  # no end marker, and then nothing, padding or another file
+            file[-2:] = [b"", bytes(size), b"\n", b"GIF89a" + bytes(size)][random.integers(4)]
     return bytes(file)
 
 

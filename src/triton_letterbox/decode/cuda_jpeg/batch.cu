@@ -34,6 +34,10 @@ struct Status {
   unsigned walk_flags;    // from `index_blocks`, and void if that has to run again
   unsigned blocks_found;  // complete ones, each counted once
   unsigned skip;          // why there is nothing more to decode, or 0
+  // The rest stays 0 if an end marker follows the scan.
+  unsigned scan_end;      // the byte of the file where another marker starts, or else its length
+  unsigned spare_bytes;   // of the unstuffed stream, after the one in which the last block ends
+  unsigned ending_flags;
 };
 // The reasons to skip an image: its tables are unusable, or recovery has nothing to do for it.
 constexpr unsigned REFUSED = 1, FINISHED = 2;
@@ -143,7 +147,6 @@ struct Image {
   Code codes[3][2];                 // DC, AC
   unsigned short quantisers[3][64]; // in zigzag order
   int intervals;                    // those that the scan has, of File::intervals
-  int has_end_marker;
 };
 
 // The parameter of every kernel: the arrays of one sub-batch.

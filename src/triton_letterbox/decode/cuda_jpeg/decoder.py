@@ -1,6 +1,9 @@
 """Uploading a sub-batch of JPEG files, and queueing the kernels that decode it."""
 
+import re
 from collections.abc import Sequence
+
+import numpy as np
 
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.decode.cuda_jpeg import kernels, statuses
@@ -24,6 +27,9 @@ from triton_letterbox.runtime.gpu_budget import rounded
 # which are enough to fill a GPU.
 MAX_GPU_BYTES, MAX_FILE_BYTES = 288 << 20, 64 << 20
 
+_END_MARKER = re.compile(rb"\xff\xd9").search
+_SHORT_TRAILER_BYTES = 64  # these cost less to upload than to look for
+
 
 class CudaJpeg(Decoder):
     """Decodes into the planes that the JPEG stores. The renderer converts their colours."""
@@ -38,15 +44,33 @@ class CudaJpeg(Decoder):
         self._has_cpu = "cpu" in resources.settings.decoders
         self._kernels = kernels.Kernels(resources.gpu)
         self._uploader = Uploader(resources.gpu, resources.threads)
+        try:
+            from triton_letterbox.decode.cuda_jpeg.trailers import needed_length
+        except ImportError:  # the uploader has warned of it
+            self._needed_length = None
+        else:
+            self._needed_length = needed_length
 
     def supports(self, image: EncodedImage) -> bool:
-        # Without an end marker, a final zero may be scan data or a request's padding. The CPU can
-        # tell which more often, so such files are left to it.
-        return image.header.scan is not None and (image.data[-1] != 0 or not self._has_cpu)
+        return image.header.scan is not None
 
     def plan(self, images: Sequence[EncodedImage]) -> SubBatch:
-        fitting = Layout(images, self.max_gpu_bytes, MAX_FILE_BYTES)
+        parts = map(self._without_trailer, images)
+        fitting = Layout(images, parts, self.max_gpu_bytes, MAX_FILE_BYTES)
         return SubBatch(fitting.images, fitting.gpu_bytes, fitting)
+
+    def _without_trailer(self, image: EncodedImage) -> memoryview:
+        """Return the file up to some marker after its scan header, or else all of it."""
+        data, header = image.data, image.header
+        if data[-1] == 0xD9 and data[-2] == 0xFF and not header.next_picture:
+            return data
+        assert header.scan
+        scan, picture = header.scan[1], header.next_picture
+        if picture >= scan and data[picture : picture + 2] == b"\xff\xd8":
+            data = data[: picture + 2]
+        if _END_MARKER(data, len(data) - _SHORT_TRAILER_BYTES) or not self._needed_length:
+            return data
+        return data[: self._needed_length(np.frombuffer(data, np.uint8), scan)]
 
     def decode(self, sub_batch: SubBatch, workspace: Workspace | None) -> DecodedBatch:
         assert workspace
@@ -72,9 +96,10 @@ class CudaJpeg(Decoder):
             blocks=blocks,
             planes=planes,
         )
-        parts = [memoryview(head), *[image.data for image in layout.images]]
-        self._uploader.send(parts, workspace, upload)
-        decoded = _DecodedJpegs(layout, workspace, self._kernels, parameter, statuses_address)
+        self._uploader.send([memoryview(head), *layout.parts], workspace, upload)
+        decoded = _DecodedJpegs(
+            layout, workspace, self._kernels, parameter, statuses_address, self._has_cpu
+        )
         decoded.pictures = layout.pictures(planes)  # the GPU is at work by now
         return decoded
 
@@ -98,6 +123,7 @@ class _DecodedJpegs(DecodedBatch):
 
     __slots__ = (
         "_all_good",
+        "_has_cpu",
         "_has_recovered",
         "_kernels",
         "_layout",
@@ -112,10 +138,12 @@ class _DecodedJpegs(DecodedBatch):
         compiled: kernels.Kernels,
         parameter: bytes,
         statuses_address: int,
+        has_cpu: bool,
     ) -> None:
         super().__init__(layout.images, {}, workspace)
         self._layout, self._kernels, self._parameter = layout, compiled, parameter
-        self._statuses_address, self._has_recovered = statuses_address, False
+        self._statuses_address, self._has_cpu = statuses_address, has_cpu
+        self._has_recovered = False
         self._queue(kernels.DECODE, workspace)
         self._all_good = statuses.all_good(layout.block_counts)
 
@@ -134,13 +162,13 @@ class _DecodedJpegs(DecodedBatch):
             self._has_recovered = True
             self._queue(kernels.RECOVER, workspace)
             return None
-        return statuses.of_each(words, self.images, self._layout.block_counts)
+        return statuses.of_each(words, self.images, self._layout.block_counts, self._has_cpu)
 
 
 def _forecast(images: Sequence[EncodedImage], batch: int, limit: int) -> Forecast:
-    """Return the memory for a batch that repeats the largest of these images."""
+    """Return the memory for a batch that repeats the largest of these images, with trailers."""
     fixed, full = FIXED_BYTES, min(workspace_limit(limit), MAX_GPU_BYTES)
-    alone = (Layout([image]).gpu_bytes for image in images)
+    alone = (Layout([image], [image.data]).gpu_bytes for image in images)
     if not (needs := [size - fixed for size in alone if size <= limit]):
         return Forecast()
     # Each image also has its part of the structs and tables that are uploaded with the files.

@@ -3,16 +3,15 @@
 
 // The visitor that writes the `Block` entries of one stretch.
 struct Indexer {
-  const Batch& batch;
   Block* blocks;
   unsigned interval_blocks, image_blocks;
   unsigned count;  // blocks finished in this interval
   unsigned first = 0, wanted = 0, found = 0;
-  unsigned last_block = 0, last_position = 0;  // just after the last one found
+  unsigned last_block = 0;  // just after the last one found
   int y = 0, cb = 0, cr = 0;
   unsigned restarted = 0, invalid = 0;
 
-  __device__ Indexer(const Batch& batch, unsigned count) : batch(batch), count(count) {
+  __device__ Indexer(const Batch& batch, unsigned count) : count(count) {
     const File& file = batch.file();
     blocks = batch.blocks + file.first_block;
     interval_blocks = file.interval_mcus * file.mcu_blocks();
@@ -35,24 +34,14 @@ struct Indexer {
     if (starts_block) blocks[first + count] = {position, dc | symbol.bits() << 16 | restarted << 24};
   }
 
-  __device__ void count_block(bool finished, unsigned position) {
+  __device__ void count_block(bool finished) {
     const bool counts = finished & (count < wanted);
     found += counts, count += finished;
-    if (counts) last_block = first + count, last_position = position;
+    if (counts) last_block = first + count;
   }
 
   __device__ unsigned flags() const {
-    const bool reached_end = last_block == image_blocks && ends_properly(last_position);
-    return (invalid ? INVALID_CODE : 0) | (reached_end ? REACHED_END : 0);
-  }
-
-  // With no end marker, what follows a cut could pass for data. So ones must fill the last block's
-  // byte, and at most one byte may follow: the first zero of any padding.
-  __device__ bool ends_properly(unsigned position) const {
-    if (batch.image().has_end_marker) return true;
-    const unsigned fill = (1u << (-position & 7)) - 1;
-    const unsigned char* stream = (const unsigned char*)batch.image_words();
-    return (stream[position / 8 ^ 3] & fill) == fill && Stream(batch).bits - position < 16;
+    return (invalid ? INVALID_CODE : 0) | (last_block == image_blocks ? REACHED_END : 0);
   }
 
   __device__ void restart() { count = y = cb = cr = 0, restarted = 1; }
@@ -96,9 +85,14 @@ extern "C" __global__ void __launch_bounds__(STRETCHES) index_blocks(const Batch
   });
 }
 
-// Adds the DC sums of the earlier spans to those of each stretch.
+// Adds the DC sums of the earlier spans to those of each stretch. It also describes the ending,
+// which saves a launch.
 extern "C" __global__ void __launch_bounds__(STRETCHES) carry_dc(const Batch batch) {
-  if (batch.status().skip || !blockIdx.x || (int)blockIdx.x >= Stream(batch).spans()) return;
+  if (batch.status().skip) return;
+  const Stream stream(batch);
+  if ((int)blockIdx.x >= stream.spans()) return;
+  describe_ending(batch, stream);
+  if (!blockIdx.x) return;
   __shared__ DcSums scratch[STRETCHES];
   const Span* spans = batch.image_spans();
   const DcSums earlier = total_of(blockIdx.x, [&](int i) { return spans[i].dc_sums; }, scratch);

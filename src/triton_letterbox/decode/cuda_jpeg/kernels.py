@@ -7,11 +7,12 @@ import simplejpeg
 
 from triton_letterbox.decode.cuda_jpeg import layout, statuses
 from triton_letterbox.decode.cuda_jpeg.layout import Layout
+from triton_letterbox.formats.signatures import FILE_TAGS
 from triton_letterbox.gpu.cuda import Gpu, read_sources
 from triton_letterbox.gpu.driver import Stream
 from triton_letterbox.gpu.structs import size_check
 
-_FILES = "batch tables unstuff walk synchronise recover index transform blocks"
+_FILES = "batch tables unstuff walk synchronise recover unended index transform blocks"
 _THREADS = {  # in a block of each kernel
     "count_bytes": layout.SLICES,
     "unstuff": layout.SLICES,
@@ -47,6 +48,7 @@ def source() -> str:
     constants = {name: getattr(layout, name) for name in names} | statuses.FLAGS
     constants["STANDARD_BYTES"] = len(standard_tables())
     lines = [f"constexpr int {name} = {value};" for name, value in constants.items()]
+    lines.append(f"#define FILE_TAGS {{{', '.join(f'0x{tag.hex()}u' for tag in FILE_TAGS)}}}")
     files = (f"decode/cuda_jpeg/{name}.cu" for name in _FILES.split())
     lines.append(read_sources("gpu/threads.cu", *files))
     lines += (size_check(name, size) for name, size in layout.STRUCT_BYTES.items())

@@ -1,7 +1,7 @@
 """Where a sub-batch of JPEG files goes in GPU memory. The structs are declared in batch.cu."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from triton_letterbox.core.pictures import DevicePicture
 from triton_letterbox.decode.cuda_jpeg import statuses
@@ -68,7 +68,8 @@ class Layout:
     Attributes:
         images: the first images that keep within the limits, and at least one.
         files: a `File` struct for each image.
-        file_bytes: the length of all their files together.
+        parts: the bytes of each image that are uploaded.
+        file_bytes: the length of all those together.
         gpu_bytes: the size of the workspace that they need.
         array_bytes: the sizes of the arrays of `Batch`, from `images` to `planes`.
         block_counts: the number of 8 x 8 blocks in each image.
@@ -78,17 +79,20 @@ class Layout:
     def __init__(
         self,
         images: Sequence[EncodedImage],
+        parts: Iterable[memoryview],
         max_gpu_bytes: int = sys.maxsize,
         max_file_bytes: int = sys.maxsize,
     ) -> None:
+        """`parts` has each image's file, which may lack its trailer."""
+        self.parts: list[memoryview] = []
         files: list[bytes] = []
         block_counts: list[int] = []
         # Each image's MCUs across and down, and the number of its first block.
         grids: list[tuple[int, int, int]] = []
         offset = all_spans = all_blocks = all_intervals = max_spans = 0
         gpu_bytes, pack = FIXED_BYTES, FILE.pack
-        for image in images:
-            header, length = image.header, len(image.data)
+        for image, part in zip(images, parts, strict=True):
+            header, length = image.header, len(part)
             assert header.scan is not None
             frame, scan, (luma_x, luma_y, chroma_x, chroma_y), interval_mcus, _ = header.scan
             mcus_x = (header.width - 1) // (8 * luma_x) + 1
@@ -120,6 +124,7 @@ class Layout:
                     first_interval=all_intervals,
                 )
             )
+            self.parts.append(part)
             grids.append((mcus_x, mcus_y, all_blocks))
             block_counts.append(blocks)
             gpu_bytes = grown

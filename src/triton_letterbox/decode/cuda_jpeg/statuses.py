@@ -3,30 +3,45 @@
 from collections.abc import Sequence
 
 from triton_letterbox.core.errors import ImageError
+from triton_letterbox.decode.cuda_jpeg import endings
 from triton_letterbox.decode.images import Declined, DecodeStatus, EncodedImage
 from triton_letterbox.formats.header import cut_short
 from triton_letterbox.gpu.structs import UINT, CudaStruct
 
-STATUS = CudaStruct("Status", faults=UINT, walk_flags=UINT, blocks_found=UINT, skip=UINT)
-# The bits of `faults`, and then those of `walk_flags`.
-BAD_TABLES, WRONG_RESTART, ODD_STREAM, OUT_OF_RANGE = 1, 2, 4, 8
-UNSETTLED, INVALID_CODE, REACHED_END = 16, 32, 64
+STATUS = CudaStruct(
+    "Status",
+    faults=UINT,
+    walk_flags=UINT,
+    blocks_found=UINT,
+    skip=UINT,
+    scan_end=UINT,
+    spare_bytes=UINT,
+    ending_flags=UINT,
+)
+# The bits of `faults`, then those of `walk_flags`, and then those of `ending_flags`.
+BAD_TABLES, WRONG_RESTART, ODD_STREAM, OUT_OF_RANGE, SPARE_RESTART = 1, 2, 4, 8, 16
+UNSETTLED, INVALID_CODE, REACHED_END = 32, 64, 128
+FILLED_WITH_ONES, CLOSED, HAS_FILE_TAG = 256, 512, 1024
 FLAGS = {
     "BAD_TABLES": BAD_TABLES,
     "WRONG_RESTART": WRONG_RESTART,
     "ODD_STREAM": ODD_STREAM,
     "OUT_OF_RANGE": OUT_OF_RANGE,
+    "SPARE_RESTART": SPARE_RESTART,
     "UNSETTLED": UNSETTLED,
     "INVALID_CODE": INVALID_CODE,
     "REACHED_END": REACHED_END,
+    "FILLED_WITH_ONES": FILLED_WITH_ONES,
+    "CLOSED": CLOSED,
+    "HAS_FILE_TAG": HAS_FILE_TAG,
 }
+_SEALED = FILLED_WITH_ONES | CLOSED
 
 # The functions below take a sub-batch's structs as one list of 32-bit words. These slices pick one
 # field of every image from it.
 _WORDS = STATUS.size // 4
-_FAULTS, _WALK_FLAGS, _BLOCKS_FOUND = (
-    slice(STATUS.offset(field) // 4, None, _WORDS)
-    for field in ("faults", "walk_flags", "blocks_found")
+_FAULTS, _WALK_FLAGS, _BLOCKS_FOUND, _, _SCAN_END, _SPARE_BYTES, _ENDING_FLAGS = (
+    slice(index, None, _WORDS) for index in range(_WORDS)
 )
 
 
@@ -43,40 +58,80 @@ def any_unsettled(words: list[int]) -> bool:
 
 
 def of_each(
-    words: list[int], images: Sequence[EncodedImage], block_counts: list[int]
+    words: list[int], images: Sequence[EncodedImage], block_counts: list[int], has_cpu: bool
 ) -> list[DecodeStatus]:
-    """Return the status of each image, which should have its number of `block_counts`."""
-    fields = words[_FAULTS], words[_WALK_FLAGS], words[_BLOCKS_FOUND]
-    return [
-        _status(image, faults | walk_flags, found == wanted)
-        for image, faults, walk_flags, found, wanted in zip(
-            images, *fields, block_counts, strict=True
-        )
-    ]
+    """Return the status of each image, which should have its number of `block_counts`.
+
+    `has_cpu` says that the CPU decoder will judge an image that is declined.
+    """
+    fields = _FAULTS, _WALK_FLAGS, _ENDING_FLAGS, _BLOCKS_FOUND, _SCAN_END, _SPARE_BYTES
+    statuses = []
+    for image, wanted, faults, walk_flags, ending_flags, found, scan_end, spare_bytes in zip(
+        images, block_counts, *(words[field] for field in fields), strict=True
+    ):
+        flags = faults | walk_flags | ending_flags
+        status = _of_stream(image, flags, found == wanted)
+        if scan_end:
+            status = _of_unended(image, status, flags, scan_end, spare_bytes, has_cpu)
+        statuses.append(status)
+    return statuses
 
 
-def _status(image: EncodedImage, flags: int, has_all_blocks: bool) -> DecodeStatus:
+def _of_stream(image: EncodedImage, flags: int, has_all_blocks: bool) -> DecodeStatus:
+    """Return the status that an image has if an end marker follows its scan."""
     if flags & BAD_TABLES:
-        return _for_the_cpu("its tables are missing, damaged or unusual")
+        return _for_the_cpu("its tables are missing, damaged or unusual", "tables")
     if flags & WRONG_RESTART:
         return ImageError("corrupt", "the JPEG's restart markers are out of sequence")
     if flags & UNSETTLED:
-        return _for_the_cpu("its data cannot be read in parallel")
+        return _for_the_cpu("its data cannot be read in parallel", "unsettled")
     if flags & INVALID_CODE:
         return ImageError("corrupt", "the JPEG's data has an invalid code")
     if not flags & REACHED_END:
-        error = cut_short("JPEG", len(image.data) - (image.data[-1] == 0), "the last block")
-        # With every block found, there is no end marker, and the data does not stop at the last
-        # block. The CPU tells a whole scan that other bytes follow from a cut one.
-        return Declined("truncated", error.message) if has_all_blocks else error
+        return _truncated(image)
     if not has_all_blocks:
         return ImageError("corrupt", "the JPEG has too few blocks between two restart markers")
     if flags & ODD_STREAM:
-        return _for_the_cpu("its data has a stray marker")
+        return _STRAY_MARKER
     if flags & OUT_OF_RANGE:
-        return _for_the_cpu("its coefficients are larger than any picture's")
+        return _for_the_cpu("its coefficients are larger than any picture's", "range")
     return None
 
 
-def _for_the_cpu(reason: str) -> Declined:
-    return Declined("unsupported", f"this JPEG needs cpu among the decoders: {reason}")
+def _of_unended(
+    image: EncodedImage,
+    status: DecodeStatus,
+    flags: int,
+    scan_end: int,
+    spare_bytes: int,
+    has_cpu: bool,
+) -> DecodeStatus:
+    """Return the status of an image without an end marker, given the `status` of its stream."""
+    if isinstance(status, ImageError):
+        if status.code == "truncated" and not flags & ODD_STREAM:
+            return status
+        # What looks like damage may be the bytes that follow a cut.
+        return Declined(*status.args)._replace(cause="unended")
+    if flags & (BAD_TABLES | UNSETTLED):
+        return status
+    if not flags & (ODD_STREAM | SPARE_RESTART | HAS_FILE_TAG) and endings.is_whole(
+        image.data, scan_end, spare_bytes, is_sealed=flags & _SEALED == _SEALED
+    ):
+        return status
+    if scan_end < len(image.data):
+        return _STRAY_MARKER
+    # With nobody to ask, ones must fill the last byte, and only a byte of padding may follow.
+    if not has_cpu and flags & FILLED_WITH_ONES and spare_bytes <= 1:
+        return status
+    return Declined("truncated", _truncated(image).message, "unended")
+
+
+def _truncated(image: EncodedImage) -> ImageError:
+    return cut_short("JPEG", len(image.data) - (image.data[-1] == 0), "the last block")
+
+
+def _for_the_cpu(reason: str, cause: str) -> Declined:
+    return Declined("unsupported", f"this JPEG needs cpu among the decoders: {reason}", cause)
+
+
+_STRAY_MARKER = _for_the_cpu("its data has a stray marker", "marker")

@@ -89,8 +89,11 @@ __device__ inline void note_markers(const Batch& batch, SpanBytes& raw, int star
     const unsigned length = before.bytes + __popcll(slice.data);
     if (interval < file.intervals) ends[interval] = 8 * length;
     batch.image().intervals = min(interval + 1, file.intervals);
-    batch.image().has_end_marker = blockIdx.x * SPAN_BYTES + start + slice.end < file.length - file.scan;
-    if (raw[start + slice.end] != 0xD9) faults |= ODD_STREAM;
+    const unsigned code = file.scan + blockIdx.x * SPAN_BYTES + start + slice.end;
+    if (code >= file.length || raw[start + slice.end] != 0xD9) {
+      batch.status().scan_end = code - 1;
+      if (interval >= file.intervals) faults |= SPARE_RESTART;
+    }
     for (int i = 0; i < SPARE_BYTES; i++) ((unsigned char*)batch.image_words())[(length + i) ^ 3] = 0;
   }
   if (faults) atomicOr(&batch.status().faults, faults);

@@ -86,7 +86,7 @@ __device__ __forceinline__ State walk(const Stream& stream, const Lookup* lookup
     zigzag += symbol.advance();
     const bool finished = zigzag >= 64;
     const int next_block = block + 1 < stream.mcu_blocks ? block + 1 : 0;
-    visitor.count_block(finished, origin + reader.position);
+    visitor.count_block(finished);
     zigzag = finished ? 0 : zigzag;
     block = finished ? next_block : block;
   };
@@ -126,7 +126,7 @@ struct BlockCounter {
 
   __device__ void enter(int) {}
   __device__ void symbol(Symbol, unsigned, unsigned, int, int) {}
-  __device__ void count_block(bool finished, unsigned) { blocks += finished; }
+  __device__ void count_block(bool finished) { blocks += finished; }
   __device__ void restart() { blocks = 0, restarted = true; }
 };
 

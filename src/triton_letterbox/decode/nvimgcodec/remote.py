@@ -140,7 +140,7 @@ class RemoteDecoder:
 
 def _status(result: bool | ImageError) -> Declined | None:
     if isinstance(result, ImageError):
-        return Declined(result.code, result.message, "unended")
+        return Declined(*result.args)._replace(cause="unended")
     return None if result else _FAILED
 
 

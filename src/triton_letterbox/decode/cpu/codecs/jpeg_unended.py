@@ -2,10 +2,9 @@
 
 Almost any bytes are valid coded data, so what follows a cut can pass for the lost blocks. The
 start of another file shows where the JPEG stops. After other bytes, the place where the last block
-ends must look like the end of a scan.
+ends must look like the end of a scan. decode/cuda_jpeg/endings.py must accept only what this does.
 """
 
-import re
 from bisect import bisect_left
 from contextlib import suppress
 from typing import Any
@@ -20,16 +19,13 @@ from triton_letterbox.decode.cpu.codecs.libjpeg import digest
 from triton_letterbox.formats import Header
 from triton_letterbox.formats.header import unpadded_length
 from triton_letterbox.formats.jpeg import END_MARKER
+from triton_letterbox.formats.jpeg_endings import ends_exactly, runs_on
 from triton_letterbox.formats.jpeg_markers import PROGRESSIVE, frame_of
 from triton_letterbox.formats.jpeg_scans import MAX_SCANNED_PIXELS, Scans
 from triton_letterbox.formats.signatures import ANOTHER_FILE
 
-_TEXT = re.compile(rb"[ -~\t\r\n]+")
 _LOSSLESS = 0xFFC3
 _LUMA, _FLAT_LEVELS = np.array((0.299, 0.587, 0.114)), 4
-_USUAL_PADDING = b"\0\n"
-_TEXT_BYTES = 8  # coded data ends in so many characters once in 2,000 files
-_REPEAT_BYTES, _REPEAT_WINDOW = 4, 4096
 _ARITHMETIC_SLACK = 4  # the last bytes of whole arithmetic-coded data may not matter
 _SEARCH_PASSES = 10  # the decodes that it usually takes to find the last block
 
@@ -48,10 +44,9 @@ def decode(data: memoryview, header: Header, scans: Scans) -> NDArray[Any]:
         return _arithmetic(data, header, scans)
     length = _coded_length(jpeg_edits.without_fill(data), header, scans)
     whole, rest = data[:length], jpeg_edits.without_fill(padded[length:])
-    if _runs_on(whole, rest):
+    if runs_on(whole, rest):
         raise _doubtful(whole)
-    # Data that ends exactly with its file is whole, however its encoder filled the last byte.
-    is_exact = is_bounded and not unpadded_length(rest) and whole[-1] not in _USUAL_PADDING
+    is_exact = is_bounded and ends_exactly(whole, rest)
     if not is_exact and not _is_filled_with_ones(whole, header):
         raise _doubtful(whole)
     return libjpeg.checked(whole, header)
@@ -77,14 +72,6 @@ def _coded_length(data: memoryview, header: Header, scans: Scans) -> int:
             )
     too_few = max(enough - step, scans.start)
     return bisect_left(range(enough), True, min(too_few + 1, enough), enough, key=holds_all)
-
-
-def _runs_on(whole: memoryview, rest: memoryview) -> bool:
-    """Return whether the end of the coded data looks like a part of the bytes that follow it."""
-    if bytes(whole[-_REPEAT_BYTES:]) in bytes(rest[:_REPEAT_WINDOW]):
-        return True
-    before, after = whole[-_TEXT_BYTES:], rest[:_TEXT_BYTES]
-    return bool(_TEXT.fullmatch(before) and _TEXT.fullmatch(after))
 
 
 def _is_filled_with_ones(data: memoryview, header: Header) -> bool:
