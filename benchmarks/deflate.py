@@ -55,7 +55,7 @@ def one_block(raw: bytes, lengths: Sequence[int]) -> bytes:
     return zlib_stream(packed((header(lengths), literals, coded([END_OF_BLOCK], lengths))), raw)
 
 
-def flushed(raw: bytes, step: int, mode: int, *options: int) -> bytes:
+def flushed(raw: bytes, step: int, mode: int, *options: Any) -> bytes:
     """Return zlib's stream with a flush every `step` bytes. `options` are `compressobj`'s."""
     packer = zlib.compressobj(*options)
     pieces = (raw[at : at + step] for at in range(0, len(raw), step))

@@ -72,7 +72,8 @@ def _walk(data: memoryview, length: int) -> tuple[int, int, "array[int]", list[m
     first few whole chunks that describe the pixels.
     """
     orientation = last_end = pixels_end = 0
-    starts, descriptions = array("Q"), []
+    starts = array("Q")
+    descriptions: list[memoryview] = []
     is_in_order, is_ended, exif = True, False, None
     limit = max_data_parts(length)
     for count, (kind, start, end) in enumerate(chunks(data)):

@@ -79,6 +79,11 @@ def filtered(samples, bits, filters):
     return np.hstack([filters, rows - predicted]).astype(np.uint8).tobytes()
 
 
+def fixed(*symbols):
+    """The bits of these literals and lengths in deflate's fixed code."""
+    return deflate.coded(symbols, deflate.FIXED_LENGTHS)
+
+
 def wrapped(stream, width, height, colour=RGB, bits=8, cuts=(), **before):
     """A file whose stream is cut into IDAT chunks at these offsets."""
     ends = [*sorted(cuts), len(stream)]

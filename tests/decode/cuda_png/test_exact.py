@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks import deflate
+from benchmarks.deflate import FIXED_LENGTHS, coded, header, number
 from benchmarks.patterns import PATTERNS
 from tests.decode.cuda_png.conftest import EXACT
 from tests.decode.cuda_png.files import (
@@ -16,6 +17,7 @@ from tests.decode.cuda_png.files import (
     WRITERS,
     drawn,
     filtered,
+    fixed,
     random_file,
     wrapped,
 )
@@ -101,7 +103,7 @@ def test_any_size_with_every_filter(gpu, width, height):
 
 def test_a_sweep_of_transparency_gives_the_cpus_pixels(gpu):
     random, colour = np.random.default_rng(5), (10, 200, 90)
-    files = [random_file(random, 60, kind=kind) for kind in KINDS for _ in range(8)]
+    files = [random_file(random, 60, kind=kind) for kind in KINDS for _ in range(12)]
     with Letterbox(decoders="cuda_png", background=colour, **EXACT) as letterbox:
         assert_exact(letterbox, files, lambda file: decoded(file, colour))
     changed = [(decoded(file, colour) != decoded(file)).any() for file in files]
@@ -109,11 +111,16 @@ def test_a_sweep_of_transparency_gives_the_cpus_pixels(gpu):
 
 
 def test_copies_from_every_distance_and_across_tiles(alone):
-    random, files = np.random.default_rng(1), []
-    for period in 1, 2, 3, 7, 8, 9, 257, 259, 8191, 8192, 8193, 32_000, 32_768:
-        raw = np.resize(random.integers(5, size=period, dtype=np.uint8), 300 * 901).tobytes()
-        files.append(wrapped(COMPRESSORS["libdeflate"](raw, np.random.default_rng(0)), 300, 300))
-    assert len(files[-1]) < 40_000  # so it does copy from deflate's farthest distance
+    random, files, size = np.random.default_rng(1), [], 300 * 901
+    for distance in 1, 2, 3, 7, 8, 9, 257, 259, 8191, 8192, 8193, 32_767, 32_768:
+        raw = np.resize(random.integers(5, size=distance, dtype=np.uint8), size)
+        copies = (size - distance) // 258
+        extra_bits = max((distance - 1).bit_length() - 2, 0)
+        symbol = 2 * extra_bits + (distance - 1 >> extra_bits)
+        copy = [fixed(285), number(symbol, 5)[::-1], number(distance - 1, extra_bits)]
+        literals = fixed(*raw[: size - 258 * copies])
+        blocks = deflate.packed([header(FIXED_LENGTHS), literals, *copy * copies, fixed(256)])
+        files.append(wrapped(deflate.zlib_stream(blocks, raw.tobytes()), 300, 300))
     assert_exact(alone, files)
 
 
@@ -132,12 +139,12 @@ def test_chunks_of_one_byte_and_of_none(alone):
 def test_a_dynamic_block_with_one_code_or_with_one_distance(alone):
     only_end, copies = [0] * 256 + [1], [2] + [0] * 255 + [2, 1]
     blocks = [
-        deflate.header(only_end, is_final=False),
-        deflate.coded([256], only_end),
-        deflate.header(copies, distances=[1]),
-        deflate.coded([0, 257], copies),
-        deflate.number(0, 1),
-        deflate.coded([256], copies),
+        header(only_end, is_final=False),
+        coded([256], only_end),
+        header(copies, distances=[1]),
+        coded([0, 257], copies),
+        number(0, 1),
+        coded([256], copies),
     ]
     assert_exact(alone, [wrapped(deflate.zlib_stream(deflate.packed(blocks), bytes(4)), 1, 1)])
 

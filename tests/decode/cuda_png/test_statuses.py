@@ -8,7 +8,7 @@ import pytest
 from benchmarks import deflate
 from benchmarks.deflate import EVEN_LENGTHS, FIXED_LENGTHS, coded, header, number
 from benchmarks.slow_pngs import SLOW_PNGS
-from tests.decode.cuda_png.files import filtered, mutations, wrapped
+from tests.decode.cuda_png.files import filtered, fixed, mutations, wrapped
 from tests.support import assert_failed_row, assert_row, emulation, encode, mutate, on_host, scene
 from triton_letterbox import Letterbox
 from triton_letterbox.formats.png import GREY, PALETTE
@@ -27,10 +27,6 @@ def of_stream(stream, **options):
 def of_bits(*parts):
     """A black pixel, if the bits decode to four zeros."""
     return wrapped(deflate.zlib_stream(deflate.packed(parts), bytes(4)), 1, 1)
-
-
-def fixed(*symbols):
-    return coded(symbols, FIXED_LENGTHS)
 
 
 def flipped(data, at):
@@ -146,9 +142,7 @@ def test_each_fault_is_found(gpu, name):
 
 
 def test_files_with_odd_chunks_are_left_to_the_cpu(alone):
-    assert [error and error.code for error in alone([*ODD.values()]).errors] == [
-        "unsupported"
-    ] * len(ODD)
+    assert {error and error.code for error in alone([*ODD.values()]).errors} == {"unsupported"}
 
 
 @pytest.mark.parametrize("background", [None, (1, 2, 3)])
@@ -168,7 +162,7 @@ def test_the_work_on_a_stream_built_to_be_slow_is_bounded(gpu, name):
     assert assert_same_as_the_cpu([GOOD, file]).errors == [None, None]
     with Letterbox(device="cuda", decoders="cuda_png", **SMALL) as letterbox:
         (error,) = letterbox([file]).errors
-    if name == "longest copy chains":  # these take no longer than any others
+    if name in ("longest copy chains", "never in step"):
         assert error is None
     else:
         assert "in parallel" in error.message

@@ -7,7 +7,7 @@ from triton_letterbox.decode.cuda_png.layout import Layout
 from triton_letterbox.gpu.cuda import Gpu, kernel_source
 from triton_letterbox.gpu.driver import Stream
 
-_FILES = "batch gather headers walk sections tokens copies filters colours"
+_FILES = "batch gather headers walk synchronise sections tokens copies filters colours"
 _CONSTANTS = (
     "THREADS STRETCHES STRETCH_BITS GATHER_BYTES SEARCH_BYTES SPARE_BYTES TILE_BYTES RUN_BYTES"
 )

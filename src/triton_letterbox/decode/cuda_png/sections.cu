@@ -1,15 +1,12 @@
 // Measures every section, and finds which of them are really the stream's.
-//
-// A Huffman decoder that starts at a wrong bit soon falls into step by itself. So every stretch of a
-// window is walked from a guess, and again whenever the one before it ends elsewhere. Each round
-// settles at least one more stretch.
 
-// Work is counted, so that no stream can take long. A block's header costs 1, and a round 4, which is
-// about 5 microseconds. One section may take a few times what the CPU needs for the whole picture. All of
-// them run side by side, false ones too, and have a larger allowance together.
+// Work is counted, so that no stream can take long. A block's header costs 1 and a round 4, which is a
+// few microseconds. A section's allowance grows with the raw bytes that it has given, so it is stopped
+// once it is clearly slower than a CPU. The sections run side by side, false ones too, and have a
+// larger allowance together.
 constexpr unsigned HEADER_WORK = 1, ROUND_WORK = 4, SECTIONS_AT_ONCE = 32;
-__device__ inline unsigned section_allowance(const File& file) { return 8192 + file.raw_bytes / 256; }
-__device__ inline unsigned image_allowance(const File& file) { return SECTIONS_AT_ONCE * section_allowance(file); }
+__device__ inline unsigned allowance(unsigned raw_bytes) { return 8192 + raw_bytes / 128; }
+__device__ inline unsigned image_allowance(const File& file) { return SECTIONS_AT_ONCE * allowance(file.raw_bytes); }
 
 constexpr unsigned ZLIB_HEADER_BITS = 16, ADLER_BYTES = 4;
 
@@ -25,7 +22,7 @@ struct SectionReader {
 
   __device__ void spend(const File& file, Status& status, unsigned amount) {
     const bool image_is_over = atomicAdd(&status.work, amount) > image_allowance(file);
-    if ((work += amount) > section_allowance(file) || image_is_over) fail(TOO_SLOW);
+    if ((work += amount) > allowance(size) || image_is_over) fail(TOO_SLOW);
   }
 
   __device__ void add_piece(const File& file, Status& status, unsigned count, unsigned first_stretch, unsigned bytes) {
@@ -64,78 +61,31 @@ struct SectionReader {
   }
 };
 
-// The visitor that counts a stretch's raw bytes, up to its first stop. It walks on from there, since
-// the stop may come from being out of step, and its exit is then still a good guess.
-struct Measurer {
-  static constexpr unsigned INVALID = 1 << 15;
-  unsigned size = 0, size_at_stop = 0;
-  unsigned first_stop = 0;  // the position after it, plus INVALID if it is no end of a block
-
-  __device__ void output(unsigned, unsigned count) { size += count; }
-  __device__ bool stop(Symbol symbol, unsigned position) {
-    if (!first_stop) size_at_stop = size, first_stop = position | (symbol.is_invalid() ? INVALID : 0);
-    return false;
-  }
-};
-
 // Settles the window at the reader's position, records it as a piece, and moves the reader past it.
-__device__ inline void read_window(const File& file, Status& status, const Codes& codes, SectionReader& reader) {
-  __shared__ Window window;
-  __shared__ unsigned char entries[STRETCHES], exits[STRETCHES];
-  __shared__ unsigned short stops[STRETCHES];
-  __shared__ unsigned sizes[STRETCHES];
-  // The stretches to walk in this round. They go to the first threads, so that whole warps rest.
-  __shared__ struct { unsigned char stretch, entry; } queue[STRETCHES];
-  __shared__ unsigned queued[2], first_stale, first_stop, first_stretch;
-  static_assert(STRETCHES <= 256, "a stretch's number fits a byte");
-
-  const unsigned origin = reader.position / 32 * 32;
-  const unsigned stretches = min((file.stream_bits() - origin - 1) / STRETCH_BITS + 1, (unsigned)STRETCHES);
-  window.load(file, origin, stretches);
-  each_thread([&](int t) {
-    queue[t] = {(unsigned char)t, (unsigned char)(t ? 0 : reader.position - origin)};
-    sizes[t] = 0;
-    if (t == 0) queued[0] = stretches;
-  });
-  unsigned rounds = 0;
-  do {
-    each_thread([&](int t) {
-      if (t == 0) queued[~rounds & 1] = 0, first_stale = stretches, first_stop = stretches - 1;
-      if (t >= (int)queued[rounds & 1]) return;
-      const unsigned stretch = queue[t].stretch;
-      Measurer measurer;
-      entries[stretch] = queue[t].entry;
-      exits[stretch] = window.walk(codes, stretch, queue[t].entry, measurer);
-      stops[stretch] = measurer.first_stop;
-      sizes[stretch] = measurer.first_stop ? measurer.size_at_stop : measurer.size;
-    });
-    rounds++;
-    each_thread([&](int t) {
-      if (t >= (int)stretches) return;
-      if (stops[t]) atomicMin(&first_stop, t);
-      if (!t || entries[t] == exits[t - 1]) return;
-      atomicMin(&first_stale, t);
-      queue[atomicAdd(&queued[rounds & 1], 1)] = {(unsigned char)t, exits[t - 1]};
-    });
-  } while (first_stale <= first_stop);
-
-  const unsigned last = first_stop;
-  running_totals(sizes);
+// Returns the rounds that it took.
+__device__ inline unsigned read_window(const File& file, Status& status, const Codes& codes, SectionReader& reader,
+                                       unsigned patience) {
+  __shared__ Synchroniser found;
+  __shared__ unsigned first_stretch;
+  const unsigned rounds = found.settle(file, codes, reader.position, patience), last = found.last;
+  running_totals(found.sizes);
   each_thread([&](int t) {
     if (t) return;
+    const unsigned stop = found.stops[last];
     first_stretch = atomicAdd(&status.stretches, last + 1);
-    reader.add_piece(file, status, last + 1, first_stretch, sizes[last]);
+    reader.add_piece(file, status, last + 1, first_stretch, found.sizes[last]);
     reader.spend(file, status, rounds * ROUND_WORK);
-    reader.is_in_block = !stops[last];
-    reader.position = origin + last * STRETCH_BITS;
-    reader.position += stops[last] ? stops[last] & ~Measurer::INVALID : STRETCH_BITS + exits[last];
+    reader.is_in_block = !stop;
+    reader.position = reader.position / 32 * 32 + last * STRETCH_BITS;
+    reader.position += stop ? stop & ~Measurer::INVALID : STRETCH_BITS + found.exits[last];
     if (reader.position >= file.stream_bits()) reader.fail(CUT_SHORT);
-    else if (stops[last] & Measurer::INVALID) reader.fail(INVALID_DATA);
+    else if (stop & Measurer::INVALID) reader.fail(INVALID_DATA);
   });
   each_thread([&](int t) {
     if (t <= (int)last && first_stretch + t < file.max_stretches)
-      file.stretches[first_stretch + t] = {entries[t], t ? sizes[t - 1] : 0};
+      file.stretches[first_stretch + t] = {found.entries[t], t ? found.sizes[t - 1] : 0};
   });
+  return rounds;
 }
 
 // A block of threads reads a section from end to end, as if the stream led to it.
@@ -156,9 +106,10 @@ extern "C" __global__ void __launch_bounds__(STRETCHES) measure_sections(const B
       if (reader.position >= file.stream_bits()) reader.fail(CUT_SHORT);
       reader.read_headers(file, status);
     });
+    unsigned rounds = 0;
     for (BlockType built = STORED; !reader.is_done;) {
       if (reader.type != built) codes.build(section, built = reader.type);
-      read_window(file, status, codes, reader);
+      rounds = read_window(file, status, codes, reader, rounds > TRIALS ? IMPATIENT_ROUNDS : PATIENT_ROUNDS);
       each_thread([&](int t) {
         if (t == 0) reader.read_headers(file, status);
       });

@@ -1,8 +1,10 @@
 """What the kernels report about each PNG's data, and what that means for its image."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from triton_letterbox.decode.images import Declined, DecodeStatus, EncodedImage
 from triton_letterbox.formats.header import cut_short
@@ -45,7 +47,7 @@ FLAGS = {name: 1 << bit for bit, name in enumerate(_FAULTS)}
 
 def of_each(structs: memoryview, images: Sequence[EncodedImage]) -> list[DecodeStatus]:
     """Return the status of each image, from the bytes of their `Status` structs."""
-    found = np.frombuffer(structs, STATUS.dtype, len(images))
+    found: NDArray[Any] = np.frombuffer(structs, STATUS.dtype, len(images))
     faults = (found["stream_faults"] | found["pixel_faults"]).tolist()
     pairs = zip(images, faults, strict=True)
     return [_status(image, flags) if flags else None for image, flags in pairs]
@@ -55,5 +57,5 @@ def _status(image: EncodedImage, flags: int) -> Declined:
     status = next(status for name, status in _FAULTS.items() if flags & FLAGS[name])
     if status.code == "corrupt" and image.data[-8:-4] != b"IEND":
         error = cut_short("PNG", len(image.data), "the end of its pixels")
-        return status._replace(code=error.code, message=error.message)
+        return status._replace(code="truncated", message=error.message)
     return status
