@@ -15,6 +15,7 @@ from triton_letterbox import ImageError, Letterbox, formats
 from triton_letterbox.core import geometry
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.decode.cpu import codecs
+from triton_letterbox.formats.jpeg_scans import scans_of
 
 _DEFAULTS = Settings.parse({})
 _SIZES = (632, 474), (2000, 1500)
@@ -39,7 +40,8 @@ def _traced_kb(call: Callable[[], object]) -> float:
 def _refusal(file: bytes, max_bytes: int = _DEFAULTS.max_bytes) -> tuple[float, float]:
     def refuse() -> None:
         try:
-            _peek(file, max_bytes)
+            if _peek(file, max_bytes).format == "JPEG":
+                scans_of(memoryview(file))  # as a worker does before it decodes
         except ImageError as error:
             if error.code == "too_large":
                 return
