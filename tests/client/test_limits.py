@@ -110,7 +110,7 @@ def test_an_answer_that_comes_too_late_harms_no_other(models, scheme, shared_mem
         serving(models, "--exit-timeout-secs=2", shares_memory=True) as triton,
         Client(triton.address.url(scheme), timeout_s=3, shared_memory=shared_memory) as client,
     ):
-        late = encode(scene(50, 50), "PNG")
+        late = encode(scene(50, 50), "BMP")
         triton.infer([late])  # starts the worker, which may take over 3 s on a busy machine
         client([late])
         with (

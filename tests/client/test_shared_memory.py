@@ -76,12 +76,12 @@ def test_a_model_that_is_reloaded_with_another_type(models, scheme):
 
 def test_closing_waits_to_take_back_the_memory_of_a_late_answer(server):
     for _ in range(2):  # so that each instance has a worker
-        server.infer([encode(scene(50, 50), "PNG")])
+        server.infer([encode(scene(50, 50), "BMP")])
     client = Client(server.address.url("http"), shared_memory="system", timeout_s=2)
     with ThreadPoolExecutor(1) as pool:
         with paused(*faulty.workers(server.pid)):
             with pytest.raises(ServerError, match="no answer"):
-                client([encode(scene(50, 50), "PNG")])
+                client([encode(scene(50, 50), "BMP")])
             closed = pool.submit(client.close)
             time.sleep(0.5)
         closed.result()

@@ -41,7 +41,8 @@ def test_a_sound_machine_and_the_shipped_models():
     assert done.returncode == 0, done.stdout
     assert "ok    letterbox: its configuration is sound" in done.stdout
     decoders = re.findall("the right pixels, from (.*)", done.stdout)
-    assert decoders == (["cuda_jpeg", "cpu", *["nvimgcodec"] * 2] if HAS_GPU else ["cpu"] * 4)
+    on_a_gpu = ["cuda_jpeg", "cuda_jpeg", "cuda_png", "cpu", "nvimgcodec", "nvimgcodec"]
+    assert decoders == (on_a_gpu if HAS_GPU else ["cpu"] * 6)
 
 
 @pytest.mark.parametrize(

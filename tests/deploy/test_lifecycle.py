@@ -88,7 +88,7 @@ def test_sigterm_lets_the_requests_in_flight_finish(models, scheme, model, capfd
     else:
         add_model(models, instances=2)
     output = {"letterbox": "shift", "detect": "count", "ensemble": "output0"}[model]
-    file = with_rectangle((320, 200), (10, 20, 90, 80), format="PNG")[0]
+    file = with_rectangle((320, 200), (10, 20, 90, 80), format="BMP")[0]
     with (
         serve("--model-repository", models) as (process, server, _),
         ThreadPoolExecutor(24) as pool,
@@ -158,13 +158,13 @@ def test_twenty_loads_and_unloads_leave_nothing_behind(models, monkeypatch):
     monkeypatch.setattr(allocator, "ENVIRONMENT", {"MALLOC_MMAP_THRESHOLD_": "131072"})
     add_model(models, max_decoders_per_gpu=1, width=320, height=320)
     pixels = scene(300, 200)
-    files, used = [jpeg(), lossless("png", pixels), lossless("jp2", pixels)], []
+    files, used = [jpeg(), *(lossless(kind, pixels) for kind in ("png", "jp2", "bmp"))], []
     with serving(models, EXPLICIT_LOADING) as triton:
         server = psutil.Process(triton.pid)
         for _ in range(20):
             triton.load("letterbox")
             batch = triton.infer(files)
-            for row, source in enumerate([files[0], pixels, pixels]):
+            for row, source in enumerate([files[0], pixels, pixels, pixels]):
                 assert_row(batch, row, source)
             assert batch.info[2]["decoder"] == ("nvimgcodec" if HAS_GPU else "cpu")  # the one slot
             family = server.children(recursive=True)

@@ -12,6 +12,7 @@ import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from tests.decode.cpu.files import png
 from tests.deploy.test_lifecycle import health
 from tests.runtime.test_workers import tiff
 from tests.support import (
@@ -256,15 +257,20 @@ def test_outputs_that_exceed_the_budget_go_through_the_host_in_slices(models, ki
 def test_metrics(models, device):
     add_model(models, instances=2, device=device, **SMALL)
     files = [jpeg(), jpeg(seed=1), lossless("png", scene(50, 40)), b"x", half(jpeg())]
-    first = "cpu" if device == "cpu" else "cuda_jpeg"
+    files.append(png(scene(20, 10), 8, 2, interlaced=True))
+    on_cpu = device == "cpu"
+    first, second = ("cpu", "cpu") if on_cpu else ("cuda_jpeg", "cuda_png")
     with serving(models) as triton:
         assert triton.metric("outputs_on_gpu") == (0 if device == "cpu" else 2)
         for _ in range(4):
             triton.infer(files, on_error="mark")
         labels = {"model": "letterbox", "version": "1"}
         assert triton.metric("images_total", format="JPEG", decoder=first, **labels) == 8
-        assert triton.metric("images_total", format="PNG", decoder="cpu") == 4
-        assert triton.metric("images_total") == 12
+        assert triton.metric("images_total", format="PNG") == 8
+        assert triton.metric("images_total", format="PNG", decoder=second) == (8 if on_cpu else 4)
+        assert triton.metric("images_total") == 16
+        declined = {"decoder": "cuda_png", "format": "PNG", "cause": "interlaced"}
+        assert triton.metric("declined_total", **declined) == (0 if on_cpu else 4)
         assert triton.metric("errors_total", code="unknown_format") == 4
         assert triton.metric("errors_total", code="truncated") == 4
         for stage in ("headers", first, "render"):

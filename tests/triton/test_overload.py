@@ -21,7 +21,7 @@ from tests.triton.test_faults import WAITS_FOR_THREE
 from triton_letterbox.deploy import probe
 from triton_letterbox.modelspec import repository, templates
 
-PNG = encode(scene(50, 40), "PNG")  # it takes a CPU worker on any machine
+BMP = encode(scene(50, 40), "BMP")  # it takes a CPU worker on any machine
 SMALL = {"width": 64, "height": 64}
 QUEUE = templates.queue_size(templates.MAX_BATCH_SIZE)
 
@@ -51,14 +51,14 @@ def test_a_full_queue_refuses_at_once_and_counts_as_alive_while_it_moves(models,
     answers, calls = [], []
     with serving(models) as triton, triton.client() as client, ThreadPoolExecutor(1) as pool:
         wait_for(
-            lambda: triton.infer([PNG]) and triton.metric("decoders_alive", decoder="cpu") == 2
+            lambda: triton.infer([BMP]) and triton.metric("decoders_alive", decoder="cpu") == 2
         )
         with paused(*faulty.workers(triton.pid)):
             for _ in range(3):  # each instance takes a batch, which leaves room for more
-                calls += [start(client, PNG, answers) for _ in range(QUEUE + 1)]
+                calls += [start(client, BMP, answers) for _ in range(QUEUE + 1)]
                 time.sleep(0.6)
             wait_for(lambda: len(answers) >= len(calls) - QUEUE - 2 * templates.MAX_BATCH_SIZE)
-            wait_for(lambda: calls.append(start(client, PNG, answers)) or pending(triton) == QUEUE)
+            wait_for(lambda: calls.append(start(client, BMP, answers)) or pending(triton) == QUEUE)
             assert {each.status() for each in answers} == {"StatusCode.UNAVAILABLE"}
             said = "unhealthy: the model 'letterbox' is full, and has finished nothing in 1 s\n"
             assert health(triton.address, "--timeout-s=1") == (1, said)
@@ -71,7 +71,7 @@ def test_a_full_queue_refuses_at_once_and_counts_as_alive_while_it_moves(models,
 def test_a_client_with_more_in_flight_than_the_queue_holds_backs_off(models, scheme, refusals):
     short = f"max_queue_size: {QUEUE}", "max_queue_size: 4"
     add_model(models, edits=[short], instances=2, **SMALL)
-    files = [encode(scene(40 + n, 300, n), "PNG") for n in range(10)] * 60
+    files = [encode(scene(40 + n, 300, n), "BMP") for n in range(10)] * 60
     with serving(models) as triton, Client(triton.address.url(scheme), in_flight=300) as client:
         batch = client(files)
     for row in range(0, len(files), 37):
@@ -84,11 +84,11 @@ def test_the_images_of_a_cancelled_request_are_skipped(models):
     add_model(models, edits=[waits], decoder_threads=1, **SMALL)
     answers = []
     with serving(models, "--exit-timeout-secs=2") as triton, triton.client() as client:
-        triton.infer([PNG] * 12)  # starts the worker
+        triton.infer([BMP] * 12)  # starts the worker
         start(client, b"no image", answers)
         with paused(*faulty.workers(triton.pid)):
             wait_for(lambda: pending(triton) == 1)
-            calls = [start(client, PNG, answers) for _ in range(11)]
+            calls = [start(client, BMP, answers) for _ in range(11)]
             wait_for(lambda: answers)  # the bad one's early answer, so the batch is under way
             for call in calls[:-1]:
                 call.cancel()

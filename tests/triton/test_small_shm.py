@@ -61,8 +61,9 @@ def attempt(triton, file, scheme):
 @pytest.mark.parametrize("padding", [0, 3_000_000])
 def test_many_requests_at_once_get_right_answers_or_errors(models, padding):
     repository.write(models, {})
-    # The PNGs are slow enough for the JPEGs of their batch to be answered early.
-    pictures = [jpeg(seed=n) if n % 4 else encode(scene(1500, 1000, n), "PNG") for n in range(12)]
+    # The WebPs are slow enough for the JPEGs of their batch to be answered early.
+    slow = {"format": "WEBP", "lossless": True, "method": 0}
+    pictures = [jpeg(seed=n) if n % 4 else encode(scene(1500, 1000, n), **slow) for n in range(12)]
     files = [picture + b"\0" * padding for picture in pictures] * 8
     with serve(models) as triton, ThreadPoolExecutor(48) as pool:
         assert re.search(r"/dev/shm has 64 MB free.*--shm-size=\d+m", triton.first_lines)

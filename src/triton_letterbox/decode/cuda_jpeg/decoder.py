@@ -54,6 +54,12 @@ class CudaJpeg(Decoder):
     def supports(self, image: EncodedImage) -> bool:
         return image.header.scan is not None
 
+    def why_not(self, image: EncodedImage) -> str | None:
+        header = image.header
+        if header.format != "JPEG" or header.progressive:
+            return None
+        return "colours" if header.channels not in (1, 3) else "coding"
+
     def plan(self, images: Sequence[EncodedImage]) -> SubBatch:
         parts = map(self._without_trailer, images)
         fitting = Layout(images, parts, self.max_gpu_bytes, MAX_FILE_BYTES)

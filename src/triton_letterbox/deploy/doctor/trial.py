@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -16,21 +17,29 @@ from triton_letterbox.deploy.launch import own_server
 from triton_letterbox.gpu import cuda
 
 _SIDE = 64
-_ON_A_GPU = {"JPEG": "cuda_jpeg", "PNG": "cpu", "JPEG2000": "nvimgcodec", "TIFF": "nvimgcodec"}
+# Each kind of file, with Pillow's options for it and the decoder that should take it on a GPU.
+_KINDS: dict[str, tuple[dict[str, Any], str]] = {
+    "JPEG": ({"format": "JPEG"}, "cuda_jpeg"),
+    "Progressive JPEG": ({"format": "JPEG", "progressive": True}, "cuda_jpeg"),
+    "PNG": ({"format": "PNG"}, "cuda_png"),
+    "WebP": ({"format": "WEBP"}, "cpu"),
+    "JPEG2000": ({"format": "JPEG2000"}, "nvimgcodec"),
+    "TIFF": ({"format": "TIFF"}, "nvimgcodec"),
+}
 _IDENTITY_SETTINGS = {"width": str(_SIDE), "height": str(_SIDE), "dtype": "uint8"}
 
 
-def _file(format: str) -> bytes:
+def _file(options: dict[str, Any]) -> bytes:
     file = io.BytesIO()
     pixels = np.random.default_rng(0).integers(0, 256, (_SIDE, _SIDE, 3), np.uint8)
-    Image.fromarray(pixels).save(file, format)
+    Image.fromarray(pixels).save(file, **options)
     return file.getvalue()
 
 
 def _check_formats(connection: Connection) -> Iterator[Finding]:
-    files, model = map(_file, _ON_A_GPU), connection.model("letterbox")
+    files, model = (_file(options) for options, _ in _KINDS.values()), connection.model("letterbox")
     replies = connection.ask(model, files, ("images", "info"))
-    for (format, usual), (file, (arrays, error)) in zip(_ON_A_GPU.items(), replies, strict=True):
+    for (format, (_, usual)), (file, (arrays, error)) in zip(_KINDS.items(), replies, strict=True):
         decoder = json.loads(arrays["info"][0])["decoder"]
         expected = np.asarray(Image.open(io.BytesIO(file))).transpose(2, 0, 1)
         if error or not np.array_equal(arrays["images"], expected):
@@ -43,7 +52,7 @@ def _check_formats(connection: Connection) -> Iterator[Finding]:
 
 
 def check() -> Iterator[Finding]:
-    """Start a server, and yield a finding on the pixels and the decoder of each of four formats."""
+    """Start a server, and yield a finding on the pixels and the decoder of each kind of file."""
     try:
         with (
             own_server(None, "letterbox", _IDENTITY_SETTINGS) as address,
