@@ -22,10 +22,12 @@ NOT_SERVED = ("client/datasets",)
 SLOW = (
     "client/datasets/test_damage.py",
     "decode/cpu/test_needs.py",
+    "decode/cuda_jpeg/progressive/test_exact.py",
     "decode/cuda_jpeg/test_exact.py",
     "pipeline/test_memory.py",
     "pipeline/test_presets.py",
     "render/test_kernel.py",
+    "runtime/test_native.py",
     "runtime/test_workers.py",
 )
 SLOW_NAMES = re.compile("sweep|fuzz|mutations|any_size|is_bounded|cut_anywhere|cut_behind")

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from triton_letterbox.core.pictures import DevicePicture
 from triton_letterbox.decode.cuda_jpeg import statuses
+from triton_letterbox.decode.cuda_jpeg.planes import picture_of
 from triton_letterbox.decode.images import EncodedImage
-from triton_letterbox.gpu.pictures import planar_picture
 from triton_letterbox.gpu.structs import INT, POINTER, UINT, UINT64, CudaStruct
 from triton_letterbox.gpu.workspace import ALIGNMENT, TABLE_BYTES
 
@@ -156,18 +156,6 @@ class Layout:
         for image, (mcus_x, mcus_y, first_block) in zip(self.images, self._grids, strict=True):
             header = image.header
             assert header.scan is not None
-            _, _, (luma_x, luma_y, chroma_x, chroma_y), _, is_rgb = header.scan
-            pictures[image.index] = planar_picture(
-                pixels=planes + 64 * first_block,
-                width=header.width,
-                height=header.height,
-                orientation=header.orientation,
-                chroma_x=chroma_x and luma_x // chroma_x,
-                chroma_y=chroma_y and luma_y // chroma_y,
-                luma_pitch=8 * luma_x * mcus_x,
-                luma_rows=8 * luma_y * mcus_y,
-                chroma_pitch=8 * chroma_x * mcus_x,
-                chroma_rows=8 * chroma_y * mcus_y,
-                is_rgb=is_rgb,
-            )
+            address = planes + 64 * first_block
+            pictures[image.index] = picture_of(header, header.scan, mcus_x, mcus_y, address)
         return pictures
