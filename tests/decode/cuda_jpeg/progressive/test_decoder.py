@@ -128,4 +128,5 @@ cli.main(["plan", "--device=cuda"])
 assert "triton_letterbox.decode.cuda_jpeg.progressive.decoder" in sys.modules
 assert "numba" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+    no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # on one, `plan` starts a decoder to measure
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=no_gpu, check=True)

@@ -42,9 +42,8 @@ from triton_letterbox.decode.cuda_jpeg.progressive.structs import (
 from triton_letterbox.runtime.native import array_of, native
 
 _MARKER = 0xFFFF  # the bits of an entry that are all 0 if it ends the band
-_LONGEST_STEP = (
-    64 - 15 - LOOKUP_BITS
-)  # after which a refinement's window still has a look-up's bits
+# After a code and a sign, a refinement's window has enough bits left to pass so many coefficients.
+_MOST_PASSED = 57 - 17 - LOOKUP_BITS
 
 
 @native(inline=True)
@@ -103,15 +102,14 @@ def _walk_refinement(
     A symbol names one of the block's zero coefficients. Each other coefficient on the way to it
     has a correction bit, and so has each that is left when the band ends.
     """
-    first, block = widen(scan.first), 0
-    band = shift_right(-1, 63 - scan.last + first)
+    first, last, block = widen(scan.first), widen(scan.last), 0
+    band = shift_right(-1, 63 - last) & shift_left(-1, first)
     while block < len(starts) and position <= end:
         starts[block] = position
-        # Both have the coefficient `k` as their lowest bit.
         mask, k, run = masks[block], first, 0
-        rest, zeros = band, shift_right(~mask, first) & band
+        zeros = shift_right(~mask & band, first)  # its lowest bit is always coefficient `k`
         window = peek(stream, position)
-        while rest:
+        while k <= last:
             ahead, entry = peek(stream, position), table[top_bits(window, LOOKUP_BITS)]
             if not entry & _MARKER:
                 entry = entry or long_entry(table, ahead)
@@ -121,28 +119,27 @@ def _walk_refinement(
                     position += entry >> BITS_AT & 63
                     if entry >> EXTRA_AT:
                         run = _run_length(stream, position, entry)
-                    position += count_ones(rest ^ zeros)
+                    position += last + 1 - k - count_ones(zeros)
                     break
             skipped = entry >> ZEROS_AT
             passed = find_one(zeros, skipped, entry)
             if passed == 64:
                 return position + (entry >> BITS_AT & 63), False
-            step = (entry >> BITS_AT & 63) - skipped + passed
-            position += step
+            position += (entry >> BITS_AT & 63) - skipped + passed
             window = shift_left(shift_right(shift_left(ahead, entry >> BITS_AT), skipped), passed)
-            if step > _LONGEST_STEP:
+            if passed > _MOST_PASSED:
                 window = peek(stream, position)
             k += passed
             mask |= shift_left(entry >> HAS_VALUE_AT & 1, k)
             k += 1
-            zeros, rest = shift_right(zeros >> 1, passed), shift_right(rest >> 1, passed)
+            zeros = shift_right(zeros >> 1, passed)
         masks[block] = mask
         block += 1
         if block + run > len(starts):
             return position, False
         for _ in range(run):
             starts[block] = position | IN_RUN
-            position += count_ones(shift_right(masks[block], first) & band)
+            position += count_ones(masks[block] & band)
             block += 1
     return position, True
 
