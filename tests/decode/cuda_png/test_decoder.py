@@ -46,7 +46,7 @@ def test_the_metrics_say_why_each_file_went_to_the_cpu(gpu):
         "size": encode(np.zeros((1, 65536), np.uint8), "PNG"),
         "damaged": BAD["a filter"][0],
         "irregular": BAD["a byte too many"][0],
-        "slow": false_headers((200, 100)),
+        "slow": false_headers((640, 400)),
         "out_of_memory": encode(np.zeros((4000, 3000), np.uint8), "PNG"),
     }
     with running(gpu_memory_mb=16) as engine:
