@@ -35,7 +35,7 @@ def peek(data: memoryview, max_pixels: int, max_bytes: int) -> Header:
     """Return the header of an encoded image, which may be followed by zero padding.
 
     Raises ImageError for a file that is over a limit, or whose structure shows that it cannot be
-    decoded whole.
+    decoded whole. A JPEG is read only up to its first scan.
     """
     # A request pads its files to the length of the longest, so padding must not count as size.
     length = len(data) if data and data[-1] else unpadded_length(data)

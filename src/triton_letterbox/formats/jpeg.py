@@ -106,7 +106,7 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
             raise ImageError("corrupt", "the JPEG gives a height of 0, and has no DNL marker")
         check_size("JPEG", width, height, max_pixels)
         pixels = width * height
-    if (length - end) * 8 < pixels >> 6 and process in _HUFFMAN_DCT:
+    if (length - end) * 8 <= pixels >> 6 and process in _HUFFMAN_DCT:
         raise cut_short("JPEG", length, "the last block")  # a block takes at least one bit
 
     single_scan = process in _SEQUENTIAL and end - start == 4 + 2 * count

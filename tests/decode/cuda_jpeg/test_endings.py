@@ -152,6 +152,14 @@ def test_another_file_cannot_supply_the_last_blocks(outcomes):
     assert {code for code, _ in outcomes(files)} == {"truncated"}
 
 
+def test_a_cut_in_the_scan_header_is_truncated(alone):
+    file = jpeg(7, 7)
+    cut = file[: file.index(b"\xff\xda") + 6]
+    assert alone([cut + TRAILERS["text"]]).errors[0].code == "truncated"
+    flat = encoded(drawn("black", 5, 11), optimise=True)
+    assert decoded(flat[: flat.index(b"\xff\xda") + 11] + b"i@Z") == "truncated"
+
+
 def test_a_sweep_of_cuts_and_trailers_gets_the_cpus_answers(outcomes):
     random, files = np.random.default_rng(0), []
     trailers = [*TRAILERS.values(), *list(PADDINGS.values()) * 4, b"\r\n", b"a", b"GIF89a"]

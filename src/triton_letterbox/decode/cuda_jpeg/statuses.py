@@ -6,6 +6,7 @@ from triton_letterbox.core.errors import ImageError
 from triton_letterbox.decode.cuda_jpeg import endings
 from triton_letterbox.decode.images import Declined, DecodeStatus, EncodedImage
 from triton_letterbox.formats.header import cut_short
+from triton_letterbox.formats.jpeg_scans import why_not_ended
 from triton_letterbox.gpu.structs import UINT, CudaStruct
 
 STATUS = CudaStruct(
@@ -112,6 +113,8 @@ def _of_unended(
             return status
         # What looks like damage may be the bytes that follow a cut.
         return Declined(*status.args)._replace(cause="unended")
+    if flags & BAD_TABLES and not has_cpu and (error := why_not_ended(image.data)):
+        return Declined(*error.args)._replace(cause="tables")  # it may be cut in its scan header
     if flags & (BAD_TABLES | UNSETTLED):
         return status
     if not flags & (ODD_STREAM | SPARE_RESTART | HAS_FILE_TAG) and endings.is_whole(
