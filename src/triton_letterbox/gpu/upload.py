@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from triton_letterbox.gpu.cuda import Gpu
 from triton_letterbox.gpu.workspace import Workspace
 from triton_letterbox.runtime.gpu_budget import rounded
 
@@ -23,7 +22,7 @@ def join_into(target: memoryview, parts: Sequence[memoryview]) -> None:
 class Uploader:
     """Copies files to a GPU on up to `threads` threads. Safe to call from several threads."""
 
-    def __init__(self, gpu: Gpu, threads: int) -> None:
+    def __init__(self, threads: int) -> None:
         self._copier = None
         try:
             from triton_letterbox.gpu.copying import Copier

@@ -43,7 +43,7 @@ class CudaJpeg(Decoder):
         self.max_gpu_bytes = min(self.max_gpu_bytes, MAX_GPU_BYTES)
         self._has_cpu = "cpu" in resources.settings.decoders
         self._kernels = kernels.Kernels(resources.gpu)
-        self._uploader = Uploader(resources.gpu, resources.threads)
+        self._uploader = Uploader(resources.threads)
         try:
             from triton_letterbox.decode.cuda_jpeg.trailers import needed_length
         except ImportError:  # the uploader has warned of it

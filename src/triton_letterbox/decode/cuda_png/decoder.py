@@ -42,7 +42,7 @@ class CudaPng(Decoder):
         colour = resources.settings.background
         self._background = -1 if colour is None else int.from_bytes(bytes(colour), "little")
         self._kernels = kernels.Kernels(resources.gpu)
-        self._uploader = Uploader(resources.gpu, resources.threads)
+        self._uploader = Uploader(resources.threads)
 
     def supports(self, image: EncodedImage) -> bool:
         return _is_supported(image)
