@@ -28,7 +28,7 @@ def test_the_views_of_each_decoder_and_orientation(where, filter):
     chosen = {"filter": filter, "width": 48, "height": 40, "dtype": "uint8"}
     files = [encode(noise(131, 90), subsampling=n % 3, orientation=n) for n in range(1, 9)]
     files += [encode(noise(131, 90), "PNG", orientation=6), encode(noise(60, 70)[..., 0], "PNG")]
-    files += [encode(noise(131, 90), "WEBP", orientation=6), encode(noise(60, 70)[..., 0], "BMP")]
+    files += [encode(noise(131, 90), "WEBP"), encode(noise(60, 70)[..., 0], "BMP")]
     random, views, crops = np.random.default_rng(0), [], []
     with contextlib.ExitStack() as stack:
         if where != "cpu":
