@@ -54,12 +54,12 @@ class Speed(NamedTuple):
     seconds: float
 
 
-def _cpu_and_wall_seconds() -> tuple[float, float]:
-    children = 0.0
-    for child in psutil.Process().children(recursive=True):
+def _cpu_and_wall_seconds(children: Sequence[psutil.Process]) -> tuple[float, float]:
+    seconds = time.process_time()
+    for child in children:
         with contextlib.suppress(psutil.Error):
-            children += sum(child.cpu_times()[:2])
-    return time.process_time() + children, time.perf_counter()
+            seconds += sum(child.cpu_times()[:2])
+    return seconds, time.perf_counter()
 
 
 def measure(
@@ -87,18 +87,20 @@ def measure(
         jobs = [pool.submit(count_steps, start + seconds, max(least, 1)) for _ in range(callers)]
         return sum(job.result() for job in jobs) / (time.perf_counter() - start)
 
-    with ThreadPoolExecutor(callers) as pool, ThreadPoolExecutor(1) as aside:
+    with ThreadPoolExecutor(callers) as pool:
         if warm_up_s:
             step()
+        # Listing them takes a while, and in a pause after the warm-up a prefetch queue would fill.
+        children = psutil.Process().children(recursive=True)
+        if warm_up_s:
             window(warm_up_s, prefetched - 1)
-        before = aside.submit(_cpu_and_wall_seconds)  # in a pause, a prefetch queue would fill
-        start, rates = time.perf_counter(), []
+        (cpu_start, start), rates = _cpu_and_wall_seconds(children), []
         for seconds in windows_s:
             rates.append(window(seconds, prefetched))
             if (spent := time.perf_counter() - start) >= sum(windows_s):
                 break
-        (cpu_start, wall_start), (cpu_end, wall_end) = before.result(), _cpu_and_wall_seconds()
-    return Speed(statistics.median(rates), (cpu_end - cpu_start) / (wall_end - wall_start), spent)
+        cpu_end, end = _cpu_and_wall_seconds(children)
+    return Speed(statistics.median(rates), (cpu_end - cpu_start) / (end - start), spent)
 
 
 def steps_per_second(
