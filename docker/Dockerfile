@@ -25,7 +25,7 @@ RUN --mount=type=bind,target=/source \
 COPY --chown=1000:1000 model_repository /models
 
 # The image's own user triton-server, by number so that Kubernetes can see that it is not root.
-# It has no home, and CuPy keeps its compiled kernels in one.
+# It has no home, and CuPy and Numba keep their compiled code in one.
 USER 1000:1000
 ENV HOME=/tmp
 

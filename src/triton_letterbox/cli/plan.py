@@ -33,6 +33,7 @@ _GPU, _PINNED = "GPU memory", "Pinned memory"
 _HOST, _SHARED = "Host memory for decoding", "Shared memory (--shm-size)"
 _NVIMGCODEC_CODE_BYTES = 160 * MB  # its kernels and engines, beyond a context of ours
 _NVIMGCODEC_WORKER_BYTES = 300 * MB
+_NUMBA_BYTES = 150 * MB  # in an instance that has compiled the host's part of a GPU decoder
 _CPU_WORKER_BYTES = 100 * MB  # the interpreter, the codecs, and freed memory that is kept
 
 
@@ -74,9 +75,8 @@ def _read(options: argparse.Namespace, settings: Settings) -> Images:
             longest = max(longest, len(record.data))
             plan = plan_letterbox([memoryview(record.data)], settings)
             (error,) = plan.errors
-            for (
-                image
-            ) in plan.images:  # only its length counts, and a data set would not fit in memory
+            for image in plan.images:
+                # Only its length counts, and a data set would not fit in memory.
                 image.data = np.broadcast_to(np.uint8(0), len(image.data)).data
                 good.append(image)
         if error:
@@ -117,6 +117,7 @@ def _for_the_gpu(settings: Settings, images: Images, instances: int, batch: int)
     one += context_size.GROWTH
     workers = min(instances, settings.max_decoders_per_gpu) * decoding.has_gpu_worker
     files = min(batch * images.longest_file, MAX_FILE_BYTES)
+    uses_numba = not {"cuda_jpeg", "cuda_png"}.isdisjoint(settings.decoders)
     return {
         _GPU: {
             "Outputs": instances * outputs,
@@ -129,7 +130,10 @@ def _for_the_gpu(settings: Settings, images: Images, instances: int, batch: int)
             "Files on their way to the GPU": instances * decoding.pinned_bytes + workers * files,
             "Outputs": instances * outputs * (settings.output_memory == "host"),
         },
-        _HOST: {f"{workers} nvImageCodec workers": workers * (_NVIMGCODEC_WORKER_BYTES + files)},
+        _HOST: {
+            f"{workers} nvImageCodec workers": workers * (_NVIMGCODEC_WORKER_BYTES + files),
+            "Numba, in each instance": instances * _NUMBA_BYTES * uses_numba,
+        },
     }
 
 

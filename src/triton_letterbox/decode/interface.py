@@ -23,9 +23,9 @@ SUB_BATCHES_AT_ONCE = 3  # of a GPU decoder, so that one uploads while the other
 MAX_WORKSPACE_BYTES = 288 << 20
 
 
-def workspace_limit(budget_bytes: int) -> int:
+def _workspace_limit(budget_bytes: int) -> int:
     """Return the bytes of a workspace such that a decoder leaves a quarter of the budget free."""
-    return rounded_down(budget_bytes // (SUB_BATCHES_AT_ONCE + 1))
+    return min(rounded_down(budget_bytes // (SUB_BATCHES_AT_ONCE + 1)), MAX_WORKSPACE_BYTES)
 
 
 class Resources(NamedTuple):
@@ -77,11 +77,13 @@ class Forecast(NamedTuple):
         gpu_bytes: of the GPU budget.
         pinned_bytes: of pinned host memory.
         has_gpu_worker: whether a worker process with a CUDA context of its own may start.
+        workspaces: if it is not 0, both figures are for each of so many workspaces.
     """
 
     gpu_bytes: int = 0
     pinned_bytes: int = 0
     has_gpu_worker: bool = False
+    workspaces: int = 0
 
 
 def forecast_workspaces(
@@ -101,19 +103,21 @@ def forecast_workspaces(
     """
     if not (needs := [each for each in needs if fixed + each[0] <= limit]):
         return Forecast()
-    full = min(workspace_limit(limit), MAX_WORKSPACE_BYTES)
+    full = _workspace_limit(limit)
     need, staged = map(max, zip(*needs, strict=True))
     staged += fixed // MAX_IMAGES  # for its structs, which are staged too
     fitting = max(min((full - fixed) // need, max_staged // staged, MAX_IMAGES), 1)
     if batch <= fitting:
-        return Forecast(rounded(fixed + batch * need), rounded(fixed + batch * staged))
+        return Forecast(
+            rounded(fixed + batch * need), rounded(fixed + batch * staged), workspaces=1
+        )
     workspaces = min(-(-batch // fitting), SUB_BATCHES_AT_ONCE)
     claims = {min(rounded(max(fixed + each, full)), limit) for each, _ in needs}
     if len(claims) == 1:  # otherwise a smaller sub-batch may fit beside the large ones
         workspaces = min(workspaces, limit // max(claims))
     share = max(each / size for size, each in needs)  # of a workspace, that is also staged
     staged = min(batch * staged, max(min(max_staged, int(share * full)), staged))
-    return Forecast(workspaces * max(claims), workspaces * rounded(fixed + staged))
+    return Forecast(max(claims), rounded(fixed + staged), workspaces=workspaces)
 
 
 class Decoder(ABC):
@@ -145,7 +149,7 @@ class Decoder(ABC):
 
     def __init__(self, resources: Resources, is_first: bool) -> None:
         """`is_first` says that no running decoder comes before it. Raises Unavailable."""
-        self.max_gpu_bytes = workspace_limit(resources.gpu_budget.limit)
+        self.max_gpu_bytes = _workspace_limit(resources.gpu_budget.limit)
 
     @abstractmethod
     def supports(self, image: EncodedImage) -> bool:

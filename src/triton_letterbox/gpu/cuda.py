@@ -36,7 +36,7 @@ def kernel_source(
 
     It defines the constants that Python shares, and checks the sizes that Python gives the structs.
     """
-    lines = [f"constexpr int {name} = {value};" for name, value in constants.items()]
+    lines = [f"constexpr auto {name} = {value};" for name, value in constants.items()]
     lines.append(read_sources("gpu/threads.cu", *paths))
     lines += (size_check(name, size) for name, size in struct_bytes.items())
     return "\n".join(lines)

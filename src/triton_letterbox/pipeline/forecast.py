@@ -16,14 +16,21 @@ def for_the_gpu(
 
     None stands for any images, which may fill the whole GPU budget of `limit` bytes.
     """
-    gpu_bytes, pinned_bytes, has_gpu_worker = 0 if images else limit, 0, False
+    parts = [Forecast(0 if images else limit)]
     for decoder_class in decoder_classes(settings):
         own, images = decoder_class.forecast(settings, images, batch, limit)
-        gpu_bytes += own.gpu_bytes
-        pinned_bytes += own.pinned_bytes
-        has_gpu_worker |= own.has_gpu_worker
-    # The decoders share the workspaces, none of which stages more than it holds.
-    return Forecast(min(gpu_bytes, limit), min(pinned_bytes, limit), has_gpu_worker)
+        parts.append(own)
+    if shared := [each for each in parts if each.workspaces]:
+        # Any decoder may get any workspace, so each of them can grow to the largest.
+        count = sum(each.workspaces for each in shared)
+        gpu_bytes = count * max(each.gpu_bytes for each in shared)
+        parts = [each for each in parts if not each.workspaces]
+        parts.append(Forecast(gpu_bytes, count * max(each.pinned_bytes for each in shared)))
+    return Forecast(
+        min(sum(each.gpu_bytes for each in parts), limit),
+        min(sum(each.pinned_bytes for each in parts), limit),  # none stages more than it holds
+        any(each.has_gpu_worker for each in parts),
+    )
 
 
 def for_the_cpu(settings: Settings, images: Sequence[EncodedImage], at_once: int) -> int:

@@ -10,6 +10,7 @@ from tests.decode.cuda_jpeg.files import END, END_OF_BLOCK, bits, from_bits
 from tests.support import assert_failed_row, assert_row, encode, half, jpeg, jpeg_for_the_cpu, scene
 from triton_letterbox import Letterbox
 from triton_letterbox.core.settings import Settings
+from triton_letterbox.decode import interface
 from triton_letterbox.decode.cuda_jpeg import decoder as cuda_jpeg
 from triton_letterbox.decode.nvimgcodec.decoder import NvImageCodec
 from triton_letterbox.gpu import copying, cuda, upload
@@ -43,7 +44,7 @@ def test_what_it_declines_or_rejects_never_reaches_nvimgcodec(gpu, no_nvimgcodec
 
 @pytest.mark.parametrize("room", [10**8, 300_000], ids=["large sub-batches", "small sub-batches"])
 def test_a_mixed_batch_keeps_its_order(gpu, no_nvimgcodec, monkeypatch, room):
-    monkeypatch.setattr(cuda_jpeg, "MAX_GPU_BYTES", room)
+    monkeypatch.setattr(interface, "MAX_WORKSPACE_BYTES", room)
     monkeypatch.setattr(cuda_jpeg, "MAX_FILE_BYTES", room)
     files = [jpeg(30 + 3 * n, 200 - n, seed=n, subsampling=n % 3) for n in range(70)]
     files[3], files[20], files[21] = (

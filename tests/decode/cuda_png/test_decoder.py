@@ -91,6 +91,18 @@ def test_the_forecast_holds_for_gpu_and_pinned_memory(gpu, side, batch):
         assert sum(each.staging.size for each in budget._idle) <= expected.pinned_bytes
 
 
+def test_the_forecast_allows_for_workspaces_that_change_hands(gpu):
+    small, large = encode(noise(50, 50), "PNG"), encode(noise(700, 700), "PNG")
+    with running() as engine:
+        files, budget = [small, large, jpeg(), jpeg(1500, 1000)], engine.gpu_budget
+        images = engine.plan([*map(memoryview, files)]).images
+        expected = forecast.for_the_gpu(engine.settings, images, 4, budget.limit)
+        for batch in [small, jpeg()], [large] * 4, [large] * 3 + [jpeg(1500, 1000)]:
+            decoders(engine, batch)
+        claims = [each.claim for each in budget._idle]
+        assert sum(claims) <= expected.gpu_bytes == len(claims) * max(claims)
+
+
 @pytest.mark.parametrize("name", ["half a stream", "a copy from before the start"])
 def test_a_failed_image_never_shows_the_pixels_of_an_earlier_one(gpu, monkeypatch, name):
     monkeypatch.setattr(statuses, "_status", lambda *_: None)  # so its row is not filled again

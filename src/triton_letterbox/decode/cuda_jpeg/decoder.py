@@ -10,22 +10,19 @@ from triton_letterbox.decode.cuda_jpeg import kernels, statuses
 from triton_letterbox.decode.cuda_jpeg.layout import BATCH, FIXED_BYTES, Layout
 from triton_letterbox.decode.images import DecodeStatus, EncodedImage
 from triton_letterbox.decode.interface import (
-    MAX_IMAGES,
     SUB_BATCHES_AT_ONCE,
     Decoder,
     Forecast,
     Resources,
     SubBatch,
-    workspace_limit,
+    forecast_workspaces,
 )
 from triton_letterbox.decode.lease import DecodedBatch
 from triton_letterbox.gpu.upload import Uploader
 from triton_letterbox.gpu.workspace import Workspace
 from triton_letterbox.runtime.gpu_budget import rounded
 
-# The limits of a sub-batch, unless it is a single image. They hold 11 photographs of 12 megapixels,
-# which are enough to fill a GPU.
-MAX_GPU_BYTES, MAX_FILE_BYTES = 288 << 20, 64 << 20
+MAX_FILE_BYTES = 64 << 20  # in a sub-batch, unless it is a single image
 
 _END_MARKER = re.compile(rb"\xff\xd9").search
 _SHORT_TRAILER_BYTES = 64  # these cost less to upload than to look for
@@ -40,7 +37,6 @@ class CudaJpeg(Decoder):
     def __init__(self, resources: Resources, is_first: bool) -> None:
         super().__init__(resources, is_first)
         assert resources.gpu
-        self.max_gpu_bytes = min(self.max_gpu_bytes, MAX_GPU_BYTES)
         self._has_cpu = "cpu" in resources.settings.decoders
         self._kernels = kernels.Kernels(resources.gpu)
         self._uploader = Uploader(resources.threads)
@@ -116,9 +112,11 @@ class CudaJpeg(Decoder):
         if images is None:
             pinned = SUB_BATCHES_AT_ONCE * rounded(max(MAX_FILE_BYTES, settings.max_bytes))
             return Forecast(limit, min(pinned, limit)), None
-        supported = [image for image in images if image.header.scan]
+        # A trailer counts in full, since the headers do not show how much of it will be cut off.
+        layouts = (Layout([image], [image.data]) for image in images if image.header.scan)
+        needs = [(each.gpu_bytes - FIXED_BYTES, each.file_bytes) for each in layouts]
         others = [image for image in images if not image.header.scan]
-        return _forecast(supported, batch, limit), others
+        return forecast_workspaces(needs, FIXED_BYTES, batch, limit, MAX_FILE_BYTES), others
 
     def close(self) -> None:
         self._uploader.close()
@@ -169,22 +167,3 @@ class _DecodedJpegs(DecodedBatch):
             self._queue(kernels.RECOVER, workspace)
             return None
         return statuses.of_each(words, self.images, self._layout.block_counts, self._has_cpu)
-
-
-def _forecast(images: Sequence[EncodedImage], batch: int, limit: int) -> Forecast:
-    """Return the memory for a batch that repeats the largest of these images, with trailers."""
-    fixed, full = FIXED_BYTES, min(workspace_limit(limit), MAX_GPU_BYTES)
-    alone = (Layout([image], [image.data]).gpu_bytes for image in images)
-    if not (needs := [size - fixed for size in alone if size <= limit]):
-        return Forecast()
-    # Each image also has its part of the structs and tables that are uploaded with the files.
-    need, length = max(needs), max(len(image.data) for image in images) + fixed // MAX_IMAGES
-    fitting = max(min((full - fixed) // need, MAX_FILE_BYTES // length, MAX_IMAGES), 1)
-    if batch <= fitting:
-        return Forecast(rounded(fixed + batch * need), rounded(fixed + batch * length))
-    workspaces = min(-(-batch // fitting), SUB_BATCHES_AT_ONCE)
-    claims = {min(rounded(max(fixed + need, full)), limit) for need in needs}
-    if len(claims) == 1:  # otherwise a smaller sub-batch may fit beside the large ones
-        workspaces = min(workspaces, limit // max(claims))
-    files = min(batch * length, max(MAX_FILE_BYTES, length))
-    return Forecast(workspaces * max(claims), workspaces * rounded(fixed + files))

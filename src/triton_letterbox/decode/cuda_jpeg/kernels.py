@@ -8,9 +8,8 @@ import simplejpeg
 from triton_letterbox.decode.cuda_jpeg import layout, statuses
 from triton_letterbox.decode.cuda_jpeg.layout import Layout
 from triton_letterbox.formats.signatures import FILE_TAGS
-from triton_letterbox.gpu.cuda import Gpu, read_sources
+from triton_letterbox.gpu.cuda import Gpu, kernel_source
 from triton_letterbox.gpu.driver import Stream
-from triton_letterbox.gpu.structs import size_check
 
 _FILES = "batch tables unstuff walk synchronise recover unended index transform blocks"
 _THREADS = {  # in a block of each kernel
@@ -47,12 +46,9 @@ def source() -> str:
     names = ("SPAN_BYTES", "SPARE_BYTES", "SLICES", "STRETCHES", "TRIALS", "TILE_BLOCKS")
     constants = {name: getattr(layout, name) for name in names} | statuses.FLAGS
     constants["STANDARD_BYTES"] = len(standard_tables())
-    lines = [f"constexpr int {name} = {value};" for name, value in constants.items()]
-    lines.append(f"#define FILE_TAGS {{{', '.join(f'0x{tag.hex()}u' for tag in FILE_TAGS)}}}")
+    tags = ", ".join(f"0x{tag.hex()}u" for tag in FILE_TAGS)
     files = (f"decode/cuda_jpeg/{name}.cu" for name in _FILES.split())
-    lines.append(read_sources("gpu/threads.cu", *files))
-    lines += (size_check(name, size) for name, size in layout.STRUCT_BYTES.items())
-    return "\n".join(lines)
+    return f"#define FILE_TAGS {{{tags}}}\n{kernel_source(constants, files, layout.STRUCT_BYTES)}"
 
 
 class Kernels:

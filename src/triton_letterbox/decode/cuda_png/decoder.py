@@ -9,7 +9,6 @@ from triton_letterbox.decode.cuda_png.statuses import STATUS
 from triton_letterbox.decode.images import DecodeStatus, EncodedImage
 from triton_letterbox.decode.interface import (
     MAX_IMAGES,
-    MAX_WORKSPACE_BYTES,
     Decoder,
     Forecast,
     Resources,
@@ -38,7 +37,6 @@ class CudaPng(Decoder):
     def __init__(self, resources: Resources, is_first: bool) -> None:
         super().__init__(resources, is_first)
         assert resources.gpu
-        self.max_gpu_bytes = min(self.max_gpu_bytes, MAX_WORKSPACE_BYTES)
         colour = resources.settings.background
         self._background = -1 if colour is None else int.from_bytes(bytes(colour), "little")
         self._kernels = kernels.Kernels(resources.gpu)

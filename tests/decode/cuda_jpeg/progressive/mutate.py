@@ -4,6 +4,7 @@ import sys
 
 from tests.decode.cuda_jpeg.progressive.files import encoded, mutations
 from tests.support import decoded, mutate, scene
+from triton_letterbox.decode.cuda_jpeg.progressive import indexing
 
 
 def from_the_cpu(file):
@@ -13,7 +14,7 @@ def from_the_cpu(file):
 
 
 def main(kind, count, seed=0):
-    # The second is large enough for threads to share.
+    indexing._LEAST_SHARED_BYTES = 48 << 10  # so that threads share the second of these
     mates = [encoded(scene(50, 60)), encoded(scene(500, 400), "444", 98, restart=7)]
     mutate.decode_all(kind, mutations(count, seed), mates, from_the_cpu, decoders="cuda_jpeg")
 

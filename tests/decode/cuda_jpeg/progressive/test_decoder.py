@@ -17,6 +17,7 @@ from triton_letterbox.core.settings import MB, Settings
 from triton_letterbox.decode.cuda_jpeg.progressive import indexing
 from triton_letterbox.decode.cuda_jpeg.progressive.decoder import ProgressiveJpeg
 from triton_letterbox.gpu.driver import Stream
+from triton_letterbox.pipeline import forecast
 from triton_letterbox.pipeline.engine import Engine
 
 SMALL = {"device": "cuda", "width": 96, "height": 64}
@@ -92,14 +93,12 @@ def test_the_budget_and_the_forecast_hold(gpu, monkeypatch, budget, count):
     settings = Settings(**SMALL, decoders="cuda_jpeg", gpu_memory_mb=budget)
     engine = Engine(settings, os.getpid())
     plan = engine.plan([*map(memoryview, files)])
-    expected, others = ProgressiveJpeg.forecast(
-        settings, plan.images[:1], count, engine.gpu_budget.limit
-    )
+    expected = forecast.for_the_gpu(settings, plan.images[:1], count, engine.gpu_budget.limit)
     errors = engine.process(plan, engine.allocate(count, True)).errors
     on_gpu = sum(each.buffer.size for each in workspaces)
     pinned = sum(each.staging.size for each in workspaces)
     engine.close()
-    assert (errors, others) == ([None] * count, [])
+    assert errors == [None] * count
     assert expected.gpu_bytes / 3 <= on_gpu <= expected.gpu_bytes <= budget * MB
     assert expected.pinned_bytes / 4 <= pinned <= expected.pinned_bytes
 

@@ -174,6 +174,17 @@ def test_without_its_end_marker_it_takes_only_what_the_cpu_does(alone):
             assert_row(batch, row, decoded(file))
 
 
+def test_another_file_that_happens_to_complete_a_cut_scan_is_not_taken_for_it(alone):
+    def unended(tail):  # each half of a byte is one coefficient
+        bits = "".join(f"{byte:08b}" for byte in tail.rjust(63, b"A"))
+        return with_last_scan([DC, AC], [0x01] * 7, bits)[:-2]
+
+    whole, cut = unended(b"GIF79aAA"), unended(b"GIF89aAA")
+    assert_row(alone([whole]), 0, decoded(whole))
+    assert decoded(cut) == "truncated"
+    assert_refused(alone, [cut], "truncated")
+
+
 @emulation.needs_compiler
 def test_a_sweep_on_a_processor_without_pdep():
     script = f"""

@@ -9,7 +9,6 @@ from triton_letterbox.decode.cuda_jpeg.progressive.layout import FIXED_BYTES, La
 from triton_letterbox.decode.cuda_jpeg.progressive.structs import BATCH
 from triton_letterbox.decode.images import DecodeStatus, EncodedImage
 from triton_letterbox.decode.interface import (
-    MAX_WORKSPACE_BYTES,
     Decoder,
     Forecast,
     Resources,
@@ -36,7 +35,6 @@ class ProgressiveJpeg(Decoder):
     def __init__(self, resources: Resources, is_first: bool) -> None:
         super().__init__(resources, is_first)
         assert resources.gpu
-        self.max_gpu_bytes = min(self.max_gpu_bytes, MAX_WORKSPACE_BYTES)
         self._has_cpu = "cpu" in resources.settings.decoders
         (self._kernel,) = resources.gpu.compile(kernels.source(), kernels.THREADS)
         self._indexer = Indexer(resources.gpu, resources.threads)

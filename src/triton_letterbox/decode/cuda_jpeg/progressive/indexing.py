@@ -28,7 +28,9 @@ log = logging.getLogger(__name__)
 _WHOLE = SEGMENTS | DC | Y_AC | CB_AC | CR_AC
 # The parts of a file that threads may share, and about how much of its time each takes.
 _SHARES = {DC: 0.1, Y_AC: 0.7, CB_AC: 0.1, CR_AC: 0.1}
-_LEAST_SHARED_BYTES = 48 << 10  # a smaller file is walked before more threads would wake
+# Sharing saves under a third of a file's time, and each part has to wait for the GIL. For a smaller
+# file that costs mixed traffic more than it gains.
+_LEAST_SHARED_BYTES = 300 << 10
 
 Job = tuple[int, int]  # an image's place in its sub-batch, and the parts to do
 

@@ -16,6 +16,7 @@ from triton_letterbox.decode.cuda_jpeg.progressive.bits import (
 from triton_letterbox.decode.cuda_jpeg.progressive.huffman import build_table
 from triton_letterbox.decode.cuda_jpeg.progressive.structs import DC_VALUES, NOTES, TABLE_WORDS
 from triton_letterbox.formats.jpeg_scans import MAX_SCANNED_PIXELS
+from triton_letterbox.formats.signatures import FILE_TAGS
 from triton_letterbox.runtime.native import native
 
 _MAX_SEGMENTS = 4096
@@ -24,6 +25,7 @@ _SOF2, _DHT, _RST0, _EOI, _SOS, _DQT, _DRI, _COM = 0xC2, 0xC4, 0xD0, 0xD9, 0xDA,
 # they have the offset in the file of each quantisation table, and of each DC and AC Huffman table.
 _QUANTISERS = 3 * 64
 _HUFFMAN = _QUANTISERS + 4
+_FILE_TAGS = tuple(int.from_bytes(tag, "big") for tag in FILE_TAGS)
 _LOW_BITS, _HIGH_BITS = 0x0101010101010101, ~0x7F7F7F7F7F7F7F7F  # of each byte in a word
 
 
@@ -48,15 +50,17 @@ def read_segments(data: Any, frame: Any, scans: Any, words: Any, octets: Any, no
     for place in range(NOTES):
         notes[place] = -1
     frame.used_words = DC_VALUES + plane_of(frame, widen(3))[2]
-    at, interval, scan_end = widen(2), widen(0), 0
+    at, interval, scan_start, scan_end = widen(2), widen(0), 0, 0
     for _ in range(_MAX_SEGMENTS):
         fill = at
         while at < len(data) and data[at] == 0xFF:
             at += 1
         if at == len(data):
-            # The CPU takes data that ends exactly with its file, unless that may be padding.
+            # The CPU takes data that ends exactly with its file, unless that may be padding or
+            # another file that follows a cut.
             is_exact = fill == scan_end and data[fill - 1] != 0 and data[fill - 1] != 0x0A
-            return 0 if is_exact and _is_complete(frame, notes) else faults.CUT
+            is_whole = is_exact and _is_complete(frame, notes)
+            return 0 if is_whole and not _has_file_tag(data[scan_start:]) else faults.CUT
         if at == fill:
             return faults.ODD_STREAM
         marker = data[at]
@@ -84,6 +88,7 @@ def read_segments(data: Any, frame: Any, scans: Any, words: Any, octets: Any, no
             if fault:
                 return fault
             ends, stream = words[scan.ends : scan.starts], octets[4 * scan.stream :]
+            scan_start = at
             fault, at = _unstuff(data, at, stream, ends)
             if fault:
                 return fault
@@ -110,6 +115,18 @@ def _is_complete(frame: Any, notes: Any) -> bool:
     for place in range(3 * 64 if frame.chroma_x else 64):
         unknown |= notes[place]
     return unknown == 0
+
+
+@native()
+def _has_file_tag(data: Any) -> bool:
+    """Return whether four of these bytes may belong to the signature of another file."""
+    last_four = 0
+    for byte in data:
+        last_four = (last_four << 8 | widen(byte)) & 0xFFFFFFFF
+        for tag in _FILE_TAGS:
+            if last_four == tag:
+                return True
+    return False
 
 
 @native()
