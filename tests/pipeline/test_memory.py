@@ -114,6 +114,24 @@ def test_an_image_that_fits_no_budget_says_which_setting_to_raise(gpu):
         assert_row(batch, 1, jpeg())
 
 
+@pytest.mark.parametrize("decoders", ["cuda_jpeg", "cpu"])
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_trailer_needs_no_room_in_either_budget(gpu, decoders, progressive):
+    file = jpeg(progressive=progressive)
+    video = np.random.default_rng(0).bytes(20 * MB)
+    with Letterbox(**SMALL, decoders=decoders, gpu_memory_mb=16, host_memory_mb=32) as letterbox:
+        assert_row(letterbox([file + video]), 0, file)
+
+
+def test_bad_scans_are_the_senders_fault_even_if_the_picture_fits_no_budget():
+    file = encode(np.zeros((4000, 4000), np.uint8), progressive=True)
+    last = file.rindex(b"\xff\xda")
+    files = [file, file[:last], file[:-2] + file[last:-2] * 500 + file[-2:]]
+    with Letterbox(device="cpu", host_memory_mb=32) as letterbox:
+        codes = [error.code for error in letterbox(files).errors]
+    assert codes == ["out_of_memory", "truncated", "too_large"]
+
+
 def test_a_budget_without_room_for_the_canvas_is_refused_with_the_least_that_works(gpu):
     settings = {"device": "cuda", "width": 4000, "height": 4000}
     with pytest.raises(RuntimeError, match=r"gpu_memory_mb=16 is too little.*at least 56$"):

@@ -42,6 +42,11 @@ class Declined(NamedTuple):
     cause: str = ""
 
 
+def for_the_cpu(format: str, reason: str, cause: str) -> Declined:
+    """Return the status with which a GPU decoder passes on a file that may be good."""
+    return Declined("unsupported", f"this {format} needs cpu among the decoders: {reason}", cause)
+
+
 # None means that the image has its picture. An ImageError rejects the image for good, because the
 # next decoder might accept half a file.
 DecodeStatus = Declined | ImageError | None

@@ -126,6 +126,16 @@ def why_not_ended(data: memoryview) -> ImageError | None:
     return None if is_ended else cut_short("JPEG", length, "the end marker")
 
 
+def needed_bytes(data: memoryview) -> int:
+    """Return the length of a JPEG without its trailer. Raises ImageError as `scans_of` does."""
+    return len(data) if frame_of(data)[0] == SOF55 else scans_of(data).length
+
+
+def truncated(data: memoryview) -> ImageError:
+    """Return the error for coded data that ends too soon. A final zero may be padding."""
+    return cut_short("JPEG", len(data) - (data[-1] == 0), "the last block")
+
+
 def lines_from_dnl(data: memoryview, at: int, length: int) -> int:
     """Return the height in the DNL segment after the scan data at byte `at`, or else 0."""
     at = next_marker(data, at, length)

@@ -159,7 +159,10 @@ class Copier:
         self._stop = weakref.finalize(self, _stop, self._board, helpers, os.getpid())
         for _ in range(threads - 1):
             helper = threading.Thread(None, _help, "letterbox-upload", (self._board,), daemon=True)
-            helper.start()
+            try:
+                helper.start()
+            except RuntimeError:  # the system allows no more threads, and fewer will do
+                break
             helpers.append(helper)
 
     def join_into(self, target: memoryview, parts: Sequence[memoryview]) -> None:

@@ -14,6 +14,7 @@ from triton_letterbox.decode.cpu.needs import host_bytes, resizing_bytes
 from triton_letterbox.decode.images import Declined, EncodedImage
 from triton_letterbox.decode.interface import Decoder, Resources, SubBatch
 from triton_letterbox.decode.lease import DecodedBatch
+from triton_letterbox.formats.jpeg_scans import needed_bytes
 from triton_letterbox.gpu.workspace import Workspace
 from triton_letterbox.runtime.workers.pool import WorkerPool
 from triton_letterbox.runtime.workers.quarantine import Quarantine
@@ -103,6 +104,15 @@ class CpuDecoder(Decoder):
     def _decode(self, image: EncodedImage, need: int, into: memoryview | None) -> Result:
         """Wait for `need` bytes of host memory and a worker. A picture that fits uses `into`."""
         limit = self._budget.limit
+        if image.header.format == "JPEG" and self._budget.is_large(need):
+            # The header shows neither a trailer nor bad scans, and neither should cost this much.
+            try:
+                length = needed_bytes(image.data)
+            except ImageError as error:
+                return ImageError(error.code, error.message)  # a traceback would keep the file
+            header = replace(image.header, length=length)
+            image = replace(image, data=image.data[:length], header=header)
+            need = need_of(image, self._settings)
         if need > limit:
             message = f"it needs {need >> 20:,} MB to decode, and host_memory_mb is {limit >> 20:,}"
             return Declined("out_of_memory", message)

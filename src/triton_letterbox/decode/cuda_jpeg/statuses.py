@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.decode.cuda_jpeg import endings
-from triton_letterbox.decode.images import Declined, DecodeStatus, EncodedImage
-from triton_letterbox.formats.header import cut_short
-from triton_letterbox.formats.jpeg_scans import why_not_ended
+from triton_letterbox.decode.images import Declined, DecodeStatus, EncodedImage, for_the_cpu
+from triton_letterbox.formats.jpeg_scans import truncated, why_not_ended
 from triton_letterbox.gpu.structs import UINT, CudaStruct
 
 STATUS = CudaStruct(
@@ -37,6 +36,7 @@ FLAGS = {
     "HAS_FILE_TAG": HAS_FILE_TAG,
 }
 _SEALED = FILLED_WITH_ONES | CLOSED
+_STRAY_MARKER = for_the_cpu("JPEG", "its data has a stray marker", "marker")
 
 # The functions below take a sub-batch's structs as one list of 32-bit words. These slices pick one
 # field of every image from it.
@@ -81,21 +81,21 @@ def of_each(
 def _of_stream(image: EncodedImage, flags: int, has_all_blocks: bool) -> DecodeStatus:
     """Return the status that an image has if an end marker follows its scan."""
     if flags & BAD_TABLES:
-        return _for_the_cpu("its tables are missing, damaged or unusual", "tables")
+        return for_the_cpu("JPEG", "its tables are missing, damaged or unusual", "tables")
     if flags & WRONG_RESTART:
         return ImageError("corrupt", "the JPEG's restart markers are out of sequence")
     if flags & UNSETTLED:
-        return _for_the_cpu("its data cannot be read in parallel", "unsettled")
+        return for_the_cpu("JPEG", "its data cannot be read in parallel", "unsettled")
     if flags & INVALID_CODE:
         return ImageError("corrupt", "the JPEG's data has an invalid code")
     if not flags & REACHED_END:
-        return _truncated(image)
+        return truncated(image.data)
     if not has_all_blocks:
         return ImageError("corrupt", "the JPEG has too few blocks between two restart markers")
     if flags & ODD_STREAM:
         return _STRAY_MARKER
     if flags & OUT_OF_RANGE:
-        return _for_the_cpu("its coefficients are larger than any picture's", "range")
+        return for_the_cpu("JPEG", "its coefficients are larger than any picture's", "range")
     return None
 
 
@@ -126,15 +126,4 @@ def _of_unended(
     # With nobody to ask, ones must fill the last byte, and only a byte of padding may follow.
     if not has_cpu and flags & FILLED_WITH_ONES and spare_bytes <= 1:
         return status
-    return Declined("truncated", _truncated(image).message, "unended")
-
-
-def _truncated(image: EncodedImage) -> ImageError:
-    return cut_short("JPEG", len(image.data) - (image.data[-1] == 0), "the last block")
-
-
-def _for_the_cpu(reason: str, cause: str) -> Declined:
-    return Declined("unsupported", f"this JPEG needs cpu among the decoders: {reason}", cause)
-
-
-_STRAY_MARKER = _for_the_cpu("its data has a stray marker", "marker")
+    return Declined("truncated", truncated(image.data).message, "unended")

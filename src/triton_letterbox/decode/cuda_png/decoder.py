@@ -92,8 +92,8 @@ class CudaPng(Decoder):
     def forecast(
         cls, settings: Settings, images: Sequence[EncodedImage] | None, batch: int, limit: int
     ) -> tuple[Forecast, Sequence[EncodedImage] | None]:
-        if images is None:  # a file takes less than half of its workspace
-            return Forecast(limit, limit // 2), None
+        if images is None:  # a file of empty chunks stages nearly all of its workspace
+            return Forecast(limit, limit), None
         has_background = settings.background is not None
         layouts = (Layout(image.header, has_background) for image in images if _is_supported(image))
         needs = [(layout.gpu_bytes, layout.upload_bytes) for layout in layouts]

@@ -5,7 +5,7 @@
 // once it is clearly slower than a CPU. The sections run side by side, false ones too, and have a
 // larger allowance together.
 constexpr unsigned HEADER_WORK = 1, ROUND_WORK = 4, SECTIONS_AT_ONCE = 32;
-__device__ inline unsigned allowance(unsigned raw_bytes) { return 8192 + raw_bytes / 128; }
+__device__ inline unsigned allowance(unsigned raw_bytes) { return 8192 + min(raw_bytes / 128, 1u << 19); }
 __device__ inline unsigned image_allowance(const File& file) { return SECTIONS_AT_ONCE * allowance(file.raw_bytes); }
 
 constexpr unsigned ZLIB_HEADER_BITS = 16, ADLER_BYTES = 4;
@@ -28,7 +28,8 @@ struct SectionReader {
   __device__ void add_piece(const File& file, Status& status, unsigned count, unsigned first_stretch, unsigned bytes) {
     if (!bytes) return;
     const unsigned index = atomicAdd(&status.pieces, 1);
-    if (index < file.max_pieces) file.pieces[index] = {section, type, position, size, count, first_stretch};
+    if (index >= file.max_pieces) return fail(TOO_SLOW);
+    file.pieces[index] = {section, type, position, size, count, first_stretch};
     if ((size += bytes) > file.raw_bytes) fail(SPARE_DATA);
   }
 
@@ -73,6 +74,7 @@ __device__ inline unsigned read_window(const File& file, Status& status, const C
     if (t) return;
     const unsigned stop = found.stops[last];
     first_stretch = atomicAdd(&status.stretches, last + 1);
+    if (first_stretch + last >= file.max_stretches) reader.fail(TOO_SLOW);
     reader.add_piece(file, status, last + 1, first_stretch, found.sizes[last]);
     reader.spend(file, status, rounds * ROUND_WORK);
     reader.is_in_block = !stop;

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_letterbox.decode.images import Declined, DecodeStatus, EncodedImage
+from triton_letterbox.decode.images import Declined, DecodeStatus, EncodedImage, for_the_cpu
 from triton_letterbox.formats.header import cut_short
 from triton_letterbox.gpu.structs import UINT, CudaStruct
 
@@ -19,10 +19,6 @@ STATUS = CudaStruct(
     stretches=UINT,
     work=UINT,
 )
-
-
-def _for_the_cpu(reason: str, cause: str) -> Declined:
-    return Declined("unsupported", f"this PNG needs cpu among the decoders: {reason}", cause)
 
 
 def _damaged(reason: str) -> Declined:
@@ -38,9 +34,9 @@ _FAULTS = {
     "TOO_FAR": _damaged("copies bytes from too far back"),
     "WRONG_ADLER": _damaged("fails its checksum"),
     "UNKNOWN_FILTER": _damaged("has a row with an unknown filter"),
-    "SPARE_DATA": _for_the_cpu("it has more data than its pixels need", "irregular"),
-    "BEYOND_PALETTE": _for_the_cpu("it uses a colour that its palette lacks", "irregular"),
-    "TOO_SLOW": _for_the_cpu("its data cannot be read in parallel", "slow"),
+    "SPARE_DATA": for_the_cpu("PNG", "it has more data than its pixels need", "irregular"),
+    "BEYOND_PALETTE": for_the_cpu("PNG", "it uses a colour that its palette lacks", "irregular"),
+    "TOO_SLOW": for_the_cpu("PNG", "its data cannot be read in parallel", "slow"),
 }
 FLAGS = {name: 1 << bit for bit, name in enumerate(_FAULTS)}
 

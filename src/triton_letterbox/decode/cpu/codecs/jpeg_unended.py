@@ -21,7 +21,7 @@ from triton_letterbox.formats.header import unpadded_length
 from triton_letterbox.formats.jpeg import END_MARKER
 from triton_letterbox.formats.jpeg_endings import ends_exactly, runs_on
 from triton_letterbox.formats.jpeg_markers import PROGRESSIVE, frame_of
-from triton_letterbox.formats.jpeg_scans import MAX_SCANNED_PIXELS, Scans
+from triton_letterbox.formats.jpeg_scans import MAX_SCANNED_PIXELS, Scans, truncated
 from triton_letterbox.formats.signatures import ANOTHER_FILE
 
 _LOSSLESS = 0xFFC3
@@ -128,7 +128,7 @@ def _arithmetic(data: memoryview, header: Header, scans: Scans) -> NDArray[Any]:
         samples = libjpeg.checked(data, header)
         if noisy == digest(samples):
             return samples
-    raise libjpeg.truncated(data)
+    raise truncated(data)
 
 
 def _doubtful(data: memoryview) -> ImageError:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.decode.cpu.codecs import jpeg_edits
 from triton_letterbox.formats import Header
-from triton_letterbox.formats.header import cut_short
+from triton_letterbox.formats.jpeg_scans import truncated
 
 COLOUR_SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 
@@ -76,11 +76,6 @@ def spare_bytes(data: memoryview, header: Header) -> int:
 def digest(samples: NDArray[Any]) -> int:
     """Return a checksum with which two pictures can be compared without holding both."""
     return zlib.crc32(samples.data)
-
-
-def truncated(data: memoryview) -> ImageError:
-    """Return the error for coded data that ends too soon. A final zero may be padding."""
-    return cut_short("JPEG", len(data) - (data[-1] == 0), "the last block")
 
 
 def _complaint_when_tidied(data: memoryview, header: Header) -> str:

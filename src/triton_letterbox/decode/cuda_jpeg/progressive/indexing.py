@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
@@ -74,7 +74,7 @@ class Staged:
         place, faults = self.layout.places[number], self.faults[number]
         words = self._words[place.words]
         faults[parts] = index_file(
-            np.frombuffer(self.layout.images[number].data, np.uint8),
+            np.frombuffer(place.data, np.uint8),
             self.frames[number],
             self._scans[number * MAX_SCANS : (number + 1) * MAX_SCANS],
             words,
@@ -118,7 +118,7 @@ class Indexer:
 
     def index(self, staged: Staged) -> list[int]:
         """Walk a sub-batch and queue its upload. Returns each image's fault, or 0."""
-        sizes = [len(image.data) for image in staged.layout.images]
+        sizes = [len(place.data) for place in staged.layout.places]
         fair = sum(sizes) // self._threads
         shared = {number for number, size in enumerate(sizes) if _is_shared(size, fair)}
         self._run(staged, [(number, SEGMENTS) for number in shared])
@@ -140,8 +140,13 @@ class Indexer:
                 for job in remaining:
                     staged.walk(self._index_file, *job)
 
-        started = [try_submit(self._pool, work) for _ in range(min(len(jobs), self._threads))]
-        for future in wait(filter(None, started)).done:
+        started: list[Future[None] | None] = []
+        try:
+            for _ in range(min(len(jobs), self._threads)):
+                started.append(try_submit(self._pool, work))
+        finally:
+            done = wait(filter(None, started)).done
+        for future in done:
             future.result()
         if None in started:
             work()

@@ -21,6 +21,9 @@ from triton_letterbox.gpu.workspace import ALIGNMENT, TABLE_BYTES
 # The scans are not known until they are walked, so an index has room for this many AC scans of
 # every block, this many scans with restart markers, and this many tables. They share that room.
 _AC_SCANS, _RESTARTED_SCANS, _TABLES = 6, 8, 24
+# No picture's scans take more bytes than these, for each block and for their tables. The rest of a
+# longer file is a trailer, and gets no room.
+_MOST_BLOCK_BYTES, _MOST_TABLE_BYTES = 256, 1 << 16
 _MOST_SPARE_WORDS = 1 << 29  # so that every word's number fits 31 bits
 # Each stream has zeros after it, and in a damaged one the walk may overshoot by a block or an MCU.
 _PADDING_WORDS = 3 * MAX_SCANS + 256
@@ -34,10 +37,12 @@ class Place(NamedTuple):
     """One image's part of a sub-batch's arrays.
 
     Attributes:
+        data: the part of its file that is walked.
         words, scratch: its index, and its 64-bit words of scratch.
         first_block: where its planes start, in blocks of 64 bytes.
     """
 
+    data: memoryview
     words: slice
     scratch: slice
     first_block: int
@@ -72,7 +77,8 @@ class Layout:
             intervals = blocks // interval_mcus if interval_mcus else 0
             spare = _AC_SCANS * blocks + _RESTARTED_SCANS * intervals + _TABLES * TABLE_WORDS
             spare = min(spare, _MOST_SPARE_WORDS)
-            words = DC_VALUES + blocks + spare + (len(image.data) - scan) // 4 + _PADDING_WORDS
+            data = image.data[: scan + _MOST_BLOCK_BYTES * blocks + _MOST_TABLE_BYTES]
+            words = DC_VALUES + blocks + spare + (len(data) - scan) // 4 + _PADDING_WORDS
             words += -words % _LINE_WORDS
             scratch = NOTES + blocks + -blocks % _LINE_WORDS
             grown = gpu_bytes + HEAD_BYTES + 4 * words + 64 * blocks
@@ -98,7 +104,7 @@ class Layout:
                 )
             )
             own = slice(all_words, all_words + words), slice(all_scratch, all_scratch + scratch)
-            self.places.append(Place(*own, all_blocks, mcus_x, mcus_y))
+            self.places.append(Place(data, *own, all_blocks, mcus_x, mcus_y))
             gpu_bytes, max_blocks = grown, max(max_blocks, blocks)
             all_words += words
             all_scratch += scratch
@@ -111,9 +117,7 @@ class Layout:
 
     def picture(self, number: int, planes: int) -> DevicePicture:
         """Describe the planes of the image at place `number`, given that array's address."""
-        header, (_, _, first_block, mcus_x, mcus_y) = (
-            self.images[number].header,
-            self.places[number],
-        )
+        header = self.images[number].header
+        *_, first_block, mcus_x, mcus_y = self.places[number]
         assert header.progressive is not None
         return picture_of(header, header.progressive, mcus_x, mcus_y, planes + 64 * first_block)
