@@ -24,7 +24,7 @@ def test_text_and_values_mean_the_same():
         ({"height": True}, "height must be a whole number"),
         ({"max_bytes": "1MB"}, "max_bytes must be a whole number from 1 up"),
         ({"device": "gpu"}, "device must be one of auto, cpu, cuda, cuda:N"),
-        ({"decoders": ""}, "decoders must be .* of cuda_jpeg, nvimgcodec, cpu"),
+        ({"decoders": ""}, "decoders must be .* of cuda_jpeg, cuda_png, nvimgcodec, cpu"),
         ({"background": "1,2"}, "background must be none, #RRGGBB, or one grey level or R,G,B"),
         ({"background": (0, 0, 256)}, "background must be"),
         ({"decode_timeout_s": "nan"}, "decode_timeout_s must be a number of seconds"),

@@ -261,7 +261,7 @@ def test_a_file_is_never_lent_to_an_object_that_could_join_a_cycle():
         worker.suspend()
         call = pool.submit(letterbox, [file])
         assert wait([call], 0.3).not_done
-        buffers = [each for each in gc.get_objects() if isinstance(each, pickle.PickleBuffer)]
+        buffers = [each for each in gc.get_objects() if type(each) is pickle.PickleBuffer]
         lenders = [type(lender) for lender in gc.get_referents(*buffers)]
         worker.resume()
         assert_row(call.result(), 0, file)
