@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.decode.cuda_jpeg.checks")
 pytest_plugins = ["tests.support.scheduling", "tests.support.served.fixtures"]
 
 from tests.support import PATHS  # noqa: E402

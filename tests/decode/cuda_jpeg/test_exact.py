@@ -10,6 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.patterns import PATTERNS
+from tests.decode.cuda_jpeg.checks import assert_all_exact
 from tests.decode.cuda_jpeg.files import (
     END,
     END_OF_BLOCK,
@@ -27,12 +28,6 @@ from tests.support import CORPUS, assert_row, encode, jpeg, needs_corpus, noise,
 from triton_letterbox.decode.cuda_jpeg import kernels, layout
 
 SIDES = st.integers(1, 18) | st.integers(1, 500)
-
-
-def assert_all_exact(letterbox, files):
-    batch = letterbox(files)
-    for row, file in enumerate(files):
-        assert_row(batch, row, file)
 
 
 @settings(max_examples=400)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.decode.cuda_jpeg.checks import assert_refused
 from tests.decode.cuda_jpeg.files import (
     END,
     END_OF_BLOCK,
@@ -14,7 +15,7 @@ from tests.decode.cuda_jpeg.files import (
     restarts,
     taken_apart,
 )
-from tests.support import assert_failed_row, assert_row, emulation, jpeg, mutate, scene
+from tests.support import assert_row, emulation, mutate, scene
 
 KINDS = {
     "plain": encoded(scene(320, 200)),
@@ -23,16 +24,6 @@ KINDS = {
     "black": encoded(drawn("black", 2000, 1500)),
 }
 MUTATE = "tests.decode.cuda_jpeg.mutate"
-
-
-def assert_refused(letterbox, files, code, reason=""):
-    mate = jpeg(50, 60)
-    batch = letterbox([mate, *files, mate])
-    for row in range(1, len(files) + 1):
-        assert_failed_row(batch, row, code)
-        assert reason in batch.errors[row].message
-    assert_row(batch, 0, mate)
-    assert_row(batch, -1, mate)
 
 
 @pytest.mark.parametrize("ending", [b"", END, bytes(100_000), END + bytes(99)], ids=len)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from benchmarks.patterns import PATTERNS
+from tests.decode.cuda_jpeg.checks import assert_all_exact
 from tests.decode.cuda_jpeg.files import END, SAMPLINGS, drawn, segment
 from tests.decode.cuda_jpeg.progressive import encoder
 from tests.decode.cuda_jpeg.progressive.encoder import SCRIPTS, Coefficients, Scan, pieces, written
@@ -16,12 +17,6 @@ from tests.decode.cuda_jpeg.progressive.files import encoded, markers, with_a_ra
 from tests.support import CORPUS, assert_row, encode, jpeg, needs_corpus, noise, scene
 
 SIDES = st.integers(1, 18) | st.integers(1, 200)
-
-
-def assert_all_exact(letterbox, files, reference=None):
-    batch = letterbox(files)
-    for row, file in enumerate(files):
-        assert_row(batch, row, reference or file)
 
 
 @settings(max_examples=300)

@@ -1,5 +1,6 @@
 """Whatever is irregular is left to the CPU, and costs its neighbours nothing."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -7,13 +8,13 @@ import sys
 import numpy as np
 import pytest
 
+from tests.decode.cuda_jpeg import checks
 from tests.decode.cuda_jpeg.files import END, segment
 from tests.decode.cuda_jpeg.progressive import encoder
 from tests.decode.cuda_jpeg.progressive.encoder import SCRIPTS, Coefficients, Scan, pieces, written
 from tests.decode.cuda_jpeg.progressive.files import encoded, markers, mutations
 from tests.support import (
     ROOT,
-    assert_failed_row,
     assert_row,
     decoded,
     emulation,
@@ -28,16 +29,7 @@ from triton_letterbox.decode.cuda_jpeg.progressive import indexing
 MUTATE = "tests.decode.cuda_jpeg.progressive.mutate"
 COLOUR, GREY = Coefficients(scene(40, 30)), Coefficients(noise(16, 8), "11")
 DC, AC = Scan((0,)), Scan((0,), 1, 63)
-
-
-def assert_refused(letterbox, files, code, reason=""):
-    mate = encoded(scene(50, 60))
-    batch = letterbox([mate, *files, mate])
-    for row in range(1, len(files) + 1):
-        assert_failed_row(batch, row, code)
-        assert reason in batch.errors[row].message
-    assert_row(batch, 0, mate)
-    assert_row(batch, -1, mate)
+assert_refused = functools.partial(checks.assert_refused, mate=encoded(scene(50, 60)))
 
 
 def with_last_scan(script, symbols, bits):

@@ -17,11 +17,19 @@ from triton_letterbox.decode.cpu.codecs.buffers import joined
 from triton_letterbox.decode.cpu.codecs.raster import Banded, Raster, plain
 from triton_letterbox.formats import Header
 from triton_letterbox.formats.header import cut_short, unpadded_length
-from triton_letterbox.formats.png import SIGNATURE, chunks, is_cgbi
+from triton_letterbox.formats.png import (
+    GREY,
+    GREY_ALPHA,
+    PALETTE,
+    RGB,
+    RGBA,
+    SIGNATURE,
+    chunks,
+    is_cgbi,
+)
 
 _LONGEST_SIDE = 1_000_000  # libpng's limit
-_GREY, _RGB, _PALETTE, _GREY_ALPHA, _RGBA = 0, 2, 3, 4, 6
-_USUAL_CHANNELS = {_GREY: 1, _RGB: 3, _RGBA: 4}
+_USUAL_CHANNELS = {GREY: 1, RGB: 3, RGBA: 4}
 _SUB, _LAST_FILTER = 1, 4
 _IHDR = struct.Struct(">IIBB3s")
 _NOT_INTERLACED = bytes(3)
@@ -45,7 +53,7 @@ def _cgbi_raster(data: memoryview, header: Header, with_alpha: bool) -> Raster:
     """Decode Apple's CgBI, which stores premultiplied BGR or BGRA without zlib's framing."""
     ihdr = next(_checked(data, {b"IHDR"}))
     _, _, bits, kind, _ = _IHDR.unpack(ihdr[8:-4])
-    if bits != 8 or kind not in (_RGB, _RGBA):
+    if bits != 8 or kind not in (RGB, RGBA):
         raise ImageError("unsupported", "CgBI, Apple's PNG, other than 8-bit RGB or RGBA")
     stream = joined((chunk[8:-4] for chunk in _checked(data, {b"IDAT"})), len(data))
     # The rows of interlacing have fewer than 2 filter bytes for each of the picture's.
@@ -83,10 +91,10 @@ def _raster(data: memoryview, header: Header, with_alpha: bool) -> Raster:
     if bits == 8 and kind in _USUAL_CHANNELS and methods == _NOT_INTERLACED:
         samples = _by_libdeflate(data, header, kind)
     if samples is None:
-        is_transparent = transparency is not None or kind in (_GREY_ALPHA, _RGBA)
+        is_transparent = transparency is not None or kind in (GREY_ALPHA, RGBA)
         samples = _by_opencv(data, kind, with_alpha and is_transparent)
     raster = plain(samples, int(np.iinfo(samples.dtype).max))
-    if transparency is not None and kind in (_GREY, _RGB):
+    if transparency is not None and kind in (GREY, RGB):
         full = (1 << bits) - 1
         key = np.frombuffer(transparency[8:-4], ">u2").tolist()
         if len(key) == _USUAL_CHANNELS[kind]:
@@ -160,7 +168,7 @@ def _unfiltered(band: NDArray[Any], width: int, kind: int) -> NDArray[Any]:
 def _by_opencv(data: memoryview, kind: int, with_alpha: bool) -> NDArray[Any]:
     """Decode with OpenCV. It gets only the pixel chunks, so it neither rotates nor animates."""
     kinds = {b"IHDR", b"PLTE", b"IDAT"}
-    if with_alpha and kind == _PALETTE:
+    if with_alpha and kind == PALETTE:
         kinds.add(b"tRNS")
 
     def pieces() -> Iterator[bytes | memoryview]:
