@@ -12,7 +12,7 @@ from benchmarks.timing import steps_per_second
 from triton_letterbox.core.settings import DetectSettings
 from triton_letterbox.gpu import cuda
 from triton_letterbox.modelspec import templates
-from triton_letterbox.pipeline.detector_calls import DetectorSpec
+from triton_letterbox.networks.interface import DetectorSpec
 
 _YOLO = """
 backend: "python"

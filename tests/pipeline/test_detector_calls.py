@@ -8,7 +8,8 @@ from triton_letterbox import ImageError
 from triton_letterbox.core import geometry
 from triton_letterbox.core.metadata import BatchMetadata
 from triton_letterbox.core.views import frames_of
-from triton_letterbox.pipeline.detector_calls import DetectorSpec, call_detector
+from triton_letterbox.networks.interface import DetectorSpec
+from triton_letterbox.pipeline.detector_calls import call_detector
 from triton_letterbox.render.outputs import OutputBuffers
 
 SIZES = [(4, 2), (2, 2)]

@@ -8,7 +8,7 @@ from pathlib import Path
 from letterbox_client.datasets import Files
 from letterbox_client.datasets.record import printable
 from triton_letterbox.cli import calling, inputs, results
-from triton_letterbox.cli.labels import Labels, add_labels
+from triton_letterbox.cli.labels import Labels
 from triton_letterbox.cli.options import make_folder
 
 
@@ -16,13 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options of `run` to its parser."""
     inputs.add_inputs(parser)
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to write")
-    add_labels(parser)
     calling.add_arguments(parser)
 
 
 def main(options: argparse.Namespace) -> int:
     """Write every image's results to --out. Return 1 if some were bad, and otherwise 0."""
-    labels = Labels(options.labels)
+    labels, options.labels = Labels(options.labels and Path(options.labels)), None
     out: Path = options.out
     files = Files(options.inputs, excluded=[out / name for name in results.FOLDERS])
     make_folder(out)

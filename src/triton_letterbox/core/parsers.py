@@ -5,8 +5,9 @@ A parser's ValueError holds only what was expected, to follow "NAME must be".
 
 import math
 import numbers
+import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 import numpy as np
@@ -130,3 +131,48 @@ def tensor_name(value: object) -> str:
     if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
         raise ValueError("a tensor's name")
     return value.strip()
+
+
+def path(value: object) -> str:
+    """Parse the path of a file or a folder, which is kept exactly as it was given."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ValueError("a path")
+    return text
+
+
+def detector(value: object) -> str:
+    """Parse the name of a Triton model, or the path of an ONNX file."""
+    if isinstance(value, os.PathLike) or str(value).lower().endswith(".onnx"):
+        return path(value)
+    try:
+        return model_name(value)
+    except ValueError as expected:
+        raise ValueError(f"{expected}, or the path of a file that ends in .onnx") from None
+
+
+def _several(value: object) -> list[object]:
+    """Return the items of a collection, the parts of a text with commas, or one other value."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return list(value) if isinstance(value, Iterable) else [value]
+
+
+def batch_sizes(value: object) -> tuple[int, ...]:
+    """Parse one or more batch sizes, and sort them."""
+    try:
+        if sizes := {*map(whole(1, 4096), _several(value))}:
+            return tuple(sorted(sizes))
+    except ValueError:
+        pass
+    raise ValueError("whole numbers from 1 to 4096, with commas")
+
+
+def classes(value: object) -> tuple[int | str, ...]:
+    """Parse one or more classes, each a number or a name."""
+    parts = _several(value)
+    if not parts or "" in parts:
+        raise ValueError("the numbers or names of classes, with commas")
+    return tuple(
+        part if isinstance(part, str) and not part.isdecimal() else whole(0)(part) for part in parts
+    )

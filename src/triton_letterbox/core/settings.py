@@ -130,15 +130,20 @@ class Settings:
                 value = getattr(PRESETS[self.preset], name)
                 if name in ("mean", "std") and self.channel_order == "bgr":
                     value = value[::-1]
-            try:
-                object.__setattr__(self, name, each.metadata["parse"](value))
-            except ValueError as expected:
-                raise ValueError(f"{name} must be {expected}, not {value!r}") from None
+            object.__setattr__(self, name, self.parse_one(name, value))
         if self.stride and (self.width % self.stride or self.height % self.stride):
             raise ValueError(
                 f"width and height must be multiples of stride={self.stride}, not {self.width} "
                 f"and {self.height}"
             )
+
+    @classmethod
+    def parse_one(cls, name: str, value: object) -> Any:
+        """Parse the value of one setting. Raises ValueError, with what was expected."""
+        try:
+            return cls.__dataclass_fields__[name].metadata["parse"](value)
+        except ValueError as expected:
+            raise ValueError(f"{name} must be {expected}, not {value!r}") from None
 
     @classmethod
     def parse(cls: type[S], values: Mapping[str, Any]) -> S:
@@ -174,7 +179,9 @@ class Settings:
 class DetectSettings(Settings):
     """The settings of the model `detect`, which adds a detector to the letterbox."""
 
-    detector: str = setting(None, parsers.model_name, "the model that gets the tensor")
+    detector: str = setting(
+        None, parsers.detector, "the model that gets the tensor: its name, or an ONNX file"
+    )
     detector_format: str = setting(
         "yolo",
         choice([*DETECTOR_FORMATS, "raw"]),
@@ -186,9 +193,19 @@ class DetectSettings(Settings):
     detector_batch_size: int | None = setting(
         None, optional(whole(1)), "the most images that it takes, if its config.pbtxt does not say"
     )
+    detector_batch_sizes: tuple[int, ...] | None = setting(
+        None, optional(parsers.batch_sizes), "pad each batch for it to the next of these sizes"
+    )
     confidence: float = setting(0.25, real(0, 1), "keep boxes whose score is above this")
     iou: float = setting(0.7, real(0, 1), "for NMS: drop a box that overlaps a better one by more")
     max_detections: int = setting(300, whole(1, 100_000), "the most boxes for an image")
+    classes: tuple[int | str, ...] | None = setting(
+        None, optional(parsers.classes), "keep only these classes, by number or by name"
+    )
+    agnostic_nms: bool = setting(False, flag, "whether NMS compares boxes across classes")
+    labels: str | None = setting(
+        None, optional(parsers.path), "a file of class names: one to a line, CSV, JSON or YAML"
+    )
 
     @property
     def is_raw(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from triton_letterbox.core.settings import DetectSettings, Settings
 from triton_letterbox.modelspec.flags import ServerFlags
+from triton_letterbox.networks.interface import Tensors
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +21,6 @@ NO_CACHE = (
     "image, or keep results from before a reload: remove response_cache"
 )
 NO_WARM_UP = "remove model_warmup, since the model warms itself up"
-
-Tensors = dict[str, tuple[str, list[int]]]  # each tensor's data type and dims, by name
 
 DALI_INPUT = "orig_image_bytes"
 DALI_OUTPUTS = ("letterboxed_image", "detector_input_letterboxed_image", "shift", "scale_ratio")

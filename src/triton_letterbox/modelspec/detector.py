@@ -9,9 +9,8 @@ import numpy as np
 
 from triton_letterbox.core.settings import DTYPES, DetectSettings
 from triton_letterbox.modelspec import config, pbtxt
-from triton_letterbox.modelspec.config import Tensors
 from triton_letterbox.modelspec.flags import ServerFlags
-from triton_letterbox.pipeline.detector_calls import MASK, SIZES, DetectorSpec
+from triton_letterbox.networks.interface import MASK, SIZES, DetectorSpec, Tensors
 from triton_letterbox.postprocess import shapes
 
 log = logging.getLogger(__name__)

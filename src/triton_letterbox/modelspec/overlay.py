@@ -7,9 +7,9 @@ from typing import Any
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import Settings, kind_for
 from triton_letterbox.modelspec import config, pbtxt, repository, stored, templates
-from triton_letterbox.modelspec.config import Tensors
 from triton_letterbox.modelspec.pbtxt import ConfigFile
 from triton_letterbox.modelspec.text_layout import Editor
+from triton_letterbox.networks.interface import Tensors
 
 
 def _set_parameters(file: ConfigFile, editor: Editor, texts: Mapping[str, str]) -> None:

@@ -9,8 +9,8 @@ from tritonclient.grpc import model_config_pb2
 
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.modelspec import text_layout
-from triton_letterbox.modelspec.config import Tensors
 from triton_letterbox.modelspec.text_layout import Field, Message
+from triton_letterbox.networks.interface import Tensors
 
 
 class ConfigFile(NamedTuple):

@@ -6,9 +6,8 @@ from typing import Any
 from triton_letterbox.core import colours
 from triton_letterbox.core.settings import DetectSettings, Settings, kind_for
 from triton_letterbox.modelspec import config
-from triton_letterbox.modelspec.config import Tensors
 from triton_letterbox.modelspec.pbtxt import quoted, tensor_lines
-from triton_letterbox.pipeline.detector_calls import DetectorSpec
+from triton_letterbox.networks.interface import DetectorSpec, Tensors
 
 MAX_BATCH_SIZE = 32
 INSTANCES = 2  # one works while Triton feeds the other; each costs a CUDA context

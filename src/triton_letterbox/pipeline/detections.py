@@ -10,7 +10,8 @@ from triton_letterbox import postprocess
 from triton_letterbox.core import geometry
 from triton_letterbox.core.metadata import BatchMetadata
 from triton_letterbox.core.settings import DetectSettings
-from triton_letterbox.pipeline.detector_calls import DetectorError, DetectorResult
+from triton_letterbox.networks.interface import DetectorError
+from triton_letterbox.pipeline.detector_calls import DetectorResult
 
 _IN_FRACTIONS = ("detr", "detr_sigmoid")  # formats whose boxes follow the mask, if there is one
 

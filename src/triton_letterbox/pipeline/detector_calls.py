@@ -1,7 +1,7 @@
 """Sending the rendered rows of a batch to a detector."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,39 +10,8 @@ from numpy.typing import NDArray
 from triton_letterbox.core.geometry import Size
 from triton_letterbox.core.metadata import BatchMetadata
 from triton_letterbox.gpu import cuda
+from triton_letterbox.networks.interface import MASK, DetectorError, DetectorSpec, Network
 from triton_letterbox.render.outputs import OutputBuffers
-
-# Inputs of the DETR family's exports that follow from the canvas.
-SIZES, MASK = "orig_target_sizes", "pixel_mask"
-
-# A network takes NumPy or CuPy arrays by their names, converts them to the types that it declares,
-# and returns its outputs in the same way. It raises DetectorError if it fails.
-Network = Callable[[Mapping[str, Any]], dict[str, Any]]
-
-
-class DetectorSpec(NamedTuple):
-    """What a detector takes and gives.
-
-    Attributes:
-        input: the name of its image input.
-        other_inputs: the type and dims of SIZES and MASK, if it takes them.
-        batch: the most images for one call, or None for any number.
-        unbatched: the outputs that have no batch dimension.
-    """
-
-    name: str
-    input: str
-    other_inputs: Mapping[str, tuple[str, list[int]]]
-    batch: int | None
-    unbatched: Collection[str] = ()
-
-
-class DetectorError(Exception):
-    """The detector failed, or answered in another form. If `is_transient`, a retry may work."""
-
-    def __init__(self, message: str, is_transient: bool = False) -> None:
-        super().__init__(message)
-        self.is_transient = is_transient
 
 
 class DetectorResult(NamedTuple):

@@ -12,8 +12,9 @@ from triton_letterbox import postprocess
 from triton_letterbox.core.settings import DetectSettings
 from triton_letterbox.core.views import Frame
 from triton_letterbox.modelspec import config, detector
+from triton_letterbox.networks.interface import DetectorError
 from triton_letterbox.pipeline.detections import Boxes, RawOutputs
-from triton_letterbox.pipeline.detector_calls import DetectorError, call_detector
+from triton_letterbox.pipeline.detector_calls import call_detector
 from triton_letterbox.triton.model import Call, LetterboxModel
 from triton_letterbox.triton.network import ModelNetwork
 from triton_letterbox.triton.request_batch import RequestBatch

@@ -7,7 +7,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from triton_letterbox.gpu.cuda import Gpu
-from triton_letterbox.pipeline.detector_calls import DetectorError, DetectorSpec
+from triton_letterbox.networks.interface import DetectorError, DetectorSpec
 from triton_letterbox.triton import regions
 from triton_letterbox.triton.outputs import Outputs
 
