@@ -57,8 +57,17 @@ def test_points_map_back_as_the_corners_of_boxes_do():
     points = geometry.points_to_source([[[0, 0], [224, 224]], [[-80, 300], [5, 4]]], *facts)
     assert points.tolist() == [[[150, 64], [598, 960]], [[0, 1024], [160, 80]]]
     assert geometry.points_to_source([], *facts).shape == (0, 2)
-    with pytest.raises(ValueError, match=r"xy must have shape \[\.\.\., 2\], not \[17, 3\]"):
-        geometry.points_to_source(np.zeros((17, 3)), *facts)
+    with pytest.raises(ValueError, match=r"\[\.\.\., 2\] or \[\.\.\., 3\], not \[17, 4\]"):
+        geometry.points_to_source(np.zeros((17, 4)), *facts)
+
+
+def test_key_points_keep_their_confidence_and_may_stay_outside():
+    facts = (-75, -16), (0.5, 0.25), (748, 1024)
+    points = [[-80, 300, 0.75], [5, 4, -2000]]
+    assert geometry.points_to_source(points, *facts).tolist() == [[0, 1024, 0.75], [160, 80, -2000]]
+    unclipped = geometry.points_to_source(points, *facts, clip=False)
+    assert unclipped.tolist() == [[-10, 1264, 0.75], [160, 80, -2000]]
+    assert geometry.points_to_source(np.zeros((0, 17, 3)), *facts).shape == (0, 17, 3)
 
 
 @pytest.mark.parametrize(

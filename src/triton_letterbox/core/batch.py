@@ -45,13 +45,15 @@ class Batch:
             xyxy, self.shift[index], self.scale[index], self.source_size[index]
         )
 
-    def points_to_source(self, index: int, xy: ArrayLike) -> NDArray[np.float32]:
-        """Map points [..., 2] of image `index` from canvas to source pixels, and clip them.
+    def points_to_source(self, index: int, xy: ArrayLike, clip: bool = True) -> NDArray[np.float32]:
+        """Map points [..., 2] of image `index` from canvas to source pixels.
 
-        Use this for key points or the corners of a polygon.
+        Use this for the corners of a polygon, or for key points. Those may be [..., 3], with a
+        confidence that is returned as it is. With `clip`, a point outside the source moves to its
+        edge.
         """
         return geometry.points_to_source(
-            xy, self.shift[index], self.scale[index], self.source_size[index]
+            xy, self.shift[index], self.scale[index], self.source_size[index], clip
         )
 
 

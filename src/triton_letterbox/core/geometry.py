@@ -170,21 +170,32 @@ def shift_scale_size(
     return table[0], table[1], table[2].view(np.int32)
 
 
-def _coordinates(values: ArrayLike, name: str, count: int) -> NDArray[np.float64]:
+def _coordinates(values: ArrayLike, name: str, *counts: int) -> NDArray[np.float64]:
+    """Return `values` as an array whose last dimension is one of `counts`."""
     array = np.asarray(values, np.float64)
     if array.shape == (0,):
-        array = array.reshape(0, count)
-    if array.shape[-1:] != (count,):
-        raise ValueError(f"{name} must have shape [..., {count}], not {list(array.shape)}")
+        array = array.reshape(0, counts[0])
+    if not array.ndim or array.shape[-1] not in counts:
+        shapes = " or ".join(f"[..., {count}]" for count in counts)
+        raise ValueError(f"{name} must have shape {shapes}, not {list(array.shape)}")
     return array
 
 
 def points_to_source(
-    xy: ArrayLike, shift_xy: ArrayLike, scale_xy: ArrayLike, size_wh: ArrayLike
+    xy: ArrayLike, shift_xy: ArrayLike, scale_xy: ArrayLike, size_wh: ArrayLike, clip: bool = True
 ) -> NDArray[np.float32]:
-    """Map canvas points [..., 2] to source pixels, clipped to the source. Arguments broadcast."""
-    source = (_coordinates(xy, "xy", 2) - np.asarray(shift_xy)) / np.asarray(scale_xy)
-    return np.asarray(np.minimum(np.maximum(source, 0), size_wh), np.float32)
+    """Map canvas points [..., 2] to source pixels. The arguments broadcast.
+
+    Key points may be [..., 3], and their third column, a confidence, is returned as it is. With
+    `clip`, a point outside the source moves to its edge.
+    """
+    points = _coordinates(xy, "xy", 2, 3)
+    source = (points[..., :2] - np.asarray(shift_xy)) / np.asarray(scale_xy)
+    if clip:
+        source = np.minimum(np.maximum(source, 0), size_wh)
+    mapped = np.empty((*source.shape[:-1], points.shape[-1]), np.float32)
+    mapped[..., :2], mapped[..., 2:] = source, points[..., 2:]
+    return mapped
 
 
 def boxes_to_source(
