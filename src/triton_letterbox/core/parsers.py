@@ -3,6 +3,7 @@
 A parser's ValueError holds only what was expected, to follow "NAME must be".
 """
 
+import json
 import math
 import numbers
 import os
@@ -17,7 +18,7 @@ from triton_letterbox.core.presets import Colour, PerChannel
 T = TypeVar("T")
 Parser = Callable[[object], T]
 
-_SPELLINGS = {"center": "centre"}
+_SPELLINGS = {"center": "centre", "center_floor": "centre_floor"}
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -168,11 +169,19 @@ def batch_sizes(value: object) -> tuple[int, ...]:
     raise ValueError("whole numbers from 1 to 4096, with commas")
 
 
-def classes(value: object) -> tuple[int | str, ...]:
-    """Parse one or more classes, each a number or a name."""
-    parts = _several(value)
-    if not parts or "" in parts:
-        raise ValueError("the numbers or names of classes, with commas")
-    return tuple(
-        part if isinstance(part, str) and not part.isdecimal() else whole(0)(part) for part in parts
-    )
+def classes(value: object) -> str:
+    """Parse one or more classes, each a number or a name, into one text.
+
+    A collection, or its JSON, gives a JSON list. Any other text keeps its commas, since only the
+    classes' names can tell which of them separate, and whether digits are a name.
+    """
+    try:
+        if isinstance(value, str) and not value.lstrip().startswith("["):
+            if "" not in _several(value):
+                return value.strip()
+        elif parts := _several(json.loads(value) if isinstance(value, str) else value):
+            listed = [part if part and isinstance(part, str) else whole(0)(part) for part in parts]
+            return json.dumps(listed, ensure_ascii=False)
+    except (ValueError, RecursionError):
+        pass
+    raise ValueError('numbers or names of classes, with commas or as a JSON list like [0, "dog"]')

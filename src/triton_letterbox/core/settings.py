@@ -9,6 +9,7 @@ import numpy as np
 
 from triton_letterbox.core import parsers
 from triton_letterbox.core.parsers import Parser, choice, flag, optional, per_channel, real, whole
+from triton_letterbox.core.preprocessor import expanded
 from triton_letterbox.core.presets import PRESETS, Colour, PerChannel, Preset
 
 # Every decoder's name and classes, in the default order of preference. A decoder has a class for
@@ -36,7 +37,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "fp16": np.dtype(np.float16),
     "uint8": np.dtype(np.uint8),
 }
-FILTERS = ("linear", "antialias", "triangle")
+FILTERS = ("linear", "antialias", "triangle", "bicubic", "lanczos", "float_linear")
 MOST_DECODERS_PER_GPU = 64
 ON_ERROR = ("fail", "mark")
 MB = 1 << 20
@@ -73,26 +74,34 @@ class Settings:
     """The validated settings of the letterbox model and of `Letterbox`.
 
     Each value may be given as its own type or as text. A setting that `Preset` also has takes the
-    preset's value if it is None.
+    preset's value if it is None. `parse` replaces `preprocessor` with the values that it stands
+    for, so an instance never has one, and never reads a file.
     """
 
     preset: str = setting("ultralytics", choice(PRESETS), f"the rules of {', '.join(PRESETS)}")
+    preprocessor: str | None = setting(
+        None, optional(parsers.path), "a Hugging Face or timm config, or its folder, as the preset"
+    )
     width: int = setting(640, whole(1, 16384), "width of the canvas")
     height: int = setting(640, whole(1, 16384), "height of the canvas")
-    fit: str = _one_of("contain", "stretch", "crop")
+    fit: str = _one_of("contain", "stretch", "crop", "squash")
     crop_fraction: float = setting(
-        None, real(0.1, 1), "with fit=crop, the part of the short side that is kept"
+        None, real(0.1, 1), "with fit=crop or squash, the part of a side that is kept"
     )
-    anchor: str = _one_of("centre", "top_left")
+    anchor: str = _one_of("centre", "centre_floor", "top_left")
     rounding: str = _one_of("even", "up", "up_float32", "truncate", "truncate_aspect")
     enlarge: bool = setting(None, flag, "whether to enlarge small pictures")
     filter: str = _one_of(*FILTERS)
+    pass_order: str = _one_of("across_first", "by_size")
     fill: Colour = setting(None, parsers.colour, "R,G,B of the padding")
     channel_order: str = _one_of("rgb", "bgr")
     mean: PerChannel = setting(
         None, per_channel(-65535, 65535), "to subtract, in 0 to 255 units and channel_order"
     )
     std: PerChannel = setting(None, per_channel(0.01, 65535), "to divide by, in the same way")
+    rescale_first: bool = setting(
+        None, flag, "whether to divide pixels, mean and std by 255 first, as PyTorch programs do"
+    )
     exif: bool = setting(None, flag, "whether to turn pictures upright")
     stride: int | None = setting(
         None, optional(whole(1, 16384)), "pad only to a multiple of this, as far as the canvas"
@@ -101,6 +110,7 @@ class Settings:
         None, optional(parsers.colour), "R,G,B to lay transparent pictures over; none drops alpha"
     )
     dtype: str = setting("fp32", choice(DTYPES), "fp32, fp16, or uint8 (not normalised)")
+    layout: str = setting("nchw", choice(("nchw", "nhwc")), "the tensor's axes: nchw or nhwc")
     output_memory: str = setting(
         "auto", choice(("auto", "gpu", "host")), "where Triton gets the tensors: auto, gpu or host"
     )
@@ -131,6 +141,8 @@ class Settings:
                 if name in ("mean", "std") and self.channel_order == "bgr":
                     value = value[::-1]
             object.__setattr__(self, name, self.parse_one(name, value))
+        if self.preprocessor:
+            raise TypeError("only Settings.parse reads a preprocessor")
         if self.stride and (self.width % self.stride or self.height % self.stride):
             raise ValueError(
                 f"width and height must be multiples of stride={self.stride}, not {self.width} "
@@ -157,7 +169,7 @@ class Settings:
                 raise ValueError(f"{name} is a setting of the model that `init --detector` writes")
             if name not in names:
                 raise ValueError(f"unknown setting {name!r}; the settings are {', '.join(names)}")
-        return cls(**values)
+        return cls(**expanded(values))
 
     @property
     def device_kind(self) -> str:
@@ -169,6 +181,10 @@ class Settings:
         """The N of `device=cuda:N`, or None if no GPU is named."""
         index = self.device.partition(":")[2]
         return int(index) if index else None
+
+    def tensor_dims(self, width: int, height: int) -> list[int]:
+        """Return the shape of one image's tensor on a canvas of this size, by `layout`."""
+        return [height, width, 3] if self.layout == "nhwc" else [3, height, width]
 
     def text(self, name: str) -> str:
         """Return one setting as it is written in config.pbtxt and on the command line."""
@@ -199,7 +215,7 @@ class DetectSettings(Settings):
     confidence: float = setting(0.25, real(0, 1), "keep boxes whose score is above this")
     iou: float = setting(0.7, real(0, 1), "for NMS: drop a box that overlaps a better one by more")
     max_detections: int = setting(300, whole(1, 100_000), "the most boxes for an image")
-    classes: tuple[int | str, ...] | None = setting(
+    classes: str | None = setting(
         None, optional(parsers.classes), "keep only these classes, by number or by name"
     )
     agnostic_nms: bool = setting(False, flag, "whether NMS compares boxes across classes")

@@ -40,6 +40,14 @@ FACTS: Tensors = {
     "status": ("TYPE_INT32", [1]),
     "info": ("TYPE_STRING", [1]),
 }
+# The further results of some formats.
+_KEYPOINTS = {"keypoints": ("TYPE_FP32", [-1, -1, -1])}
+_BY_FORMAT: dict[str, Tensors] = {
+    "yolo_segment": {"masks": ("TYPE_STRING", [-1])},
+    "yolo_pose": _KEYPOINTS,
+    "scrfd": _KEYPOINTS,
+    "yolo_obb": {"oriented_boxes": ("TYPE_FP32", [-1, 5])},
+}
 # Some clients read outputs by position. So DALI's four keep its order, and the rest go by name.
 _SORTS_AS = {
     "letterboxed_image": "",
@@ -57,17 +65,35 @@ def tensor_of(settings: Settings) -> tuple[str, list[int]]:
     return f"TYPE_{settings.dtype.upper()}", [3, *size]
 
 
+def _results(settings: DetectSettings) -> Tensors:
+    """Return the outputs that hold detections. A -1 in first place is the largest `count`."""
+    if settings.is_raw:
+        return {}
+    most, format = settings.max_detections, settings.detector_format
+    boxes = {} if format == "classify" else {"boxes": ("TYPE_FP32", [most, 4])}
+    return {
+        **boxes,
+        "scores": ("TYPE_FP32", [most]),
+        "classes": ("TYPE_INT32", [most]),
+        "labels": ("TYPE_STRING", [-1]),
+        **_BY_FORMAT.get(format, {}),
+        "count": ("TYPE_INT32", [1]),
+    }
+
+
+def detect_outputs(settings: DetectSettings) -> Tensors:
+    """Return the outputs that `init` declares for a detect model, besides a raw detector's own."""
+    if settings.is_raw:
+        return dict(FACTS)
+    results = _results(settings)
+    facts = ("source_size",) * ("masks" in results) + ("status", "info")
+    return results | {name: FACTS[name] for name in facts}
+
+
 def outputs(settings: Settings) -> Tensors:
     """Return every output that a configuration may declare, besides a raw detector's own."""
     if isinstance(settings, DetectSettings):
-        most = settings.max_detections
-        found = {
-            "boxes": ("TYPE_FP32", [most, 4]),
-            "scores": ("TYPE_FP32", [most]),
-            "classes": ("TYPE_INT32", [most]),
-            "count": ("TYPE_INT32", [1]),
-        }
-        return FACTS if settings.is_raw else found | FACTS
+        return _results(settings) | FACTS
     tensor = tensor_of(settings)
     picture = "TYPE_UINT8", [*tensor[1][1:], 3]
     pictures = {name: tensor if kind == "images" else picture for name, kind in PICTURES.items()}
@@ -97,6 +123,8 @@ def _check_outputs(declared: Tensors, settings: Settings) -> None:
     for name, (data_type, dims) in declared.items():
         if name in known:
             real_type, real_dims = known[name]
+            if name == "keypoints" and len(dims) == len(real_dims):
+                real_dims = [-1, *dims[1:]]  # only the detector's answer tells the other two
             if data_type != real_type or not fits(dims, real_dims):
                 raise ValueError(
                     f"output {name!r} is declared as {data_type} {dims}, but with these settings "
@@ -106,6 +134,8 @@ def _check_outputs(declared: Tensors, settings: Settings) -> None:
             raise ValueError("fit=stretch has no one 'scale_ratio': declare 'scale' instead")
         elif not (isinstance(settings, DetectSettings) and settings.is_raw):
             raise ValueError(f"unknown output {name!r}; the outputs are {', '.join(known)}")
+    if "masks" in declared.keys() & known.keys() and "source_size" not in declared:
+        raise ValueError("the output 'masks' cannot be unpacked without 'source_size': declare it")
 
 
 def marks_bad_images(config: Mapping[str, Any], settings: Settings) -> bool:
