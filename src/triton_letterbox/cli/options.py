@@ -42,6 +42,6 @@ def chosen_settings(options: argparse.Namespace) -> dict[str, str]:
         setting.name: getattr(options, setting.name, None) for setting in fields(DetectSettings)
     }
     chosen = {name: value for name, value in given.items() if value is not None}
-    # The canvas that `stride` must divide may come from a stored model.
-    DetectSettings.parse({"detector": "any", **chosen, "stride": None})
+    # The canvas, which `stride` must divide and a preprocessor may need, may come from a model.
+    DetectSettings.parse({"detector": "any", **chosen, "stride": None, "preprocessor": None})
     return chosen

@@ -20,7 +20,7 @@ Size = tuple[int, int]  # width and height
 class Placement:
     """The size of an upright source, and the rectangle of the canvas that it is resized into.
 
-    All sizes are in pixels. Under `fit=crop` the rectangle overhangs the canvas. The scales are the
+    All sizes are in pixels. In a crop the rectangle overhangs the canvas. The scales are the
     rectangle's size over the source's, except under `filter=triangle`. That filter keeps the ratio
     from before the rounding, with the centres of the source and the rectangle on each other.
     """
@@ -76,6 +76,13 @@ def _centred(spare: int) -> int:
     return spare // 2 if spare >= 0 else round(spare / 2)
 
 
+_OFFSETS: dict[str, Callable[[int], int]] = {
+    "centre": _centred,
+    "centre_floor": lambda spare: -(-spare // 2),  # a crop starts at the floor of half the excess
+    "top_left": lambda spare: 0,
+}
+
+
 class Geometry:
     """Places pictures on the canvas by the rules of some settings.
 
@@ -85,10 +92,16 @@ class Geometry:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._canvas = settings, (settings.width, settings.height)
         self._round = _ROUNDINGS[settings.rounding]
-        self._offset = _centred if settings.anchor == "centre" else lambda spare: 0
-        fits = {"contain": self._contain, "stretch": self._stretch, "crop": self._crop}
-        self._fit = fits[settings.fit]
-        self._keeps_ratio = settings.filter == "triangle" and settings.fit != "stretch"
+        self._offset = _OFFSETS[settings.anchor]
+        self._fit = {
+            "contain": self._contain,
+            "stretch": self._stretch,
+            "crop": self._crop,
+            "squash": self._stretch,
+        }[settings.fit]
+        fraction = settings.crop_fraction if settings.fit in ("crop", "squash") else 1
+        self._uncropped = int(settings.width / fraction), int(settings.height / fraction)
+        self._keeps_ratio = settings.filter == "triangle" and settings.fit in ("contain", "crop")
         # The usual settings skip the other cases, since Python's time per image limits the speed.
         self._is_plain = settings.enlarge and settings.rounding in ("even", "up", "truncate")
         self._is_centred = (settings.fit, settings.anchor) == ("contain", "centre")
@@ -110,13 +123,13 @@ class Geometry:
         return to_whole(w * ratio) or 1, to_whole(h * ratio) or 1, ratio
 
     def _stretch(self, w: int, h: int) -> tuple[int, int, float]:
-        width, height = self._canvas
+        width, height = self._uncropped
         if self._settings.enlarge:
             return width, height, math.nan
         return min(width, w), min(height, h), math.nan
 
     def _crop(self, w: int, h: int) -> tuple[int, int, float]:
-        width, height = (int(side / self._settings.crop_fraction) for side in self._canvas)
+        width, height = self._uncropped
         ratio = max(width / w, height / h)
         if ratio > 1 and not self._settings.enlarge:
             return w, h, 1.0
@@ -125,7 +138,7 @@ class Geometry:
         return self._round(height * w / h), height, ratio
 
     def ratio(self, source_width: int, source_height: int) -> float:
-        """Return the scale from which both sides are rounded, or NaN under `fit=stretch`."""
+        """Return the scale from which both sides are rounded, or NaN if each has its own."""
         return self._fit(source_width, source_height)[2]
 
     def place(self, source_width: int, source_height: int) -> Placement:

@@ -21,10 +21,12 @@ class Preset(NamedTuple):
     rounding: str = "even"
     enlarge: bool = True
     filter: str = "linear"
+    pass_order: str = "across_first"
     fill: Colour = (114, 114, 114)
     channel_order: str = "rgb"
     mean: PerChannel = (0, 0, 0)
     std: PerChannel = (255, 255, 255)
+    rescale_first: bool = False
     exif: bool = True
 
 
@@ -39,6 +41,15 @@ PRESETS = {
         std=_IMAGENET_STD,
     ),
     "rtdetr": Preset(fit="stretch", filter="antialias", fill=_BLACK, exif=False),
+    "rfdetr": Preset(
+        fit="stretch",
+        filter="float_linear",
+        fill=_BLACK,
+        mean=_IMAGENET_MEAN,
+        std=_IMAGENET_STD,
+        rescale_first=True,
+        exif=False,
+    ),
     "scrfd": Preset(
         anchor="top_left",
         rounding="truncate_aspect",
