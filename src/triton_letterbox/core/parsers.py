@@ -169,6 +169,15 @@ def batch_sizes(value: object) -> tuple[int, ...]:
     raise ValueError("whole numbers from 1 to 4096, with commas")
 
 
+def keypoint_shape(value: object) -> tuple[int, int]:
+    """Parse the number of key points and of values for each, such as 17,3 or [17, 3]."""
+    try:
+        points, values = _several(value.strip().strip("()[]") if isinstance(value, str) else value)
+        return whole(1)(points), whole(2, 3)(values)
+    except ValueError:
+        raise ValueError("the number of key points and then 2 or 3, such as 17,3") from None
+
+
 def classes(value: object) -> str:
     """Parse one or more classes, each a number or a name, into one text.
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_letterbox.core.errors import ImageError
+from triton_letterbox.core.masks import Masks
 
 
 class Found(NamedTuple):
@@ -16,7 +17,7 @@ class Found(NamedTuple):
     scores: NDArray[np.float32]
     classes: NDArray[np.int32]
     labels: list[str]
-    masks: Any = None
+    masks: Masks | None = None
     keypoints: NDArray[np.float32] | None = None
     oriented_boxes: NDArray[np.float32] | None = None
     outputs: dict[str, NDArray[Any]] | None = None
@@ -45,7 +46,7 @@ class Detections:
     classes: list[NDArray[np.int32]]
     errors: list[ImageError | None]
     labels: list[list[str]] | None = None
-    masks: list[Any] | None = None
+    masks: list[Masks] | None = None
     keypoints: list[NDArray[np.float32]] | None = None
     oriented_boxes: list[NDArray[np.float32]] | None = None
     outputs: list[dict[str, NDArray[Any]]] | None = None

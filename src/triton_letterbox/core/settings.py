@@ -31,7 +31,19 @@ DETECTOR_FORMATS = (  # each has a reader in postprocess/
     "detr_sigmoid",
     "rtdetr",
     "ultralytics_rtdetr",
+    "yolo_segment",
+    "yolo_pose",
+    "yolo_obb",
+    "classify",
+    "efficient_nms",
+    "mmdeploy",
+    "scrfd",
 )
+_SELECTION_DEFAULTS = {"confidence": 0.25, "iou": 0.7, "max_detections": 300}
+_FORMAT_DEFAULTS: dict[str, dict[str, float]] = {  # where a format differs from those
+    "classify": {"confidence": 0, "max_detections": 5},
+    "scrfd": {"confidence": 0.5, "iou": 0.4},
+}
 DTYPES: dict[str, np.dtype[Any]] = {
     "fp32": np.dtype(np.float32),
     "fp16": np.dtype(np.float16),
@@ -212,9 +224,15 @@ class DetectSettings(Settings):
     detector_batch_sizes: tuple[int, ...] | None = setting(
         None, optional(parsers.batch_sizes), "pad each batch for it to the next of these sizes"
     )
-    confidence: float = setting(0.25, real(0, 1), "keep boxes whose score is above this")
-    iou: float = setting(0.7, real(0, 1), "for NMS: drop a box that overlaps a better one by more")
-    max_detections: int = setting(300, whole(1, 100_000), "the most boxes for an image")
+    confidence: float = setting(
+        None, real(0, 1), "keep boxes whose score is above this; 0.25 for most formats"
+    )
+    iou: float = setting(
+        None, real(0, 1), "for NMS: drop a box that overlaps a better one by more; 0.7 for most"
+    )
+    max_detections: int = setting(
+        None, whole(1, 100_000), "the most boxes for an image; 300, or 5 classes for classify"
+    )
     classes: str | None = setting(
         None, optional(parsers.classes), "keep only these classes, by number or by name"
     )
@@ -222,6 +240,21 @@ class DetectSettings(Settings):
     labels: str | None = setting(
         None, optional(parsers.path), "a file of class names: one to a line, CSV, JSON or YAML"
     )
+    keypoint_shape: tuple[int, int] | None = setting(
+        None, optional(parsers.keypoint_shape), "for yolo_pose: points and values, such as 17,3"
+    )
+    score_activation: str = setting(
+        "auto",
+        choice(("auto", "none", "softmax", "sigmoid")),
+        "for classify: what turns its outputs into scores: auto, none, softmax or sigmoid",
+    )
+
+    def __post_init__(self) -> None:
+        format = self.parse_one("detector_format", self.detector_format)
+        for name, default in (_SELECTION_DEFAULTS | _FORMAT_DEFAULTS.get(format, {})).items():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, default)
+        super().__post_init__()
 
     @property
     def is_raw(self) -> bool:

@@ -1,6 +1,6 @@
 """From a detector's results to the outputs for each image of a batch."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,36 @@ from numpy.typing import NDArray
 from triton_letterbox import postprocess
 from triton_letterbox.core import geometry
 from triton_letterbox.core.metadata import BatchMetadata
+from triton_letterbox.core.results import Found
+from triton_letterbox.core.selection import Names, Selection
 from triton_letterbox.core.settings import DetectSettings
 from triton_letterbox.networks.interface import DetectorError
 from triton_letterbox.pipeline.detector_calls import DetectorResult
 
 _IN_FRACTIONS = ("detr", "detr_sigmoid")  # formats whose boxes follow the mask, if there is one
+
+
+def read_results(
+    results: Iterable[DetectorResult],
+    metadata: BatchMetadata,
+    settings: DetectSettings,
+    selections: Sequence[Selection],
+    names: Names,
+) -> list[Found]:
+    """Return what was found in each row of the batch, in source pixels. Raises DetectorError."""
+    if settings.is_raw:
+        nothing = np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int32)
+        found = [Found(*nothing, [], outputs={}) for _ in selections]
+        for result in results:
+            for index, row in enumerate(result.rows):
+                own = {name: np.asarray(each[index]) for name, each in result.outputs.items()}
+                found[row] = Found(*nothing, [], outputs=own)
+        return found
+    arrays = Boxes(results, metadata, settings)._arrays
+    return [
+        Found(xyxy[:n], scores[:n], classes[:n], [names.get(c, str(c)) for c in classes[:n]])
+        for xyxy, scores, classes, (n,) in zip(*arrays.values(), strict=True)
+    ]
 
 
 class Boxes:

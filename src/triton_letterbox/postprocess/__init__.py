@@ -9,11 +9,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from triton_letterbox.core.settings import DetectSettings
+from triton_letterbox.gpu.cuda import Gpu
 from triton_letterbox.postprocess import anchors, listed, nms, queries, shapes
 from triton_letterbox.postprocess.candidates import Candidates, PaddedDetections
 from triton_letterbox.postprocess.shapes import Outputs
 
-__all__ = ["FORMATS", "PaddedDetections", "read"]
+__all__ = ["FORMATS", "PaddedDetections", "read", "wants_gpu_outputs", "warm_up"]
+
+
+def wants_gpu_outputs(format: str) -> bool:
+    """Return whether a format's outputs are large, and so are best left on the GPU for `read`."""
+    return format in ("yolo", "yolov5", "yolox")
+
+
+def warm_up(settings: DetectSettings, gpu: Gpu | None) -> None:
+    """Compile what `read` needs for outputs on `gpu`. Raises SetupError."""
 
 
 class Format(NamedTuple):
