@@ -7,7 +7,8 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ import triton_python_backend_utils as pb_utils
 
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.metadata import BatchMetadata
+from triton_letterbox.core.selection import Selection
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.gpu import cuda
 from triton_letterbox.modelspec import sizes
@@ -30,9 +32,10 @@ from triton_letterbox.triton import allocator, regions, workarounds
 from triton_letterbox.triton.logs import log_to_triton
 from triton_letterbox.triton.metrics import Metrics
 from triton_letterbox.triton.outputs import GpuOutputs, HostOutputs, Outputs
+from triton_letterbox.triton.parameters import ParameterReader
 from triton_letterbox.triton.request_batch import RequestBatch
 from triton_letterbox.triton.response_batch import ResponseBatch
-from triton_letterbox.triton.responses import TensorSource, build_response
+from triton_letterbox.triton.responses import TensorSource, build_response, kept_tensor
 from triton_letterbox.triton.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -76,6 +79,8 @@ class LetterboxModel:
         allocator.keep_freed_memory()
         self._config = config = ModelConfig.parse(json.loads(args["model_config"]), self._SETTINGS)
         settings, declared = config.settings, self._configure(args)
+        self._folder = Path(args["model_repository"])
+        self._read_parameters = ParameterReader(settings.on_error, self._select)
         self._bytes_per_image = functools.lru_cache(
             functools.partial(sizes.bytes_per_image, settings)
         )
@@ -118,6 +123,25 @@ class LetterboxModel:
         """Finish reading the configuration, and return the kinds of output to keep memory for."""
         return kinds_of(self._config.outputs)
 
+    def _select(self, overrides: Mapping[str, object]) -> Selection | None:
+        """Return the selection for a request's parameters. Raises ValueError if there is none."""
+        if not self._is_a_step:  # or they may be meant for a later step
+            raise ValueError(
+                f"{next(iter(overrides))} cannot apply: the model {self._folder.name!r} returns no "
+                "detections"
+            )
+        return None
+
+    @functools.cached_property
+    def _is_a_step(self) -> bool:
+        """Whether an ensemble in the same repository contains this model."""
+        from triton_letterbox.modelspec import stored  # which loads gRPC, and is seldom needed
+
+        ensembles = (
+            each.config.ensemble_scheduling for each in stored.models([self._folder.parent])
+        )
+        return any(step.model_name == self._folder.name for each in ensembles for step in each.step)
+
     def _may_lend_gpu(self) -> bool:
         """Return whether it is safe, and wanted, to hand Triton tensors in GPU memory."""
         return workarounds.outputs_on_gpu(self._config.settings.output_memory)
@@ -147,7 +171,7 @@ class LetterboxModel:
         """
         responses, metadata = ResponseBatch(requests), None
         try:
-            batch = RequestBatch(requests, self._config)
+            batch = RequestBatch(requests, self._config, self._read_parameters)
             responses.size = len(batch.files) * self._bytes_per_image(batch.wanted)
             for index, reason in batch.invalid.items():
                 responses.refuse([index], reason, "INVALID_ARG")
@@ -233,6 +257,7 @@ class LetterboxModel:
     def finalize(self) -> None:
         if hasattr(self, "_metrics"):
             log.info("unloading")
+            kept_tensor.cache_clear()
             self._metrics.close()
             self._engine.close()
             log.info("unloaded")

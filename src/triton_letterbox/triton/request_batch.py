@@ -1,13 +1,13 @@
 """Reading the requests of one call of `execute` as one batch of files."""
 
-import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton_python_backend_utils as pb_utils
 
-from triton_letterbox.core.settings import ON_ERROR
+from triton_letterbox.core.selection import Selection
 from triton_letterbox.modelspec.config import ModelConfig
+from triton_letterbox.triton.parameters import ParameterReader, Parameters
 
 
 class Request(NamedTuple):
@@ -16,12 +16,13 @@ class Request(NamedTuple):
     Attributes:
         rows: where its files are in the batch.
         outputs: the names of the outputs to return, in the order of the response.
-        marks_errors: a bad image is only marked in `status`, and does not fail the request.
+        marks_errors, selection: as in `Parameters`.
     """
 
     rows: slice
     outputs: list[str]
     marks_errors: bool
+    selection: Selection | None
 
     @property
     def row_numbers(self) -> range:
@@ -39,34 +40,32 @@ class RequestBatch:
         wanted: the outputs that any of them asks for.
     """
 
-    def __init__(self, requests: Sequence[Any], config: ModelConfig) -> None:
+    def __init__(self, requests: Sequence[Any], config: ModelConfig, read: ParameterReader) -> None:
         self.valid: dict[int, Request] = {}
         self.invalid: dict[int, str] = {}
         self.files: list[memoryview] = []
         self.counts: list[int] = []
         for index, request in enumerate(requests):
             try:
-                files, outputs, marks_errors = _read(request, config)
+                parameters = read(request.parameters())
+                files, outputs = _read(request, config, parameters)
             except ValueError as error:
                 self.invalid[index] = str(error)
                 continue
             start = len(self.files)
-            self.valid[index] = Request(slice(start, start + len(files)), outputs, marks_errors)
+            self.valid[index] = Request(slice(start, start + len(files)), outputs, *parameters)
             self.files += files
             self.counts.append(len(files))
         self.wanted = frozenset().union(*(request.outputs for request in self.valid.values()))
 
 
-def _read(request: Any, config: ModelConfig) -> tuple[list[memoryview], list[str], bool]:
-    """Return a request's files, its outputs and whether it marks errors. Raises ValueError."""
-    on_error, parameters = config.settings.on_error, request.parameters()
-    if parameters not in ("", "{}"):
-        on_error = json.loads(parameters).get("on_error", on_error)
-    if on_error not in ON_ERROR:
-        raise ValueError(f"on_error must be one of {', '.join(ON_ERROR)}, not {on_error!r}")
+def _read(
+    request: Any, config: ModelConfig, parameters: Parameters
+) -> tuple[list[memoryview], list[str]]:
+    """Return a request's files and its outputs. Raises ValueError."""
     requested = request.requested_output_names()
     names = [name for name in config.outputs if name in requested]
-    if on_error == "mark" and "status" not in names:
+    if parameters.marks_errors and "status" not in names:
         raise ValueError("on_error=mark needs the output 'status', or a bad image would go unseen")
     tensor = pb_utils.get_input_tensor_by_name(request, config.input_name)
     if tensor is None:
@@ -74,4 +73,4 @@ def _read(request: Any, config: ModelConfig) -> tuple[list[memoryview], list[str
     rows = tensor.as_numpy()
     # Indexing is quicker than iterating, which ends in an exception.
     files = [memoryview(rows[n, 0] if rows.dtype.hasobject else rows[n]) for n in range(len(rows))]
-    return files, names, on_error == "mark"
+    return files, names

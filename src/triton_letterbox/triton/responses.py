@@ -1,5 +1,6 @@
 """Building one request's response from its rows of a batch."""
 
+import functools
 import json
 from collections.abc import Collection, Sequence
 from typing import Any, Protocol
@@ -40,11 +41,15 @@ def build_response(
         if name in source.names:
             tensors.append(source.tensor(name, rows, metadata.frames))
             continue
+        if name in ("status", "info") and errors == [None]:
+            facts = metadata.formats[rows.start], metadata.decoders[rows.start]
+            tensors.append(kept_tensor(name, 0 if name == "status" else _good_info(*facts)))
+            continue
         if name == "status":
             array = np.array([[STATUS[error.code] if error else 0] for error in errors], np.int32)
         elif name == "info":
-            facts = zip(metadata.formats[rows], metadata.decoders[rows], errors, strict=True)
-            array = np.array([[_info(*fact)] for fact in facts], object)
+            each = zip(metadata.formats[rows], metadata.decoders[rows], errors, strict=True)
+            array = np.array([[_info(*facts)] for facts in each], object)
         elif name == "scale_ratio":
             sizes = metadata.source_size[rows].tolist()
             array = np.array([[geometry.ratio(w, h) if w else 1] for w, h in sizes], np.float32)
@@ -52,6 +57,18 @@ def build_response(
             array = getattr(metadata, name)[rows]
         tensors.append(pb_utils.Tensor(name, array))
     return pb_utils.InferenceResponse(tensors)
+
+
+@functools.cache
+def kept_tensor(name: str, value: int | bytes) -> Any:
+    """Return an output that holds one value for one image, the same tensor every time.
+
+    A tensor is copied to shared memory only once, so a kept one costs later responses nothing. The
+    cache must be cleared while that memory still exists.
+    """
+    return pb_utils.Tensor(
+        name, np.array([[value]], np.int32 if isinstance(value, int) else object)
+    )
 
 
 def error_response(message: str, code: str) -> Any:
@@ -66,6 +83,11 @@ def _image_errors(failed: list[tuple[int, ImageError]]) -> Any:
         lines.append(f"and {len(failed) - len(lines)} more")
     worth_retrying = all(error.code in SERVER_FAULTS for _, error in failed)
     return error_response("; ".join(lines), "UNAVAILABLE" if worth_retrying else "INVALID_ARG")
+
+
+@functools.cache
+def _good_info(format: str | None, decoder: str | None) -> bytes:
+    return _info(format, decoder, None)
 
 
 def _info(format: str | None, decoder: str | None, error: ImageError | None) -> bytes:
