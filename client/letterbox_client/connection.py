@@ -8,10 +8,10 @@ import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from letterbox_client.shared_memory import Regions
 from letterbox_client.transport import Request, connect
 from letterbox_client.window import Window
 from triton_letterbox.core.errors import STATUS, ImageError
+from triton_letterbox.core.selection import MARK_AND_SELECT
 
 Result = TypeVar("Result")
 
@@ -33,6 +34,15 @@ _RETRIES_AT_FIRST, _RETRIES = 2, 7
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.25, 8
 _CONFIG_AGE_S = 1.0  # after which it is fetched again, since the model may have been reloaded
 _SHARED = "images"
+_FAIL, _MARK = {"on_error": "fail"}, {"on_error": "mark"}
+
+
+class _Question(NamedTuple):
+    """What every request of one call has in common."""
+
+    model: Model
+    outputs: Sequence[str]
+    parameters: Mapping[str, str]
 
 
 class Connection:
@@ -101,11 +111,12 @@ class Connection:
     def call(self, model: Model, file: bytes, outputs: Iterable[str]) -> Any:
         """Send one file and return tritonclient's result. A bad image raises ServerError."""
         rows = packing.rows([Payload(file, memoryview(file))], model.input["data_type"])
-        request = Request(model.name, model.input["name"], rows, dict.fromkeys(outputs), "fail")
+        request = Request(model.name, model.input["name"], rows, dict.fromkeys(outputs), _FAIL)
         return self._with_retries(functools.partial(self._transport.infer, request))
 
-    def _send(self, model: Model, outputs: Sequence[str], group: list[Payload]) -> list[Reply]:
+    def _send(self, question: _Question, group: list[Payload]) -> list[Reply]:
         """Send `group` as one request, and return a reply for each of its files."""
+        model, outputs, parameters = question
         wanted: dict[str, Any] = dict.fromkeys([*outputs, "status", *{"info"} & {*model.outputs}])
         rows, arrays = packing.rows(group, model.input["data_type"]), {}
         with self._window.place(), ExitStack() as held:
@@ -116,7 +127,8 @@ class Connection:
                 )
                 region = held.enter_context(self._regions.lease(len(group) * size))
                 wanted[_SHARED] = region.name, region.size
-            result = self._transport.infer(Request(model.name, model.input["name"], rows, wanted))
+            request = Request(model.name, model.input["name"], rows, wanted, parameters)
+            result = self._transport.infer(request)
             if missing := [name for name in wanted if result.get_output(name) is None]:
                 raise ServerError(f"{self.url}: the answer lacks the output {missing[0]!r}")
             if wanted.get(_SHARED):  # as the answer says: the model may have been reloaded
@@ -129,31 +141,38 @@ class Connection:
             for row, payload in enumerate(group)
         ]
 
-    def _answer(self, model: Model, outputs: Sequence[str], group: list[Payload]) -> list[Reply]:
+    def _answer(self, question: _Question, group: list[Payload]) -> list[Reply]:
         """Send `group` with retries, and return a reply for each of its files.
 
         If the server finds the request too large, each file is sent alone, and one that is still
         too large gets the error `too_large`.
         """
         try:
-            return self._with_retries(functools.partial(self._send, model, outputs, group))
+            return self._with_retries(functools.partial(self._send, question, group))
         except Oversized as limit:
             if len(group) > 1:
-                return [self._answer(model, outputs, [payload])[0] for payload in group]
+                return [self._answer(question, [payload])[0] for payload in group]
             if not (size := len(group[0].data)):
                 raise ServerError(f"{self.url}: {limit}") from None
             reason = f"the file has {size:,} bytes, which the server refuses: {limit}"
-            return self._answer(model, outputs, [group[0].refused(ImageError("too_large", reason))])
+            return self._answer(question, [group[0].refused(ImageError("too_large", reason))])
 
     def ask(
-        self, model: Model, items: Iterable[Item], outputs: Sequence[str], together: bool = False
+        self,
+        model: Model,
+        items: Iterable[Item],
+        outputs: Sequence[str],
+        together: bool = False,
+        overrides: Mapping[str, str] | None = None,
     ) -> Iterator[tuple[Item, Reply]]:
         """Send the items to `model`, and yield each with its reply of `outputs`, in order.
 
         Items are read only a few requests ahead. Each is a request of its own, unless `together`
-        lets small neighbours share one.
+        lets small neighbours share one. `overrides` are from `selection.as_parameters`.
         """
         model.require(outputs)
+        parameters = {**overrides, "on_error": MARK_AND_SELECT} if overrides else _MARK
+        question = _Question(model, outputs, parameters)
         payloads = packing.payloads(
             items, model.max_bytes, lambda: self.refreshed(model, age_s=0).max_bytes
         )
@@ -164,7 +183,7 @@ class Connection:
         try:
             for group in itertools.chain(groups, [None]):
                 if group:
-                    window.append((group, self._pool.submit(self._answer, model, outputs, group)))
+                    window.append((group, self._pool.submit(self._answer, question, group)))
                 while window and (not group or len(window) >= most or window[0][1].done()):
                     sent, replies = window.popleft()
                     yield from zip(

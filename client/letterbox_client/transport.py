@@ -30,6 +30,7 @@ from letterbox_client.errors import (
     Unavailable,
 )
 from letterbox_client.options import Options, Url
+from triton_letterbox.core.selection import MARK_AND_SELECT, PER_REQUEST
 
 _QUICK_CALL_S = 20  # to connect, and for every call but an inference
 _CHANNEL = [
@@ -58,7 +59,7 @@ class Request(NamedTuple):
     input_name: str
     rows: NDArray[Any]  # uint8, or objects for TYPE_STRING
     outputs: Mapping[str, tuple[str, int] | None]  # by name: its shared region's name and size
-    on_error: str = "mark"
+    parameters: Mapping[str, str]
 
     def arguments(self, api: Any) -> dict[str, Any]:
         """Return the keyword arguments of `infer` for `api`, tritonclient's grpc or http module."""
@@ -69,7 +70,7 @@ class Request(NamedTuple):
         for output, region in zip(requested, self.outputs.values(), strict=True):
             if region:
                 output.set_shared_memory(*region)
-        return {"inputs": [tensor], "outputs": requested, "parameters": {"on_error": self.on_error}}
+        return {"inputs": [tensor], "outputs": requested, "parameters": dict(self.parameters)}
 
 
 def _refusal(url: Url, reason: str, is_unavailable: bool) -> ServerError:
@@ -77,6 +78,11 @@ def _refusal(url: Url, reason: str, is_unavailable: bool) -> ServerError:
         return Oversized(reason)
     if _QUEUE_FULL.search(reason):
         return QueueFull(f"{url}: {reason}")
+    if f"not {MARK_AND_SELECT!r}" in reason:
+        return ServerError(
+            f"{url}: the server's triton-letterbox is too old for {', '.join(PER_REQUEST)} in a "
+            "request: upgrade it, or change the model's settings"
+        )
     if _NO_ROOM.search(reason):
         return Overloaded(f"{url}: {reason}")
     if _NOT_READY.search(reason):

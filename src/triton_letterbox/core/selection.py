@@ -36,7 +36,7 @@ class Selection(NamedTuple):
     classes: frozenset[int] | None = None
 
 
-def parse_overrides(overrides: Mapping[str, object]) -> dict[str, Any]:
+def _parsed(overrides: Mapping[str, object]) -> dict[str, Any]:
     """Parse those of PER_REQUEST that `overrides` has. A value of None is no override.
 
     Raises ValueError for a bad value. `classes="none"` gives None, which keeps every class.
@@ -48,6 +48,14 @@ def parse_overrides(overrides: Mapping[str, object]) -> dict[str, Any]:
     }
 
 
+def as_parameters(overrides: Mapping[str, object]) -> dict[str, str]:
+    """Return `overrides` as request parameters. Raises ValueError for a bad value.
+
+    They are text, which every client and server can carry, and which loses no digit of a float.
+    """
+    return {name: str(value) for name, value in _parsed(overrides).items()}
+
+
 def selection_of(
     settings: DetectSettings, names: Names, overrides: Mapping[str, object] | None = None
 ) -> Selection:
@@ -55,7 +63,7 @@ def selection_of(
 
     Raises ValueError for a bad value, an unknown class, or an override that would have no effect.
     """
-    given, format = parse_overrides(overrides or {}), settings.detector_format
+    given, format = _parsed(overrides or {}), settings.detector_format
     if given and settings.is_raw:
         raise ValueError(
             f"{next(iter(given))} cannot apply: the format raw returns the detector's own outputs"
