@@ -1,5 +1,6 @@
-"""Putting files into requests."""
+"""Putting files and frames into requests."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -7,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from letterbox_client.datasets import Record
-from triton_letterbox.core.batch import Encoded, byte_view
+from triton_letterbox.core import frames
 from triton_letterbox.core.errors import ImageError, too_many_bytes
+from triton_letterbox.core.sources import ImageInput, Source, file_bytes, source_of
 from triton_letterbox.formats.header import unpadded_length
 
-Item = TypeVar("Item", bound=Encoded | Record)
+Item = TypeVar("Item", bound=ImageInput | Source | Record)
 
 _MOST_BYTES = (2 << 30) - (1 << 20)  # gRPC's limit, and the most that `serve` allows HTTP
 _GROUP_BYTES = 2 << 20  # past this a request's own cost is small, and padding is not
@@ -34,25 +36,58 @@ class Payload(NamedTuple):
 
 
 def payloads(
-    items: Iterable[Encoded | Record], max_bytes: int, fetch_max_bytes: Callable[[], int]
+    items: Iterable[Item], max_bytes: int, fetch_max_bytes: Callable[[], int]
 ) -> Iterator[Payload]:
     """Yield a payload for each item. One over `max_bytes` or a request's limit gets an error.
 
-    The limit is fetched again before a file is refused, since it may have been raised.
+    The limit is fetched again before a file is refused, since it may have been raised. A payload
+    has its own copy of whatever the caller could change.
     """
-    for index, item in enumerate(items):
-        if isinstance(item, Record):
-            payload = Payload(item, memoryview(item.data), item.error)
-        else:
-            payload = Payload(item, byte_view(item, index, may_change=True))
-        size = len(payload.data)
-        length = unpadded_length(payload.data) if size > max_bytes else size
+
+    def check(size: int, length: int) -> None:
+        """Raise ImageError for `size` bytes that have this `length` without their padding."""
+        nonlocal max_bytes
         if length > max_bytes and length > (max_bytes := fetch_max_bytes()):
-            payload = payload.refused(too_many_bytes(length, max_bytes))
-        elif size > _MOST_BYTES:
+            raise too_many_bytes(length, max_bytes)
+        if size > _MOST_BYTES:
             reason = f"the file has {size:,} bytes, and a request holds under 2 GiB"
-            payload = payload.refused(ImageError("too_large", reason))
+            raise ImageError("too_large", reason)
+
+    for index, item in enumerate(items):
+        source: Source
+        if isinstance(item, Record):
+            source = item.error or memoryview(item.data)
+        else:
+            source = source_of(item, index, may_change=False)
+        try:
+            if isinstance(source, ImageError):
+                payload = Payload(item, _NOTHING, source)
+            elif isinstance(source, memoryview):
+                data = file_bytes(source, may_change=True)
+                check(len(data), unpadded_length(data) if len(data) > max_bytes else len(data))
+                payload = Payload(item, data)
+            else:
+                size = len(_ppm_header(source)) + math.prod(source.shape)
+                check(size, size)
+                payload = Payload(item, _as_ppm(source))
+        except ImageError as error:
+            payload = Payload(item, _NOTHING, ImageError(error.code, error.message))
         yield payload
+
+
+def _ppm_header(frame: frames.DecodedFrame) -> bytes:
+    height, width, _ = frame.shape
+    return b"P6\n%d %d\n255\n" % (width, height)
+
+
+def _as_ppm(frame: frames.DecodedFrame) -> memoryview:
+    """Return a frame as a binary PPM, which every release of the server reads."""
+    pixels = frame.to_host() if isinstance(frame, frames.DeviceFrame) else frame
+    header = _ppm_header(frame)
+    file = np.empty(len(header) + pixels.size, np.uint8)
+    file.data[: len(header)] = header
+    frames.pack_into(file[len(header) :].reshape(pixels.shape), pixels)
+    return file.data
 
 
 def _can_be_padded(data: memoryview) -> bool:

@@ -83,7 +83,8 @@ def test_a_toy_decoder_gets_routing_sub_batches_fallback_and_timing():
         metadata = engine.process(engine.plan([*map(memoryview, files)]), outputs)
         counted = engine.counters.drain()
         assert engine.gpu_budget.claimed <= 16 * MB
-    assert metadata.decoders == [*["toy"] * 4, "cpu", *["toy"] * 4, "cpu", "cuda_jpeg"]
+    toys = ["toy"] * 4
+    assert metadata.decoders == [*toys, "cuda_frame", *toys, "cpu_frame", "cuda_jpeg"]
     assert decode.call_count > 1
     assert counted["fallbacks", "toy", "unsupported"] == 1
     assert counted["fallbacks", "toy", "out_of_memory"] == 1

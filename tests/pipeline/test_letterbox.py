@@ -35,9 +35,7 @@ def test_any_kind_of_bytes(letterbox, path):
         assert_row(batch, row, file, TOLERANCE[path])
 
 
-@pytest.mark.parametrize(
-    "files", [b"bytes", ["photo.jpg"], [None], [np.zeros((9, 9, 3), np.uint8)]]
-)
+@pytest.mark.parametrize("files", [b"bytes", ["photo.jpg"], [None], [np.zeros(9, np.int8)]])
 def test_what_is_not_a_list_of_files(letterbox, files):
     with pytest.raises(TypeError, match="encoded file"):
         letterbox(files)

@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from triton_letterbox.core import geometry
 from triton_letterbox.core.errors import ImageError
+from triton_letterbox.core.sources import ImageInput, Source, source_of
 
-Encoded = bytes | bytearray | memoryview | NDArray[np.uint8]
+Encoded = ImageInput
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,37 +59,25 @@ class Batch:
 
 
 def require_many(files: object) -> None:
-    """Raise TypeError if `files` is a single file or string instead of a collection."""
+    """Raise TypeError if `files` is a single file, string or frame instead of a collection."""
     if isinstance(files, bytes | bytearray | memoryview | str):
-        raise TypeError(f"expected a list of encoded files, not one {type(files).__name__}")
-
-
-def byte_view(file: Encoded, index: int, may_change: bool) -> memoryview:
-    """Return an encoded file as contiguous bytes. Raises TypeError, naming `index`, for non-bytes.
-
-    With `may_change`, a mutable buffer is copied. A generator, for example, may fill the same
-    buffer again for its next file.
-    """
-    try:
-        view = memoryview(file)  # type: ignore[arg-type]
-    except TypeError:
         raise TypeError(
-            f"image {index} must be the bytes of an encoded file, not {type(file).__name__}"
-        ) from None
-    if view.ndim != 1 or view.format != "B":
-        raise TypeError(
-            f"image {index} must be the bytes of an encoded file, not an array of shape "
-            f"{view.shape} and item format {view.format!r}"
+            f"expected a list of encoded files or frames, not one {type(files).__name__}"
         )
-    is_safe = isinstance(view.obj, bytes) or not may_change
-    return view if view.c_contiguous and is_safe else memoryview(view.tobytes())
+    if getattr(files, "ndim", None) == 3:
+        raise TypeError("expected a list of encoded files or frames, not one frame: give [frame]")
 
 
-def byte_views(files: Iterable[Encoded]) -> list[memoryview]:
-    """Return each file as contiguous bytes. Raises TypeError if one is not an encoded file."""
+def may_refill(files: object) -> bool:
+    """Return whether taking an image from `files` could change the one before it."""
+    return not (isinstance(files, list | tuple) or hasattr(files, "__dlpack_device__"))
+
+
+def byte_views(files: Iterable[ImageInput]) -> list[Source]:
+    """Check each image of a call with `source_of`, in the caller's thread. Raises TypeError."""
     require_many(files)
-    may_change = not isinstance(files, list | tuple)
+    may_change = may_refill(files)
     return [  # bytes need none of the checks
-        memoryview(file) if type(file) is bytes else byte_view(file, index, may_change)
+        memoryview(file) if type(file) is bytes else source_of(file, index, may_change)
         for index, file in enumerate(files)
     ]

@@ -1,4 +1,4 @@
-"""Starting the decoders that the setting `decoders` names."""
+"""Starting the decoders that the setting `decoders` names, and those for frames."""
 
 import logging
 import math
@@ -13,6 +13,11 @@ from triton_letterbox.decode.interface import Decoder, Resources, Unavailable
 log = logging.getLogger(__name__)
 
 MOST_THREADS = 16
+# These run whatever `decoders` says. They come last, so that a file is never asked about them.
+_FOR_FRAMES = (
+    "triton_letterbox.decode.cuda_frame:CudaFrames",
+    "triton_letterbox.decode.cpu.frames:CpuFrames",
+)
 
 
 def usable_cores() -> int:
@@ -40,12 +45,13 @@ def thread_count(asked: int) -> int:
 
 
 def decoder_classes(settings: Settings) -> list[type[Decoder]]:
-    """Import the decoders that `settings` names, in its order."""
-    return [pkgutil.resolve_name(path) for name in settings.decoders for path in DECODERS[name]]
+    """Import the decoders that `settings` names, in its order, and then those for frames."""
+    paths = [path for name in settings.decoders for path in DECODERS[name]]
+    return [pkgutil.resolve_name(path) for path in (*paths, *_FOR_FRAMES)]
 
 
 def start_decoders(resources: Resources) -> list[Decoder]:
-    """Start those of the decoders that can run here. Raises SetupError if none can."""
+    """Start those of the decoders that can run here. Raises SetupError if none for files can."""
     settings, reason = resources.settings, "it needs a GPU"
     decoders: list[Decoder] = []
     for decoder_class in decoder_classes(settings):
@@ -54,6 +60,6 @@ def start_decoders(resources: Resources) -> list[Decoder]:
                 decoders.append(decoder_class(resources, is_first=not decoders))
             except Unavailable as error:
                 reason = str(error)
-    if not decoders:
+    if not any(decoder.name in settings.decoders for decoder in decoders):
         raise SetupError(f"decoders={settings.text('decoders')} cannot run ({reason}): add cpu")
     return decoders

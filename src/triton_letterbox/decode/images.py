@@ -1,16 +1,19 @@
 """An image on its way into a decoder, and what the decoder reports about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from triton_letterbox.core.errors import Code, ImageError
+from triton_letterbox.core.frames import DecodedFrame
 from triton_letterbox.core.geometry import Placement
 from triton_letterbox.formats import Header
 
 
 @dataclass(slots=True)
 class EncodedImage:
-    """A file whose header is good.
+    """A file or a frame whose header is good.
 
     Attributes:
         index: its position in the batch.
@@ -28,6 +31,21 @@ class EncodedImage:
     resize_to: Placement | None
     is_suspect: bool = False
     is_for_gpu: bool = True
+
+    def pixels(self) -> DecodedFrame:
+        """Return the pixels of an image whose header says that it `is_frame`, without a copy."""
+        height, width = self.header.height, self.header.width
+        return np.frombuffer(self.data[-3 * height * width :], np.uint8).reshape(height, width, 3)
+
+
+@dataclass(slots=True)
+class ArrayImage(EncodedImage):
+    """A frame that was given as an array. It has no file, so its `data` is empty."""
+
+    array: DecodedFrame = field(kw_only=True)
+
+    def pixels(self) -> DecodedFrame:
+        return self.array
 
 
 class Declined(NamedTuple):

@@ -57,6 +57,7 @@ class Header:
             before orientation. `width` and `height` are the part's.
         next_picture: the byte at which a JPEG's MPF index says that another JPEG starts, or 0. It
             may be wrong.
+        is_frame: the image needs no codec. It is an array, or a PPM that ends in 8-bit RGB pixels.
     """
 
     format: str
@@ -74,6 +75,7 @@ class Header:
     png: PngChunks | None = None
     crop: tuple[int, int] | None = None
     next_picture: int = 0
+    is_frame: bool = False
 
     @property
     def upright_size(self) -> tuple[int, int]:

@@ -104,4 +104,6 @@ def read(data: memoryview, length: int, max_pixels: int) -> Header:
         end = file.start + -(-file.width * file.channels * sample_bits // 8) * file.height
         if end > len(data):
             raise cut_short("PNM", length, "the last row")
-    return Header("PNM", file.width, file.height, 1, end, False, file.channels, bits)
+    header = Header("PNM", file.width, file.height, 1, end, False, file.channels, bits)
+    header.is_frame = not file.is_text and (file.channels, file.maxval) == (3, 255)
+    return header

@@ -1,10 +1,12 @@
 """Describing decoded pixels in GPU memory to the kernels that render them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import cast
 
 from triton_letterbox.core.pictures import DevicePicture
 from triton_letterbox.gpu.structs import INT, POINTER, CudaStruct
+
+MAX_STRIDE = (1 << 31) - 1  # of a packed picture, in bytes
 
 # render/source.cu declares the same struct, and explains each field.
 PICTURE = CudaStruct(
@@ -31,6 +33,14 @@ planar_picture.__kwdefaults__ = {"is_webp": False}
 
 def packed_picture(address: int, width: int, height: int, orientation: int = 1) -> DevicePicture:
     """Describe RGB bytes [height, width, 3] at a GPU address, as stored and not yet upright."""
+    return strided_picture(address, width, height, (3 * width, 3, 1), orientation)
+
+
+def strided_picture(
+    address: int, width: int, height: int, strides: Sequence[int], orientation: int = 1
+) -> DevicePicture:
+    """Describe RGB bytes [height, width, 3] with NumPy's `strides`, which may be negative."""
+    row_stride, pixel_stride, channel_stride = strides
     return planar_picture(
         pixels=address,
         width=width,
@@ -39,8 +49,8 @@ def packed_picture(address: int, width: int, height: int, orientation: int = 1) 
         chroma_x=0,
         chroma_y=0,
         luma_pitch=0,
-        luma_rows=0,
-        chroma_pitch=0,
-        chroma_rows=0,
+        luma_rows=row_stride,  # the strides share the fields that only planes need
+        chroma_pitch=pixel_stride,
+        chroma_rows=channel_stride,
         is_rgb=True,
     )

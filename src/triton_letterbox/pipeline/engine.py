@@ -10,6 +10,7 @@ from triton_letterbox.core import colours, geometry
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.metadata import BatchMetadata
 from triton_letterbox.core.settings import MB, Settings
+from triton_letterbox.core.sources import Source
 from triton_letterbox.decode.factory import start_decoders, thread_count
 from triton_letterbox.decode.images import Declined, EncodedImage
 from triton_letterbox.decode.interface import Resources
@@ -74,7 +75,7 @@ class Engine:
         self._host_runners = [each for each in self._runners if not each.decoder.uses_gpu]
         self._next_warning = 0.0
 
-    def plan(self, files: Sequence[memoryview], requests: Sequence[int] = ()) -> Plan:
+    def plan(self, files: Sequence[Source], requests: Sequence[int] = ()) -> Plan:
         """Read the headers, as `plan_letterbox` does. A plan serves one call of `submit`."""
         start = time.perf_counter()
         plan = plan_letterbox(files, self.settings, self.geometry, requests)

@@ -6,20 +6,21 @@ import threading
 import weakref
 from collections.abc import Iterable
 
-from triton_letterbox.core.batch import Batch, Encoded, byte_views
+from triton_letterbox.core.batch import Batch, byte_views
 from triton_letterbox.core.metadata import BatchMetadata
 from triton_letterbox.core.settings import Settings
+from triton_letterbox.core.sources import ImageInput, Source
 from triton_letterbox.pipeline.engine import Engine
 
 
 class Letterbox:
-    """Turns encoded images into a detector's input, in this process.
+    """Turns encoded images and decoded frames into a detector's input, in this process.
 
     Takes the settings of docs/reference.md as keyword arguments. It raises ValueError for a bad
     setting, and RuntimeError if the device or the decoders asked for cannot run.
 
         with Letterbox(width=640, height=640) as letterbox:
-            batch = letterbox([jpeg_bytes, png_bytes])
+            batch = letterbox([jpeg_bytes, png_bytes, rgb_frame])
     """
 
     def __init__(self, **settings: object) -> None:
@@ -33,10 +34,12 @@ class Letterbox:
         self._idle = threading.Condition(self._lock)
         self._calls = 0
 
-    def __call__(self, files: Iterable[Encoded]) -> Batch:
+    def __call__(self, files: Iterable[ImageInput]) -> Batch:
         """Preprocess a batch. Safe from several threads, and the result is the caller's to keep.
 
-        A bad image raises nothing: `errors` says which and why.
+        Each image is a file's bytes, or an RGB frame: a uint8 array [H, W, 3] of NumPy, CuPy or a
+        library that has DLPack. Anything else raises TypeError. A bad image raises nothing:
+        `errors` says which and why.
         """
         views = byte_views(files)
         with self._lock:
@@ -51,7 +54,7 @@ class Letterbox:
                 if self._closed:
                     self._idle.notify_all()
 
-    def _process(self, files: list[memoryview], on_gpu: bool) -> Batch:
+    def _process(self, files: list[Source], on_gpu: bool) -> Batch:
         plan = self._engine.plan(files)
         size = plan.frames[0].size if plan.frames else None
         outputs = self._engine.allocate(len(files), on_gpu, size=size)

@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton_letterbox import formats
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.core.geometry import NOWHERE, Geometry, Placement
 from triton_letterbox.core.settings import Settings
+from triton_letterbox.core.sources import Source
 from triton_letterbox.core.views import Frame, View, frames_of
-from triton_letterbox.decode.images import EncodedImage
+from triton_letterbox.decode.images import ArrayImage, EncodedImage
+from triton_letterbox.formats import frame
 
 # The CPU resizes the whole of a picture to crop it, so a very thin one would take for ever.
 _LONGEST_RESIZED = 1 << 20
+_NO_BYTES = memoryview(b"")
 
 
 class Plan(NamedTuple):
@@ -40,7 +43,7 @@ class Plan(NamedTuple):
 
 
 def plan_letterbox(
-    files: Sequence[memoryview],
+    files: Sequence[Source],
     settings: Settings,
     geometry: Geometry | None = None,
     requests: Sequence[int] = (),
@@ -58,14 +61,19 @@ def plan_letterbox(
     header: formats.Header | ImageError
     peek, max_pixels, max_bytes = formats.peek, settings.max_pixels, settings.max_bytes
     place, crops = geometry.place, settings.fit == "crop"
+    data: Any  # a Source
     for index, data in enumerate(files):
         try:
-            header = peek(data, max_pixels, max_bytes)
+            if type(data) is memoryview:
+                header = peek(data, max_pixels, max_bytes)
+            else:
+                header = frame.read(data, max_pixels)
         except ImageError as error:
             data, header = _peek_as_text(data, error, settings)
             if isinstance(header, ImageError):
                 errors[index] = header
-                format_names.append(formats.sniff(data))
+                is_file = type(data) is memoryview
+                format_names.append(formats.sniff(data) if is_file else frame.FORMAT)
                 views.append((View(index, NOWHERE, index),))
                 continue
         format_names.append(header.format)
@@ -77,11 +85,12 @@ def plan_letterbox(
             placement = place(*header.upright_size)
         if crops and max(placement.width, placement.height) > _LONGEST_RESIZED:
             errors[index], placement = _too_thin(placement), NOWHERE
-        else:
-            size = header.length
+        elif size := header.length:
             images.append(
                 EncodedImage(index, data if size >= len(data) else data[:size], header, placement)
             )
+        else:  # only an array has no bytes
+            images.append(ArrayImage(index, _NO_BYTES, header, placement, array=data))
         views.append((View(index, placement, index),))
     frames = _frames(views, geometry, requests or [len(files)]) if settings.stride else None
     return Plan(images, views, errors, format_names, frames)

@@ -4,15 +4,19 @@
 
 // A decoded picture, as stored and not yet upright. Python fills it as PICTURE in gpu/pictures.py.
 //
-// It is either packed RGB, or a JPEG's or WebP's planes one after another, with the picture at the
-// top left of each. Grey has only the first plane.
+// It is either packed RGB with any strides, or a JPEG's or WebP's planes one after another, with the
+// picture at the top left of each. Grey has only the first plane.
 struct Picture {
   const unsigned char* pixels;
   int width, height;
   int orientation;                // EXIF's, 1 to 8
   int chroma_x, chroma_y;         // pixels per chroma sample, across and down, or 0 for grey
-  int luma_pitch, luma_rows;      // the first plane's size in samples, or 0 for packed RGB
-  int chroma_pitch, chroma_rows;  // the size of each other plane
+  int luma_pitch;                 // the first plane's width in samples, or 0 for packed RGB
+  // The other sizes of the planes, or packed RGB's strides in bytes. They share their places, since
+  // every thread keeps a Picture in its registers.
+  union { int luma_rows, row_stride; };
+  union { int chroma_pitch, pixel_stride; };
+  union { int chroma_rows, channel_stride; };
   int is_rgb;                     // the planes are R, G and B, and not Y, Cb and Cr
   int is_webp;                    // the planes are a lossy WebP's, which has rules of its own
 };
@@ -83,8 +87,9 @@ __device__ inline void add_pixel(const Picture& picture, int column, int row, in
   if (turn == 2 || turn == 3 || turn == 7 || turn == 8) x = picture.width - 1 - x;
   if (turn == 3 || turn == 4 || turn == 6 || turn == 7) y = picture.height - 1 - y;
   if (!picture.luma_pitch) {
-    const unsigned char* pixel = picture.pixels + 3 * ((long long)y * picture.width + x);
-    for (int c = 0; c < 3; c++) sum[c] += weight * pixel[c];
+    const unsigned char* pixel =
+        picture.pixels + (long long)y * picture.row_stride + (long long)x * picture.pixel_stride;
+    for (int c = 0; c < 3; c++) sum[c] += weight * pixel[(long long)c * picture.channel_stride];
     return;
   }
   int samples[3];
