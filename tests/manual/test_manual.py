@@ -9,6 +9,7 @@ import tarfile
 from dataclasses import fields
 from pathlib import Path
 
+import cv2
 import pytest
 from PIL import Image
 
@@ -40,6 +41,9 @@ def users_folder(tmp_path, monkeypatch):
     write(tmp_path, {"photo.jpg": jpeg(), "photos/a.jpg": jpeg(), "shards/.keep": b""})
     with tarfile.open("shards/train-0.tar", "w") as shard:
         shard.add("photo.jpg")
+    video = cv2.VideoWriter("clip.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 25, (320, 200))
+    video.write(cv2.imread("photo.jpg"))
+    video.release()
 
 
 @pytest.mark.parametrize("words", OUR_COMMANDS, ids=str)
@@ -78,6 +82,8 @@ def test_links_and_make_targets_exist(page):
 
 @pytest.mark.parametrize("code", EXAMPLES, ids=range(len(EXAMPLES)))
 def test_python_examples(code, triton, users_folder):
+    if "import torch" in code:
+        pytest.importorskip("torch")  # tests/reference runs it
     names = {}
     exec(code.replace("localhost:8001", f"127.0.0.1:{triton.address.grpc_port}"), names)
     if "found" in names:
