@@ -4,6 +4,7 @@ Arguments such as sm_90 name the architectures to compile for, in place of the d
 """
 
 import sys
+from dataclasses import replace
 
 from triton_letterbox.core.settings import DTYPES, FILTERS, Settings
 from triton_letterbox.decode.cuda_jpeg import kernels
@@ -19,12 +20,15 @@ ARCHITECTURES = ("sm_75", "sm_90", "sm_100", "sm_120")
 def main() -> None:
     nvrtc = load_cupy().cuda.nvrtc
     variants = {dtype: Settings(dtype=dtype) for dtype in DTYPES}
-    variants["BGR and stride"] = Settings(channel_order="bgr", stride=32)
+    variants["the other options"] = Settings(
+        channel_order="bgr", stride=32, layout="nhwc", pass_order="by_size"
+    )
     sources = {
-        f"{filter}, {name}": render.source(filter, settings)
+        f"{filter}, {name}": render.source(replace(settings, filter=filter))
         for filter in FILTERS
         for name, settings in variants.items()
     }
+    sources["placing floats"] = render.source(Settings(preset="rfdetr"), only_places=True)
     sources["progressive JPEG"] = progressive.source()
     sources["cuda_png"] = png.source()
     for name, source in {**sources, "cuda_jpeg": kernels.source()}.items():

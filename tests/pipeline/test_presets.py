@@ -133,8 +133,12 @@ def test_arcface_needs_settings_alone(where):
     kind=st.integers(0, 3),
     chosen=st.fixed_dictionaries(
         {
-            "fit": st.sampled_from(["contain", "stretch", "crop"]),
-            "anchor": st.sampled_from(["centre", "top_left"]),
+            "fit": st.sampled_from(["contain", "stretch", "crop", "squash"]),
+            "anchor": st.sampled_from(["centre", "centre_floor", "top_left"]),
+            "crop_fraction": st.sampled_from([1, 0.8]),
+            "pass_order": st.sampled_from(["across_first", "by_size"]),
+            "rescale_first": st.booleans(),
+            "layout": st.sampled_from(["nchw", "nhwc"]),
             "rounding": st.sampled_from(["even", "up", "up_float32", "truncate_aspect"]),
             "enlarge": st.booleans(),
             "channel_order": st.sampled_from(["rgb", "bgr"]),

@@ -18,6 +18,15 @@ template <class T> T min(T a, T b) { return b < a ? b : a; }
 template <class T> T max(T a, T b) { return a < b ? b : a; }
 inline double __dadd_rn(double a, double b) { return a + b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fdiv_rn(float a, float b) { return a / b; }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline unsigned short half_bits(float value) {  // rounds to the nearest of 11 significant bits
+  const float size = fabsf(value);
+  const int exponent = size < 0x1p-14f ? -14 : ilogbf(size);
+  const int bits = size < 65520 ? (exponent + 14) * 1024 + lrintf(ldexpf(size, 10 - exponent)) : 0x7C00;
+  return (signbit(value) ? 0x8000 : 0) | bits;
+}
 inline int __float2int_rn(float value) { return (int)lrintf(value); }
 inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
 inline int __ffsll(unsigned long long bits) { return __builtin_ffsll(bits); }

@@ -11,6 +11,7 @@ from letterbox_client import read_records
 from triton_letterbox.cli import inputs
 from triton_letterbox.cli.options import add_settings, chosen_settings, count
 from triton_letterbox.core.errors import SetupError
+from triton_letterbox.core.resizing import pixel_bytes
 from triton_letterbox.core.settings import MB, Settings
 from triton_letterbox.decode.cpu import decoder as cpu
 from triton_letterbox.decode.factory import thread_count
@@ -143,7 +144,8 @@ def _for_the_host(settings: Settings, images: Images, instances: int, batch: int
     decoding = settings.host_memory_mb * MB
     if images.good:
         decoding = min(decoding, forecast.for_the_cpu(settings, images.good, workers))
-    waiting = min(batch, cpu.max_in_flight(settings, each)) * 3 * settings.width * settings.height
+    picture = pixel_bytes(settings) * settings.width * settings.height
+    waiting = min(batch, cpu.max_in_flight(settings, each)) * picture
     outputs = instances * memory_split.output_bytes(settings, batch, _kinds(settings))
     longest = images.longest_file
     return {

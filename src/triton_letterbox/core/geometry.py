@@ -101,7 +101,7 @@ class Geometry:
         }[settings.fit]
         fraction = settings.crop_fraction if settings.fit in ("crop", "squash") else 1
         self._uncropped = int(settings.width / fraction), int(settings.height / fraction)
-        self._keeps_ratio = settings.filter == "triangle" and settings.fit in ("contain", "crop")
+        self._keeps_ratio = settings.filter == "triangle" and settings.keeps_aspect
         # The usual settings skip the other cases, since Python's time per image limits the speed.
         self._is_plain = settings.enlarge and settings.rounding in ("even", "up", "truncate")
         self._is_centred = (settings.fit, settings.anchor) == ("contain", "centre")

@@ -10,7 +10,8 @@ class HostPicture(NamedTuple):
     """Upright RGB pixels [height, width, 3] in host memory.
 
     If `is_resized`, the decoder has already resized them for the picture's only view, and they are
-    the part of it that is on the canvas. Otherwise they are the whole picture.
+    the part of it that is on the canvas. Otherwise they are the whole picture. They are bytes,
+    unless `filter=float_linear` has resized them.
     """
 
     pixels: NDArray[np.uint8]

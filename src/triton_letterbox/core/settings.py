@@ -194,6 +194,11 @@ class Settings:
         index = self.device.partition(":")[2]
         return int(index) if index else None
 
+    @property
+    def keeps_aspect(self) -> bool:
+        """Whether `fit` scales both sides of a picture by one ratio."""
+        return self.fit in ("contain", "crop")
+
     def tensor_dims(self, width: int, height: int) -> list[int]:
         """Return the shape of one image's tensor on a canvas of this size, by `layout`."""
         return [height, width, 3] if self.layout == "nhwc" else [3, height, width]

@@ -67,7 +67,7 @@ def _stretches(
 ) -> Iterator[tuple[Size, list[int]]]:
     """Yield each run of rows that lie together in memory with no reserved one, and its canvas."""
     by_canvas: dict[Size, list[int]] = {}
-    whole = buffers.images.shape[3], buffers.images.shape[2]
+    whole = buffers.canvas
     for row in range(count):
         by_canvas.setdefault(buffers.frames[row].size if buffers.frames else whole, []).append(row)
     for canvas, rows in by_canvas.items():

@@ -1,4 +1,6 @@
-// Renders a table of views in one launch, to the bytes of Pillow's bilinear resize.
+// Renders a table of views in one launch, to the bytes of Pillow's resize.
+//
+// SUPPORT is how far the filter reaches, and so names it: 1 is bilinear, 2 bicubic and 3 Lanczos.
 //
 // Pillow filters across, rounds to bytes, and filters those down. A block does both for a tile of
 // the canvas, a band of source rows at a time, so the picture in between needs no memory. Weights
@@ -6,6 +8,8 @@
 //
 // With REPEATS_EDGES, the source is taken to have a margin of its edge pixels, and the window on it
 // is the one that keeps the view's scale. `_axis` in core/resizing/antialias.py does the same.
+//
+// With MAY_GO_DOWN_FIRST, a view that Pillow 13 filters down first is rendered transposed.
 
 constexpr int BAND = 32;  // source rows
 constexpr int TAPS = 32;  // weights across that are held at a time, for each column
@@ -13,7 +17,7 @@ constexpr int BITS = 22;  // of a weight's fraction
 
 // One direction of a resize. Its positions count from the start of the margin.
 struct Axis {
-  double origin, scale, radius, inverse_radius;
+  double origin, scale, radius, inverse_widening;
   int start, size;  // the view's pixels in the upright picture
   int margin;
 };
@@ -34,33 +38,64 @@ __device__ inline Axis axis_of(int start, int size, int resized, double scale) {
     high = (float)__dadd_rn(margin, __dmul_rn(size + span, 0.5));
   }
   scale = (double)(high - low) / resized;
-  const double radius = scale > 1 ? scale : 1;
-  return {low, scale, radius, 1 / radius, start, size, margin};
+  const double widening = scale > 1 ? scale : 1;
+  return {low, scale, SUPPORT == 1 ? widening : __dmul_rn(SUPPORT, widening), 1 / widening, start, size, margin};
 }
 
-__device__ inline double triangle(const Axis& axis, const Window& window, int position) {
-  const double distance = fabs(__dmul_rn(position - window.centre + 0.5, axis.inverse_radius));
-  return distance < 1 ? 1 - distance : 0;
+__device__ inline double sinc(double x) {
+  const double angle = __dmul_rn(x, 3.14159265358979323846);
+  return x ? sin(angle) / angle : 1;
+}
+
+// Returns the filter's weight for a source position, before the weights are made to total 1.
+__device__ inline double filter_at(const Axis& axis, const Window& window, int position) {
+  const double t = fabs(__dmul_rn(position - window.centre + 0.5, axis.inverse_widening));
+  if (SUPPORT == 1) return t < 1 ? 1 - t : 0;
+  if (t >= SUPPORT) return 0;
+  if (SUPPORT == 3) return __dmul_rn(sinc(t), sinc(t / 3));
+  if (t < 1) return __dmul_rn(__dmul_rn(__dmul_rn(1.5, t) - 2.5, t), t) + 1;
+  return __dmul_rn(__dmul_rn(__dmul_rn(t - 5, t) + 8, t) - 4, -0.5);
 }
 
 __device__ inline Window window_of(const Axis& axis, int position) {
   Window window{__dadd_rn(axis.origin, __dmul_rn(position + 0.5, axis.scale))};
   window.first = max((int)(window.centre - axis.radius + 0.5), 0);
   window.count = min((int)(window.centre + axis.radius + 0.5), axis.size + 2 * axis.margin) - window.first;
-  for (int tap = 0; tap < window.count; tap++) window.total += triangle(axis, window, window.first + tap);
+  for (int tap = 0; tap < window.count; tap++) window.total += filter_at(axis, window, window.first + tap);
   return window;
 }
 
 __device__ inline int weight_of(const Axis& axis, const Window& window, int tap) {
   if (tap < 0 || tap >= window.count || !window.total) return 0;
-  return (int)__dadd_rn(0.5, __dmul_rn(triangle(axis, window, window.first + tap) / window.total, 1 << BITS));
+  const double weight = __dmul_rn(filter_at(axis, window, window.first + tap) / window.total, 1 << BITS);
+  return (int)__dadd_rn(SUPPORT > 1 && weight < 0 ? -0.5 : 0.5, weight);
 }
 
 __device__ inline int source_position(const Axis& axis, int position) {
   return axis.start + (REPEATS_EDGES ? clamp_below(position - axis.margin, axis.size) : position);
 }
 
-__device__ inline int to_byte(int sum) { return min((sum + (1 << (BITS - 1))) >> BITS, 255); }
+// Only the wider filters have negative weights, which can take a sum below 0.
+__device__ inline int to_byte(int sum) {
+  const int level = min((sum + (1 << (BITS - 1))) >> BITS, 255);
+  return SUPPORT > 1 ? max(level, 0) : level;
+}
+
+// The rule of `goes_down_first` in core/resizing/__init__.py.
+__device__ inline bool goes_down_first(const View& view) {
+  const int lost_rows = view.source_height - view.height;
+  return MAY_GO_DOWN_FIRST && lost_rows > 0 && lost_rows > 2LL * (view.source_width - view.width);
+}
+
+// Returns the same view of the same picture, with across and down exchanged.
+__device__ inline Descriptor transposed(Descriptor entry) {
+  const int turn = entry.picture.orientation;
+  entry.picture.orientation = turn == 1 ? 5 : turn == 5 ? 1 : 10 - turn;
+  const View v = entry.view;
+  entry.view = {v.scale_y, v.scale_x, v.source_top, v.source_left, v.source_height, v.source_width,
+                v.top, v.left, v.height, v.width, v.row};
+  return entry;
+}
 
 // A block's shared memory. Rows have one place to spare, so that a warp meets no bank twice in either direction.
 struct Tile {
@@ -102,14 +137,26 @@ __device__ inline void filter_down(Tile& tile, int top, int count, int t) {
 extern "C" __global__ void __launch_bounds__(THREADS) antialias(const Outputs outputs) {
   __shared__ Tile tile;
   const Frame frame = frame_of(outputs, blockIdx.z);
-  const int left = blockIdx.x * TILE_X, top = blockIdx.y * TILE_Y;
-  if (left >= frame.width || top >= frame.height) return;
+  const Descriptor* described = outputs.descriptors + blockIdx.z;
+  int width = frame.width, height = frame.height, left = blockIdx.x * TILE_X, top = blockIdx.y * TILE_Y;
+  const bool is_transposed = goes_down_first(described->view);
+  if (is_transposed) {
+    __shared__ Descriptor exchanged;
+    each_thread([&](int t) {
+      if (!t) exchanged = transposed(*described);
+    });
+    described = &exchanged;
+    width = frame.height, height = frame.width;
+    const int block = blockIdx.y * gridDim.x + blockIdx.x, blocks_across = (width - 1) / TILE_X + 1;
+    left = block % blocks_across * TILE_X, top = block / blocks_across * TILE_Y;
+  }
+  if (left >= width || top >= height) return;
 
   // The part of the tile that the view covers.
-  const Descriptor& entry = outputs.descriptors[blockIdx.z];
+  const Descriptor& entry = *described;
   const View& view = entry.view;
-  const int x0 = max(view.left - left, 0), x1 = min(min(view.left + view.width, frame.width) - left, TILE_X);
-  const int y0 = max(view.top - top, 0), y1 = min(min(view.top + view.height, frame.height) - top, TILE_Y);
+  const int x0 = max(view.left - left, 0), x1 = min(min(view.left + view.width, width) - left, TILE_X);
+  const int y0 = max(view.top - top, 0), y1 = min(min(view.top + view.height, height) - top, TILE_Y);
   if (x0 < x1 && y0 < y1) {
     each_thread([&](int t) {
       if (t < TILE_X) {
@@ -152,7 +199,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) antialias(const Outputs ou
       set_to_fill(outputs, rgb);
       if (x >= x0 && x < x1 && y >= y0 && y < y1)
         for (int c = 0; c < 3; c++) rgb[c] = to_byte(tile.sums[c][y][x]);
-      if (left + x < frame.width && top + y < frame.height) put(outputs, frame, left + x, top + y, rgb);
+      if (left + x < width && top + y < height)
+        put(outputs, frame, is_transposed ? top + y : left + x, is_transposed ? left + x : top + y, rgb);
     }
   });
 }

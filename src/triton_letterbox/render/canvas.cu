@@ -13,7 +13,7 @@ struct Outputs {
   const Descriptor* descriptors;
   const Frame* frames;     // one for each descriptor, if HAS_FRAMES
   const ELEMENT* levels;   // [3, 256]: the tensor's value for each channel and byte
-  ELEMENT* images;         // [N, 3, height, width]
+  ELEMENT* images;         // [N, 3, height, width], or with IS_NHWC as `preview`
   unsigned char* preview;  // [N, height, width, 3]
   unsigned char* bgr;      // the same in BGR
   int width, height;
@@ -30,18 +30,29 @@ __device__ inline void set_to_fill(const Outputs& outputs, int rgb[3]) {
   for (int c = 0; c < 3; c++) rgb[c] = outputs.fill >> 8 * c & 255;
 }
 
-// Writes one canvas pixel to each of the outputs.
-__device__ inline void put(const Outputs& outputs, const Frame& frame, int x, int y, const int rgb[3]) {
+// Writes one pixel of the tensor, which must exist. `values` are in its channel order.
+__device__ inline void put_values(const Outputs& outputs, const Frame& frame, int x, int y, const ELEMENT values[3]) {
   const long long plane = (long long)frame.width * frame.height, pixel = (long long)y * frame.width + x;
-  if (outputs.images) {
-    const ELEMENT* levels = outputs.levels;
-    const int first = rgb[IS_BGR ? 2 : 0], last = rgb[IS_BGR ? 0 : 2];
-    const ELEMENT values[3] = {levels[first], levels[256 + rgb[1]], levels[512 + last]};
-    for (int c = 0; c < 3; c++) outputs.images[3 * frame.start + c * plane + pixel] = values[c];
-  }
-  const long long packed = 3 * (frame.start + pixel);
+  for (int c = 0; c < 3; c++)
+    outputs.images[IS_NHWC ? 3 * (frame.start + pixel) + c : 3 * frame.start + c * plane + pixel] = values[c];
+}
+
+// Writes one pixel of each of the pictures.
+__device__ inline void put_bytes(const Outputs& outputs, const Frame& frame, int x, int y, const int rgb[3]) {
+  const long long packed = 3 * (frame.start + ((long long)y * frame.width + x));
   if (outputs.preview)
     for (int c = 0; c < 3; c++) outputs.preview[packed + c] = (unsigned char)rgb[c];
   if (outputs.bgr)
     for (int c = 0; c < 3; c++) outputs.bgr[packed + c] = (unsigned char)rgb[2 - c];
+}
+
+// Writes one canvas pixel to each of the outputs.
+__device__ inline void put(const Outputs& outputs, const Frame& frame, int x, int y, const int rgb[3]) {
+  if (outputs.images) {
+    const ELEMENT* levels = outputs.levels;
+    const int first = rgb[IS_BGR ? 2 : 0], last = rgb[IS_BGR ? 0 : 2];
+    const ELEMENT values[3] = {levels[first], levels[256 + rgb[1]], levels[512 + last]};
+    put_values(outputs, frame, x, y, values);
+  }
+  put_bytes(outputs, frame, x, y, rgb);
 }

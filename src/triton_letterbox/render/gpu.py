@@ -24,10 +24,9 @@ class GpuRenderer:
         self._gpu, self._settings = gpu, settings
         self._levels = colours.levels(settings).tobytes()
         self._fill = int.from_bytes(bytes(settings.fill), "little")
-        # For pictures that the host has resized already, the linear kernel just copies.
-        self._copying = self._resizing = kernels.build(gpu, "linear", settings)
+        self._copying = self._resizing = kernels.build(gpu, settings, only_places=True)
         if settings.filter != "linear":
-            self._resizing = kernels.build(gpu, settings.filter, settings)
+            self._resizing = kernels.build(gpu, settings)
         self._uploads = PictureUploads(settings, gpu)
 
     def allocate(self, count: int, kinds: Collection[str], size: geometry.Size) -> OutputBuffers:
@@ -39,7 +38,7 @@ class GpuRenderer:
         writable = (
             None if is_idle(callers) else callers.record(cupy.cuda.Event(disable_timing=True))
         )
-        return OutputBuffers(*arrays, True, writable)
+        return OutputBuffers(*arrays, True, writable, layout=self._settings.layout)
 
     def render(self, decoded: Pictures, views: Sequence[View], outputs: OutputBuffers) -> None:
         if not (workspace := decoded.workspace):
@@ -71,7 +70,7 @@ class GpuRenderer:
         workspace: Workspace,
     ) -> None:
         """Copy the normalisation table, descriptors and frames to a workspace, and launch."""
-        images, preview, bgr, _, writable, frames = outputs
+        images, preview, bgr, _, writable, frames, _ = outputs
         address = workspace.buffer.address
         contents = b"".join([self._levels, *descriptors.table(pictures, views)])
         frames_address = address + len(contents)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from triton_letterbox.core import colours
+from triton_letterbox.core.resizing import SUPPORTS
 from triton_letterbox.core.settings import DTYPES, Settings
 from triton_letterbox.gpu.cuda import Gpu, read_sources
 from triton_letterbox.gpu.driver import Kernel
@@ -12,12 +14,13 @@ _ELEMENTS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int"}
 
 
 class _Shape(NamedTuple):
-    name: str
+    name: str  # of the kernel, and of its file
     threads: tuple[int, ...]  # of a block
     tile: tuple[int, int]  # the canvas pixels of a block, across and down
 
 
 _LINEAR = _Shape("letterbox", (64, 4), (64, 4))
+_FLOAT_LINEAR = _LINEAR._replace(name="float_linear")
 _ANTIALIAS = _Shape("antialias", (256,), (32, 16))
 
 
@@ -28,26 +31,60 @@ class RenderKernel(NamedTuple):
     grid: tuple[int, int]
 
 
-def source(filter: str, settings: Settings) -> str:
-    """Return the CUDA source of a filter's kernel, for the tensor that `settings` describes."""
-    common = (
-        f"typedef {_ELEMENTS[DTYPES[settings.dtype].itemsize]} ELEMENT;\n"
-        f"constexpr bool IS_BGR = {int(settings.channel_order == 'bgr')};\n"
-        f"constexpr bool HAS_FRAMES = {int(settings.stride is not None)};\n"
-    ) + read_sources("render/source.cu", "render/canvas.cu")
-    common += "".join(size_check(*each) for each in descriptors.STRUCT_BYTES.items())
-    if filter == "linear":
-        return common + read_sources("render/letterbox.cu")
-    (threads,), (across, down) = _ANTIALIAS.threads, _ANTIALIAS.tile
-    constants = (
-        f"constexpr int THREADS = {threads}, TILE_X = {across}, TILE_Y = {down};\n"
-        f"constexpr bool REPEATS_EDGES = {int(filter == 'triangle')};\n"
+def _shape(settings: Settings, only_places: bool) -> _Shape:
+    if settings.filter == "float_linear":
+        return _FLOAT_LINEAR
+    # At a scale of 1, the linear kernel just copies.
+    return _LINEAR if only_places or settings.filter == "linear" else _ANTIALIAS
+
+
+def _constants(kind: str, **values: object) -> str:
+    return "".join(f"constexpr {kind} {name} = {value};\n" for name, value in values.items())
+
+
+def source(settings: Settings, only_places: bool = False) -> str:
+    """Return the CUDA source of the kernel that renders by `settings`.
+
+    With `only_places`, it is the kernel for pictures that the host has resized already.
+    """
+    text = f"typedef {_ELEMENTS[DTYPES[settings.dtype].itemsize]} ELEMENT;\n" + _constants(
+        "bool",
+        IS_BGR=int(settings.channel_order == "bgr"),
+        IS_NHWC=int(settings.layout == "nhwc"),
+        HAS_FRAMES=int(settings.stride is not None),
     )
-    return common + constants + read_sources("gpu/threads.cu", "render/antialias.cu")
+    text += read_sources("render/source.cu", "render/canvas.cu")
+    text += "".join(size_check(*each) for each in descriptors.STRUCT_BYTES.items())
+    shape = _shape(settings, only_places)
+    if shape is _FLOAT_LINEAR:
+        divisor, mean, std = colours.normalisation(settings)
+        text += _constants("bool", IS_RESIZED=int(only_places))
+        text += _constants(
+            "float",
+            DIVISOR=divisor,
+            **{f"MEAN_{channel}": value for channel, value in enumerate(mean.tolist())},
+            **{f"STD_{channel}": value for channel, value in enumerate(std.tolist())},
+        )
+    elif shape is _ANTIALIAS:
+        (threads,), (across, down) = shape.threads, shape.tile
+        support = SUPPORTS[settings.filter]
+        text += _constants("int", THREADS=threads, TILE_X=across, TILE_Y=down, SUPPORT=support)
+        text += _constants(
+            "bool",
+            REPEATS_EDGES=int(settings.filter == "triangle"),
+            MAY_GO_DOWN_FIRST=int(settings.pass_order == "by_size"),
+        )
+        text += read_sources("gpu/threads.cu")
+    return text + read_sources(f"render/{shape.name}.cu")
 
 
-def build(gpu: Gpu, filter: str, settings: Settings) -> RenderKernel:
-    """Compile a filter's kernel. Raises SetupError."""
-    name, threads, (across, down) = _LINEAR if filter == "linear" else _ANTIALIAS
-    (kernel,) = gpu.compile(source(filter, settings), {name: threads})
-    return RenderKernel(kernel, (-(-settings.width // across), -(-settings.height // down)))
+def build(gpu: Gpu, settings: Settings, only_places: bool = False) -> RenderKernel:
+    """Compile the kernel that `source` gives for the same arguments. Raises SetupError."""
+    name, threads, (across, down) = shape = _shape(settings, only_places)
+    (kernel,) = gpu.compile(source(settings, only_places), {name: threads})
+    columns, rows = -(-settings.width // across), -(-settings.height // down)
+    if shape is _ANTIALIAS and settings.pass_order == "by_size":
+        # The blocks must also be enough for the transposed canvas.
+        blocks = -(-settings.height // across) * -(-settings.width // down)
+        rows = max(rows, -(-blocks // columns))
+    return RenderKernel(kernel, (columns, rows))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from triton_letterbox.core import geometry
 from triton_letterbox.core.pictures import DevicePicture, Picture, StoredPicture
+from triton_letterbox.core.resizing import pixel_bytes
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.core.views import View
 from triton_letterbox.gpu.cuda import Gpu
@@ -22,7 +23,7 @@ _UPLOAD_BYTES = 8 << 20  # for the host's pictures that one launch renders
 
 
 def _slot_sizes(settings: Settings) -> list[int]:
-    size = aligned(3 * settings.width * settings.height)
+    size = aligned(pixel_bytes(settings) * settings.width * settings.height)
     return [size] * min(max(_UPLOAD_BYTES // size, 1), MAX_VIEWS)
 
 

@@ -18,7 +18,7 @@ def _first_rows(buffers: OutputBuffers, count: int, kinds: frozenset[str]) -> Ou
     """Return room for a batch of `count` images, with None for a kind that nobody wants."""
     rows = {kind: array[:count] for kind, array in buffers.by_kind().items() if kind in kinds}
     images, preview, bgr = map(rows.get, KINDS)
-    return OutputBuffers(images, preview, bgr, buffers.on_gpu, buffers.writable)
+    return buffers._replace(images=images, preview=preview, bgr=bgr)
 
 
 class HostOutputs:
@@ -45,8 +45,8 @@ class HostOutputs:
         return _first_rows(self._buffers, count, kinds)
 
     def tensor(self, name: str, rows: slice, frames: Sequence[Frame] | None) -> Any:
-        kind = PICTURES[name]
-        return pb_utils.Tensor(name, rows_in(self._arrays[kind], kind, rows, frames))
+        kind, layout = PICTURES[name], self._buffers.layout
+        return pb_utils.Tensor(name, rows_in(self._arrays[kind], kind, rows, frames, layout))
 
     def as_input(self, name: str, images: Any) -> Any:
         """Return some finished rows of `images` as the input `name` of another model."""
@@ -88,10 +88,10 @@ class GpuOutputs:
         key, is_kept = (name, rows.start), rows.stop - rows.start == 1 and not frames
         if is_kept and key in self._tensors:
             return self._tensors[key]
-        kind = PICTURES[name]
-        array = rows_in(self._arrays[kind], kind, rows, frames)
+        kind, layout = PICTURES[name], self._buffers.layout
+        array = rows_in(self._arrays[kind], kind, rows, frames, layout)
         if not self.lends_gpu_memory:
-            return _copied(name, array, rows_in(self._pinned[kind][1], kind, rows, frames))
+            return _copied(name, array, rows_in(self._pinned[kind][1], kind, rows, frames, layout))
         tensor = _lent(name, array)
         if is_kept:
             self._tensors[key] = tensor

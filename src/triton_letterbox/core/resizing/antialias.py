@@ -1,7 +1,7 @@
-"""Turn upright, then resize with Pillow's bilinear filter, across first and then down.
+"""Turn upright, then resize with one of Pillow's filters, in a pass across and a pass down.
 
-Each pass is a call of its own, because newer Pillows choose the order by the sizes. That also lets
-it go band by band, so the source is never copied whole.
+Each pass is a call of its own, so that their order does not depend on Pillow's version. That also
+lets it go band by band, so the source is never copied whole.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,20 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from triton_letterbox.core.geometry import Placement
-from triton_letterbox.core.resizing import ANTIALIASED_BAND_PIXELS, margin_of, upright
+from triton_letterbox.core.resizing import (
+    ANTIALIASED_BAND_PIXELS,
+    goes_down_first,
+    margin_of,
+    upright,
+)
+from triton_letterbox.core.settings import Settings
+
+_FILTERS = {
+    "antialias": Image.Resampling.BILINEAR,
+    "triangle": Image.Resampling.BILINEAR,
+    "bicubic": Image.Resampling.BICUBIC,
+    "lanczos": Image.Resampling.LANCZOS,
+}
 
 
 class _Axis(NamedTuple):
@@ -46,29 +59,39 @@ def _steps(count: int, length: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, count, step)]
 
 
+def _across(source: NDArray[Any], at: Placement, shown: slice, filter: str) -> NDArray[np.uint8]:
+    height, width, channels = source.shape
+    margin, low, high = _axis(width, at.width, at.scale_x, filter == "triangle")
+    resized = np.empty((height, shown.stop - shown.start, channels), np.uint8)
+    for band in _steps(height, max(width + 2 * margin, at.width)):
+        image = _image(source[band], margin, 0)
+        box = low, 0, high, image.height
+        image = image.resize((at.width, image.height), _FILTERS[filter], box)
+        resized[band] = _part(image, shown.start, 0, shown.stop, image.height)
+    return resized
+
+
+def _down(source: NDArray[Any], at: Placement, shown: slice, filter: str) -> NDArray[np.uint8]:
+    height, width, channels = source.shape
+    margin, low, high = _axis(height, at.height, at.scale_y, filter == "triangle")
+    resized = np.empty((shown.stop - shown.start, width, channels), np.uint8)
+    for band in _steps(width, max(height + 2 * margin, at.height)):
+        image = _image(source[:, band], 0, margin)
+        box = 0, low, image.width, high
+        image = image.resize((image.width, at.height), _FILTERS[filter], box)
+        resized[:, band] = _part(image, 0, shown.start, image.width, shown.stop)
+    return resized
+
+
 def resize(
     pixels: NDArray[Any],
     orientation: int,
     at: Placement,
     shown: tuple[slice, slice],
-    repeats_edges: bool,
+    settings: Settings,
 ) -> NDArray[np.uint8]:
     """Resize grey or RGB `pixels` to the placement's size, and return the part that is `shown`."""
-    source, (rows, columns) = upright(pixels, orientation), shown
-    height, width, channels = source.shape
-    shown_width, bilinear = columns.stop - columns.start, Image.Resampling.BILINEAR
-
-    margin, low, high = _axis(width, at.width, at.scale_x, repeats_edges)
-    between = np.empty((height, shown_width, channels), np.uint8)
-    for band in _steps(height, max(width + 2 * margin, at.width)):
-        image = _image(source[band], margin, 0)
-        image = image.resize((at.width, image.height), bilinear, (low, 0, high, image.height))
-        between[band] = _part(image, columns.start, 0, columns.stop, image.height)
-
-    margin, low, high = _axis(height, at.height, at.scale_y, repeats_edges)
-    resized = np.empty((rows.stop - rows.start, shown_width, channels), np.uint8)
-    for band in _steps(shown_width, max(height + 2 * margin, at.height)):
-        image = _image(between[:, band], 0, margin)
-        image = image.resize((image.width, at.height), bilinear, (0, low, image.width, high))
-        resized[:, band] = _part(image, 0, rows.start, image.width, rows.stop)
-    return resized
+    source, (rows, columns), filter = upright(pixels, orientation), shown, settings.filter
+    if goes_down_first(at, settings):
+        return _across(_down(source, at, rows, filter), at, columns, filter)
+    return _down(_across(source, at, columns, filter), at, rows, filter)

@@ -8,6 +8,7 @@ import numpy as np
 
 from triton_letterbox.core.errors import ImageError, SetupError
 from triton_letterbox.core.pictures import HostPicture, StoredPicture
+from triton_letterbox.core.resizing import pixel_bytes
 from triton_letterbox.core.settings import MB, Settings
 from triton_letterbox.decode.cpu.messages import pack_image, unpack_picture
 from triton_letterbox.decode.cpu.needs import host_bytes, resizing_bytes
@@ -37,7 +38,7 @@ def need_of(image: EncodedImage, settings: Settings) -> int:
 
 def max_in_flight(settings: Settings, workers: int) -> int:
     """Return how many images of one batch may be started and not yet rendered."""
-    fitting = _WAITING_BYTES // (3 * settings.width * settings.height)
+    fitting = _WAITING_BYTES // (pixel_bytes(settings) * settings.width * settings.height)
     return max(min(fitting, _MAX_WAITING), workers)
 
 
@@ -57,7 +58,8 @@ class CpuDecoder(Decoder):
         self._has_gpu = resources.gpu is not None
         # Pictures arrive in buffers that are used again. New memory would cost a page fault for
         # each 4 KB, and the allocator is not ours to tune in this process.
-        self._buffer_bytes = 3 * self._settings.width * self._settings.height
+        canvas_pixels = self._settings.width * self._settings.height
+        self._buffer_bytes = pixel_bytes(self._settings) * canvas_pixels
         kept = min(self.max_in_flight, _WAITING_BYTES // self._buffer_bytes)
         self._free_buffers: deque[memoryview] = deque(maxlen=kept)
         self.after_fork()
@@ -69,7 +71,7 @@ class CpuDecoder(Decoder):
         self._understated = Quarantine()  # files that needed more memory than their headers said
 
     def supports(self, image: EncodedImage) -> bool:
-        return True
+        return not image.header.is_frame
 
     def plan(self, images: Sequence[EncodedImage]) -> SubBatch:
         need = need_of(images[0], self._settings)

@@ -46,12 +46,12 @@ def unpack_image(header: Fields, resize_to: Fields | None) -> tuple[Header, Plac
 
 def pack_picture(picture: HostPicture | StoredPicture) -> Fields:
     """Return the fields for `unpack_picture`. The picture's array must be C-contiguous."""
-    array = picture[0]
-    return isinstance(picture, StoredPicture), _lent(array), array.shape, picture[1:]
+    array, is_stored = picture[0], isinstance(picture, StoredPicture)
+    return is_stored, _lent(array), array.shape, array.dtype.char, picture[1:]
 
 
 def unpack_picture(fields: Fields) -> HostPicture | StoredPicture:
     """Return the picture, which keeps the memory that it arrived in."""
-    is_stored, data, shape, others = fields
-    array = np.frombuffer(data, np.uint8).reshape(shape)
+    is_stored, data, shape, dtype, others = fields
+    array = np.frombuffer(data, dtype).reshape(shape)
     return StoredPicture(array, *others) if is_stored else HostPicture(array, *others)

@@ -5,7 +5,14 @@
 
 from triton_letterbox.core.geometry import Placement
 from triton_letterbox.core.presets import Colour
-from triton_letterbox.core.resizing import ANTIALIASED_BAND_PIXELS, LARGEST_TURNED_COPY, margin_of
+from triton_letterbox.core.resizing import (
+    ANTIALIASED_BAND_PIXELS,
+    LARGEST_TURNED_COPY,
+    SUPPORTS,
+    goes_down_first,
+    margin_of,
+    pixel_bytes,
+)
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.formats import Header
 
@@ -37,15 +44,20 @@ def resizing_bytes(header: Header, at: Placement | None, settings: Settings) -> 
     if at is None:
         return 2 * _RGB * header.width * header.height
     width, height = min(at.width, settings.width), min(at.height, settings.height)
-    result = 2 * _RGB * width * height
+    result = 2 * pixel_bytes(settings) * width * height
     if settings.filter == "linear":
-        return result + _RGB * at.width * at.height * (settings.fit == "crop")
+        return result + _RGB * at.width * at.height * (settings.fit in ("crop", "squash"))
+    if settings.filter == "float_linear":
+        return result + _BANDS + 2 * _RGB * at.source_width
     longest = max(at.source_width, at.source_height, at.width, at.height)
     if settings.filter == "triangle":
         longest += 2 * margin_of(min(at.scale_x, at.scale_y))
     # Copies of a band on its way through Pillow, and Pillow's table of weights.
-    bands = 24 * max(ANTIALIASED_BAND_PIXELS, longest) + 48 * longest
-    return result + _RGB * at.source_height * width + bands + _LIBRARIES
+    bands = 24 * max(ANTIALIASED_BAND_PIXELS, longest) + 48 * SUPPORTS[settings.filter] * longest
+    between = at.source_height * width
+    if goes_down_first(at, settings):
+        between = at.source_width * height
+    return result + _RGB * between + bands + _LIBRARIES
 
 
 def _needs(header: Header, with_alpha: bool) -> tuple[int, int, int]:

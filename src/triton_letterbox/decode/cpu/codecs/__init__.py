@@ -3,7 +3,7 @@
 import functools
 import importlib
 from types import ModuleType
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import cv2
 import numpy as np
@@ -76,10 +76,10 @@ def picture(
         return _as_image_error(error, header)
 
 
-def _as_rgb(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def _as_rgb(pixels: NDArray[Any]) -> NDArray[Any]:
     """Return grey or RGB pixels [height, width, channels] as C-contiguous RGB."""
     if pixels.shape[2] == 1:
-        return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB), np.uint8)
+        return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB), pixels.dtype)
     return np.ascontiguousarray(pixels)
 
 
