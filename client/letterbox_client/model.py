@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from letterbox_client.errors import ServerError
 from triton_letterbox.core.errors import ImageError
-from triton_letterbox.core.settings import Settings, kind_for
+from triton_letterbox.core.settings import DetectSettings, Settings, kind_for
+
+PLAIN_VALUES = "`triton-letterbox init --preprocessor` writes them into config.pbtxt instead"
 
 _DTYPES = {"TYPE_FP32": "f4", "TYPE_FP16": "f2", "TYPE_UINT8": "u1", "TYPE_INT32": "i4"}
 
@@ -37,14 +39,39 @@ class Model(NamedTuple):
         max_batch_size = max(config.get("max_batch_size", 1), 1)
         return cls(name, config["input"][0], outputs, parameters, max_batch_size, max_bytes)
 
+    @property
+    def hides_pixels(self) -> bool:
+        """Whether its geometry and colour settings are in a file that only the server can read."""
+        return self.parameters.get("preprocessor", "none").strip().lower() != "none"
+
     def settings(self) -> Settings:
-        """Return the model's settings, without those that only a newer server knows."""
+        """Return the model's settings, without those that only a newer server knows.
+
+        If it `hides_pixels`, those of geometry and colour are not the model's.
+        """
         kind = kind_for(self.parameters)
         known = self.parameters.keys() & {setting.name for setting in fields(kind)}
+        if self.hides_pixels:
+            known -= {"preprocessor", "stride"}
         try:
             return kind.parse({name: self.parameters[name] for name in known})
         except ValueError as error:
             raise ServerError(f"the model {self.name!r} needs a newer client: {error}") from None
+
+    @property
+    def format(self) -> str:
+        """The setting `detector_format`, even if only a newer server knows its value."""
+        text = self.parameters.get("detector_format", DetectSettings.detector_format)
+        return text.strip().lower()
+
+    def pixel_settings(self) -> Settings:
+        """Return `settings`, or raise ServerError if the model `hides_pixels`."""
+        if self.hides_pixels:
+            raise ServerError(
+                f"the canvas of the model {self.name!r} may vary, and its rules are in a "
+                f"preprocessor file on the server: {PLAIN_VALUES}"
+            )
+        return self.settings()
 
     def require(self, outputs: Sequence[str]) -> None:
         """Raise ServerError unless the model has these outputs and `status`."""
@@ -62,8 +89,8 @@ class Model(NamedTuple):
         """Return an output's shape for one image. Variable `images` count as the full canvas."""
         dims = [int(size) for size in self.outputs[output]["dims"]]
         if output == "images" and -1 in dims:
-            settings = self.settings()
-            return [3, settings.height, settings.width]
+            settings = self.pixel_settings()
+            return settings.tensor_dims(settings.width, settings.height)
         return dims
 
 

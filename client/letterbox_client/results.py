@@ -1,51 +1,46 @@
 """Joining the replies for single files into the result of a call."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from letterbox_client.errors import ServerError
 from letterbox_client.model import Model, Reply
-from triton_letterbox.core import colours
+from triton_letterbox.core import colours, result_tensors
 from triton_letterbox.core.batch import Batch
-from triton_letterbox.core.errors import ImageError
 from triton_letterbox.core.geometry import Geometry
+from triton_letterbox.core.results import Detections, Found, joined
 from triton_letterbox.core.settings import Settings
 
 BATCH_OUTPUTS = ("images", "shift", "scale", "source_size")
-DETECTION_OUTPUTS = ("boxes", "scores", "classes", "count")
+_FACTS = (*BATCH_OUTPUTS[1:], "status", "info")
 
 
-@dataclass(frozen=True, eq=False)
-class Detections:
-    """The detections of one call, with an entry for each image in the order given.
-
-    An image's best box comes first. A failed image has no boxes.
-
-    Attributes:
-        boxes: each [count, 4], as x1, y1, x2, y2 in the source's pixels.
-        scores, classes: each [count].
-        errors: for each image None, or why it failed.
-    """
-
-    boxes: list[NDArray[np.float32]]
-    scores: list[NDArray[np.float32]]
-    classes: list[NDArray[np.int32]]
-    errors: list[ImageError | None]
-
-    def __len__(self) -> int:
-        return len(self.errors)
+def detection_outputs(model: Model) -> list[str]:
+    """Return the outputs of a detect model that hold its results."""
+    if model.format == "raw":
+        return [name for name in model.outputs if name not in _FACTS]
+    needed = ["boxes"] * (model.format != "classify") + ["scores", "classes", "count"]
+    others = [name for name in result_tensors.NAMES if name in model.outputs and name not in needed]
+    return needed + others + ["source_size"] * ("masks" in others)
 
 
-def detections_of(replies: list[Reply]) -> Detections:
-    """Join a detect model's replies into `Detections`, without the rows of padding."""
-    boxes, scores, classes = (
-        [arrays[name][: arrays["count"][0]].copy() for arrays, _ in replies]
-        for name in DETECTION_OUTPUTS[:3]
-    )
-    return Detections(boxes, scores, classes, [reply.error for reply in replies])
+def found_in(model: Model, reply: Reply) -> Found:
+    """Return the results in a reply of `detection_outputs`."""
+    if model.format != "raw":
+        return result_tensors.found_in(reply.arrays)
+    outputs = {} if reply.error else {name: each.copy() for name, each in reply.arrays.items()}
+    return result_tensors.found_in_raw(outputs)
+
+
+def detections_of(model: Model, replies: list[Reply]) -> Detections:
+    """Join a detect model's replies into `Detections`."""
+    found = [found_in(model, reply) for reply in replies]
+    # A server that had no good image in its batch cannot tell how many key points there are.
+    known = (each.keypoints for each in found if each.keypoints is not None)
+    if (points := max(known, key=lambda each: each.shape[1], default=None)) is not None:
+        found = [e if len(e.scores) else e._replace(keypoints=points[:0]) for e in found]
+    return joined(found, [reply.error for reply in replies])
 
 
 def batch_of(model: Model, replies: list[Reply], module: Any) -> Batch:
@@ -53,7 +48,7 @@ def batch_of(model: Model, replies: list[Reply], module: Any) -> Batch:
 
     `module` is NumPy, or CuPy if the replies' `images` are on a GPU.
     """
-    if "stride" in model.parameters and (settings := model.settings()).stride:
+    if "stride" in model.parameters and (settings := model.pixel_settings()).stride:
         replies = _on_one_canvas(replies, settings, module)
 
     def stacked(name: str, module: Any) -> Any:
@@ -82,15 +77,19 @@ def _on_one_canvas(replies: list[Reply], settings: Settings, module: Any) -> lis
         if not error
     }
     width, height = geometry.share_a_canvas(list(placements.values()))
-    blank = module.asarray(np.tile(colours.padding(settings)[:, None, None], (1, height, width)))
+    padding = colours.padding(settings)
+    blank = np.empty(settings.tensor_dims(width, height), padding.dtype)
+    colours.channels_last(settings, blank)[:] = padding
+    blank = module.asarray(blank)
     moved = []
     for row, (arrays, error) in enumerate(replies):
         canvas, shift = blank.copy(), arrays["shift"]
         if at := placements.get(row):
             left, top = np.maximum(shift, 0).astype(int).tolist()
-            picture = arrays["images"][:, top : top + at.height, left : left + at.width]
-            left, top, (_, rows, columns) = max(at.left, 0), max(at.top, 0), picture.shape
-            canvas[:, top : top + rows, left : left + columns] = picture
+            old, new = (colours.channels_last(settings, x) for x in (arrays["images"], canvas))
+            picture = old[top : top + at.height, left : left + at.width]
+            left, top, (rows, columns, _) = max(at.left, 0), max(at.top, 0), picture.shape
+            new[top : top + rows, left : left + columns] = picture
             shift = np.array([at.left, at.top], np.float32)
         moved.append(Reply(arrays | {"images": canvas, "shift": shift}, error))
     return moved

@@ -58,7 +58,8 @@ def test_a_cached_model_does_not_load_on_a_server_with_a_cache(models):
 def test_a_cached_model_does_not_load_in_a_program_that_embeds_triton(monkeypatch):
     monkeypatch.setattr(flags, "parent_arguments", lambda: ["python3", "app.py"])
     with pytest.raises(ValueError, match="remove response_cache"):
-        ModelConfig.parse({"max_batch_size": 1, "response_cache": {"enable": True}}, Settings)
+        cached = {"max_batch_size": 1, "response_cache": {"enable": True}}
+        ModelConfig.parse(cached, Settings, Path())
 
 
 def test_a_cache_setting_and_a_warm_up_that_do_no_harm_still_load(models):

@@ -13,7 +13,7 @@ from typing import Any
 from google.protobuf import json_format
 
 from triton_letterbox.core.errors import SERVER_FAULTS
-from triton_letterbox.core.settings import DetectSettings, Settings, kind_for
+from triton_letterbox.core.settings import DetectSettings, Settings
 from triton_letterbox.deploy import backends, shared_memory
 from triton_letterbox.deploy.doctor.finding import Finding, fail, from_error, warn
 from triton_letterbox.gpu import cuda
@@ -72,9 +72,8 @@ def _warm_up(model: StoredModel, settings: Settings) -> Iterator[Finding]:
 
 
 def _of_our_model(model: StoredModel, repositories: set[Path]) -> Iterator[Finding]:
-    parameters = pbtxt.parameters(model.config)
     try:
-        settings = config.settings_from(parameters, kind_for(parameters))
+        settings = model.settings()
     except ValueError:
         return  # The model says what is wrong when it loads, before any warm-up.
     yield from _warm_up(model, settings)
@@ -128,7 +127,7 @@ def find(models: Sequence[StoredModel], flags: ServerFlags | None) -> Iterator[t
 def of_shared_memory(models: Sequence[StoredModel], flags: ServerFlags | None) -> Iterator[Finding]:
     """Yield a warning if /dev/shm is too small for the models that a new server would load."""
     loaded = loaded_at_start(models, flags)
-    ours = [each.config for each in models if each.name in loaded and stored.is_ours(each.folder)]
+    ours = [each for each in models if each.name in loaded and stored.is_ours(each.folder)]
     with contextlib.suppress(OSError):  # Triton and `doctor` both report a missing /dev/shm
         if shortage := shared_memory.shortage(ours, cuda.gpu_count()):
             yield from_error("warn", ValueError(shortage))

@@ -3,36 +3,34 @@
 import contextlib
 import shutil
 from collections.abc import Iterable
-from typing import Any
 
 from tritonclient.grpc import model_config_pb2
 
-from triton_letterbox.core.settings import MB, kind_for
-from triton_letterbox.modelspec import config, pbtxt, sizes, stored
+from triton_letterbox.core.settings import MB
+from triton_letterbox.modelspec import sizes, stored
 from triton_letterbox.triton.regions import FOLDER, SPARE_BYTES
 
 _FILE_BYTES = 3 * MB  # a phone's photograph
 
 
-def _need(model: Any, gpus: int) -> int:
+def _need(found: stored.StoredModel, gpus: int) -> int:
     """Return the bytes that the instances of one model of ours need for full batches."""
-    parameters = pbtxt.parameters(model)
-    settings = config.settings_from(parameters, kind_for(parameters))
+    model, settings = found.config, found.settings()
     need = 0
     for group in model.instance_group or [model_config_pb2.ModelInstanceGroup()]:
         places = stored.gpus_of(group, gpus)
         image = _FILE_BYTES + sizes.bytes_per_image(settings, (o.name for o in model.output))
-        if "detector" in parameters and not (places and settings.output_memory != "host"):
+        if "detector" in model.parameters and not (places and settings.output_memory != "host"):
             image += sizes.tensor_bytes(settings)  # on its way to the detector
         need += (group.count or 1) * (places or 1) * (model.max_batch_size * image + SPARE_BYTES)
     return need
 
 
-def shortage(models: Iterable[Any], gpus: int) -> str | None:
+def shortage(models: Iterable[stored.StoredModel], gpus: int) -> str | None:
     """Return a warning, which ends in its fix, if /dev/shm is too small for full batches.
 
-    `models` are the ModelConfig messages of the letterbox and detect models, and `gpus` is the
-    number of GPUs that their server sees.
+    `models` are the letterbox and detect models, and `gpus` is the number of GPUs that their server
+    sees.
     """
     need = 0
     for model in models:

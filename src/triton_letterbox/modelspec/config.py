@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from triton_letterbox.core import preprocessor
 from triton_letterbox.core.settings import DetectSettings, Settings
 from triton_letterbox.modelspec.flags import ServerFlags
 from triton_letterbox.networks.interface import Tensors
@@ -40,6 +42,7 @@ FACTS: Tensors = {
     "status": ("TYPE_INT32", [1]),
     "info": ("TYPE_STRING", [1]),
 }
+LABELS = "TYPE_STRING", [-1]
 # The further results of some formats.
 _KEYPOINTS = {"keypoints": ("TYPE_FP32", [-1, -1, -1])}
 _BY_FORMAT: dict[str, Tensors] = {
@@ -57,12 +60,15 @@ _SORTS_AS = {
 
 
 def tensor_of(settings: Settings) -> tuple[str, list[int]]:
-    """Return the data type and dims [3, H, W] of the tensor that a detector is given.
+    """Return the data type and dims of a detector's tensor: [3, H, W], or by `layout` [H, W, 3].
 
     H and W are -1 under `stride`, where they depend on the images.
     """
-    size = [-1, -1] if settings.stride else [settings.height, settings.width]
-    return f"TYPE_{settings.dtype.upper()}", [3, *size]
+    return f"TYPE_{settings.dtype.upper()}", settings.tensor_dims(*_canvas(settings))
+
+
+def _canvas(settings: Settings) -> tuple[int, int]:
+    return (-1, -1) if settings.stride else (settings.width, settings.height)
 
 
 def _results(settings: DetectSettings) -> Tensors:
@@ -75,7 +81,7 @@ def _results(settings: DetectSettings) -> Tensors:
         **boxes,
         "scores": ("TYPE_FP32", [most]),
         "classes": ("TYPE_INT32", [most]),
-        "labels": ("TYPE_STRING", [-1]),
+        "labels": LABELS,
         **_BY_FORMAT.get(format, {}),
         "count": ("TYPE_INT32", [1]),
     }
@@ -95,9 +101,9 @@ def outputs(settings: Settings) -> Tensors:
     if isinstance(settings, DetectSettings):
         return _results(settings) | FACTS
     tensor = tensor_of(settings)
-    picture = "TYPE_UINT8", [*tensor[1][1:], 3]
+    picture = "TYPE_UINT8", [*_canvas(settings)[::-1], 3]
     pictures = {name: tensor if kind == "images" else picture for name, kind in PICTURES.items()}
-    ratio = {} if settings.fit == "stretch" else {"scale_ratio": ("TYPE_FP32", [1])}
+    ratio = {"scale_ratio": ("TYPE_FP32", [1])} if settings.keeps_aspect else {}
     return pictures | FACTS | ratio
 
 
@@ -106,9 +112,13 @@ def kinds_of(names: Iterable[str]) -> frozenset[str]:
     return frozenset(PICTURES[name] for name in names if name in PICTURES)
 
 
-def settings_from(parameters: Mapping[str, str], kind: type[Settings] = Settings) -> Settings:
-    """Parse a model's parameters as settings, ignoring those of the Python backend itself."""
-    return kind.parse({k: v for k, v in parameters.items() if k not in _BACKEND_PARAMETERS})
+def settings_from(parameters: Mapping[str, Any], kind: type[Settings], folder: Path) -> Settings:
+    """Parse a model's parameters as settings, ignoring those of the Python backend itself.
+
+    `folder` is the model's version folder, where a relative path in `preprocessor` starts.
+    """
+    own = {k: v for k, v in parameters.items() if k not in _BACKEND_PARAMETERS}
+    return kind.parse(preprocessor.expanded(own, folder))
 
 
 def fits(declared: Sequence[int], real: Sequence[int]) -> bool:
@@ -130,8 +140,10 @@ def _check_outputs(declared: Tensors, settings: Settings) -> None:
                     f"output {name!r} is declared as {data_type} {dims}, but with these settings "
                     f"it is {real_type} {real_dims}"
                 )
-        elif name == "scale_ratio" and settings.fit == "stretch":
-            raise ValueError("fit=stretch has no one 'scale_ratio': declare 'scale' instead")
+        elif name == "scale_ratio" and not settings.keeps_aspect:
+            raise ValueError(
+                f"fit={settings.fit} has no one 'scale_ratio': declare 'scale' instead"
+            )
         elif not (isinstance(settings, DetectSettings) and settings.is_raw):
             raise ValueError(f"unknown output {name!r}; the outputs are {', '.join(known)}")
     if "masks" in declared.keys() & known.keys() and "source_size" not in declared:
@@ -188,15 +200,17 @@ class ModelConfig:
     placements: tuple[int | None, ...]  # each instance's GPU, or None for the CPU
 
     @classmethod
-    def parse(cls, config: Mapping[str, Any], kind: type[Settings]) -> "ModelConfig":
+    def parse(cls, config: Mapping[str, Any], kind: type[Settings], folder: Path) -> "ModelConfig":
         """Parse the JSON form of a model's configuration, with settings of the class `kind`.
+
+        `folder` is the model's version folder.
 
         Raises ValueError, with the fix, for a configuration that does not describe this model.
         Triton does not check a response against the configuration, so nothing else would notice.
         """
         parameters = config.get("parameters", {})
         texts = {name: value.get("string_value", "") for name, value in parameters.items()}
-        settings = settings_from(texts, kind)
+        settings = settings_from(texts, kind, folder)
         if config["max_batch_size"] < 1:
             raise ValueError("max_batch_size must be at least 1")
         if config.get("model_transaction_policy", {}).get("decoupled"):

@@ -16,6 +16,7 @@ from triton_letterbox.postprocess import shapes
 log = logging.getLogger(__name__)
 
 _USUAL_INPUT = "images"
+_PIXEL_SETTINGS = {"preset", "preprocessor", "fit", "mean", "std"}
 # What the detectors of a format usually take, where that is not the default preset.
 _USUAL_PIXELS = {
     "yolox": "--preset yolox",
@@ -74,15 +75,18 @@ def declared(folder: Path, config_name: str | None = None) -> Declared:
 
 
 def fitting_settings(found: Declared) -> Mapping[str, Any]:
-    """Return those of `dtype`, `width` and `height` that the detector's input fixes."""
+    """Return those of `dtype`, `layout`, `width` and `height` that the detector's input fixes."""
     name = found.image_input()
     if name is None:
         return {}
     data_type, dims = found.inputs[name]
     dtype = data_type.removeprefix("TYPE_").lower()
     height, width = dims[1:] if len(dims) == 3 and dims[0] == 3 else (-1, -1)
+    layout = {}
+    if len(dims) == 3 and dims[0] != 3 and dims[2] == 3:
+        (height, width), layout = dims[:2], {"layout": "nhwc"}
     sides = {side: size for side, size in (("width", width), ("height", height)) if size > 0}
-    return sides | ({"dtype": dtype} if dtype in DTYPES else {})
+    return sides | layout | ({"dtype": dtype} if dtype in DTYPES else {})
 
 
 def check(found: Declared, settings: DetectSettings) -> DetectorSpec:
@@ -123,7 +127,7 @@ def require_a_format(found: Declared, name: str) -> None:
 
 def warn_of_pixels(format: str, chosen: Collection[str]) -> None:
     """Warn if a format that usually needs a preset has none. That would only give worse boxes."""
-    if format in _USUAL_PIXELS and not {"preset", "fit", "mean", "std"} & set(chosen):
+    if format in _USUAL_PIXELS and not _PIXEL_SETTINGS & set(chosen):
         log.warning(
             "no preset was given, so the detector gets Ultralytics' letterbox. One of the format "
             "%s usually needs %s",

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from triton_letterbox.core import preprocessor
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import Settings, kind_for
 from triton_letterbox.modelspec import config, pbtxt, repository, stored, templates
@@ -62,16 +63,19 @@ def _set_device(file: ConfigFile, editor: Editor, settings: Settings) -> None:
     editor.replace(kept, templates.placement(settings), "kind", "gpus")
 
 
-def with_settings(file: ConfigFile, chosen: Mapping[str, Any]) -> bytes:
+def with_settings(file: ConfigFile, chosen: Mapping[str, Any], folder: Path) -> bytes:
     """Return a configuration's text with the `chosen` settings, and with no other change.
 
-    So Triton judges the rest of the file just as it would without them.
+    So Triton judges the rest of the file just as it would without them. `folder` is the model's
+    version folder.
     """
     parameters, editor = pbtxt.parameters(file.model), Editor(file.data)
     kind = kind_for(parameters)
-    settings = config.settings_from({**parameters, **chosen}, kind)
+    replaces = "preprocessor" in chosen and "preprocessor" in parameters
+    chosen = preprocessor.expanded(chosen) | ({"preprocessor": None} if replaces else {})
+    settings = config.settings_from({**parameters, **chosen}, kind, folder)
     try:
-        before = config.outputs(config.settings_from(parameters, kind))
+        before = config.outputs(config.settings_from(parameters, kind, folder))
     except ValueError:  # the chosen settings replace a bad one
         before = {}
     _set_parameters(file, editor, {n: settings.text(n) for n in chosen if n != "device"})
@@ -115,11 +119,14 @@ def write(
     default they apply to `letterbox` and `detect`, or without those to ours under other names.
     `config_name` is the server's --model-config-name. The repository itself is not changed.
     """
-    files = [pbtxt.load(source / name, config_name) for name in _targets(source, only, config_name)]
+    names = _targets(source, only, config_name)
+    files = [pbtxt.load(source / name, config_name) for name in names]
     detects = any("detector" in file.model.parameters for file in files)
-    for file in files:
+    for name, file in zip(names, files, strict=True):
         is_spared = detects and "detector" not in file.model.parameters
-        text = with_settings(file, repository.letterbox_settings(chosen) if is_spared else chosen)
+        own = repository.letterbox_settings(chosen) if is_spared else chosen
+        folder = stored.StoredModel(source / name, file.model).version_folder
+        text = with_settings(file, own, folder)
         copy = target / file.path.relative_to(source)
         if not copy.resolve().is_relative_to(target.resolve()):
             raise SetupError(f"{str(file.path)!r} is outside the repository: move it into configs/")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from tritonclient.grpc import model_config_pb2
 
 from triton_letterbox.core.errors import SetupError
-from triton_letterbox.core.settings import Settings
-from triton_letterbox.modelspec import config, pbtxt
+from triton_letterbox.core.settings import Settings, kind_for
+from triton_letterbox.modelspec import config, json_model, pbtxt
 
 
 class StoredModel(NamedTuple):
@@ -26,6 +26,16 @@ class StoredModel(NamedTuple):
     @property
     def is_ensemble(self) -> bool:
         return bool(self.config.platform == "ensemble")
+
+    @property
+    def version_folder(self) -> Path:
+        """The folder of the last version that Triton loads, where relative paths start."""
+        return [self.folder / "1", *self.versions()][-1]
+
+    def settings(self) -> Settings:
+        """Return the settings of a letterbox or detect model. Raises ValueError."""
+        parameters = pbtxt.parameters(self.config)
+        return config.settings_from(parameters, kind_for(parameters), self.version_folder)
 
     def versions(self) -> list[Path]:
         """Return the folders of the versions that its version_policy has Triton load."""
@@ -43,10 +53,11 @@ def folders_in(folder: Path) -> list[Path]:
 
 
 def is_ours(model: Path) -> bool:
-    """Return whether a model.py in the folder `model` imports this package's models."""
+    """Return whether a model.py in the folder `model` imports our letterbox or detect model."""
     for program in model.glob("*/model.py"):
         with contextlib.suppress(OSError):
-            if b"from triton_letterbox.triton." in program.read_bytes():
+            text = program.read_bytes().replace(json_model.IMPORT.encode(), b"")
+            if b"from triton_letterbox.triton." in text:
                 return True
     return False
 
@@ -93,17 +104,18 @@ def gpus_of(group: Any, gpus: int) -> int:
     return 0 if group.kind == group.KIND_CPU else len(group.gpus) or gpus
 
 
-def _image_bytes(model: Any) -> int:
+def _image_bytes(model: StoredModel) -> int:
     """Return the bytes that a model hands Triton for one image, at 4 for each tensor value."""
-    stored = pbtxt.parameters(model)
+    stored = pbtxt.parameters(model.config)
     try:
-        canvas = Settings(**{k: stored[k] for k in ("width", "height") if k in stored})  # type: ignore[arg-type]
+        given = {k: stored[k] for k in ("preprocessor", "width", "height") if k in stored}
+        canvas = config.settings_from(given, Settings, model.version_folder)
     except ValueError:
         canvas = Settings()
     values = 3 * canvas.width * canvas.height
     sizes = {
         kind: math.prod(dims) if min(dims, default=0) > 0 else values
-        for name, (_, dims) in pbtxt.tensors(model.output).items()
+        for name, (_, dims) in pbtxt.tensors(model.config.output).items()
         if (kind := config.PICTURES.get(name))
     }
     return 4 * sizes.get("images", values * ("detector" in stored)) + sizes.get("bgr", 0)
@@ -116,5 +128,5 @@ def largest_batch_bytes(among: Iterable[StoredModel], gpu: int) -> int:
         groups = model.config.instance_group or [model_config_pb2.ModelInstanceGroup()]
         here = any(g.kind != g.KIND_CPU and (gpu in g.gpus or not g.gpus) for g in groups)
         if here and not model.is_ensemble:
-            largest = max(largest, model.config.max_batch_size * _image_bytes(model.config))
+            largest = max(largest, model.config.max_batch_size * _image_bytes(model))
     return largest

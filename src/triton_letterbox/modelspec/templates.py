@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from triton_letterbox.core import colours
+from triton_letterbox.core import colours, preprocessor
 from triton_letterbox.core.settings import DetectSettings, Settings, kind_for
 from triton_letterbox.modelspec import config
 from triton_letterbox.modelspec.pbtxt import quoted, tensor_lines
@@ -89,6 +89,14 @@ def without_queue_limit(text: str) -> str:
     return text.replace(_bounded_queue(), _UNBOUNDED_QUEUE)
 
 
+def as_earlier_releases_wrote(text: str) -> set[str]:
+    """Return a text of ours, and its forms without a limit on the queue or the output `labels`."""
+    labels = tensor_lines({"labels": config.LABELS}) + ",\n"
+    return {
+        t for each in (text, text.replace(labels, "")) for t in (each, without_queue_limit(each))
+    }
+
+
 def placement(settings: Settings) -> str:
     """Return the fields of an `instance_group` that place the model on its `device`."""
     kind = {"auto": "KIND_AUTO", "cpu": "KIND_CPU", "cuda": "KIND_GPU"}[settings.device_kind]
@@ -119,8 +127,10 @@ def config_text(
 ) -> str:
     """Return config.pbtxt for the `chosen` settings.
 
-    Apart from a few main ones, other settings are left out, and so follow their defaults.
+    Apart from a few main ones, other settings are left out, and so follow their defaults. A
+    `preprocessor` is written as its values, so the model does not need that file.
     """
+    chosen = preprocessor.expanded(chosen)
     settings = kind_for(chosen).parse(chosen)
     colours.warn_of_units(settings)
     outputs = outputs or ours(settings, config.USUAL_OUTPUTS)

@@ -36,12 +36,11 @@ from triton_letterbox.triton.parameters import ParameterReader
 from triton_letterbox.triton.request_batch import RequestBatch
 from triton_letterbox.triton.response_batch import ResponseBatch
 from triton_letterbox.triton.responses import TensorSource, build_response, kept_tensor
-from triton_letterbox.triton.watchdog import Watchdog
+from triton_letterbox.triton.watchdog import EXIT_S, Watchdog
 
 log = logging.getLogger(__name__)
 
 PATIENCE_S = 0.05  # after this, finished requests are answered without the rest of their batch
-_EXIT_S = 3  # for an instance to exit: they end in turn, and a stopping server has 30 s for all
 
 
 class Call(NamedTuple):
@@ -77,7 +76,9 @@ class LetterboxModel:
         regions.unlink_own_region()
         workarounds.check_numpy(pb_utils.Tensor)
         allocator.keep_freed_memory()
-        self._config = config = ModelConfig.parse(json.loads(args["model_config"]), self._SETTINGS)
+        version = Path(args["model_repository"], args["model_version"])
+        config = ModelConfig.parse(json.loads(args["model_config"]), self._SETTINGS, version)
+        self._config = config
         settings, declared = config.settings, self._configure(args)
         self._folder = Path(args["model_repository"])
         self._read_parameters = ParameterReader(settings.on_error, self._select)
@@ -262,5 +263,5 @@ class LetterboxModel:
             self._engine.close()
             log.info("unloaded")
             # Triton 2.51's own code can hang from here on, and the server would wait for ever.
-            signal.alarm(_EXIT_S)
+            signal.alarm(EXIT_S)
             self._watchdog.stop()

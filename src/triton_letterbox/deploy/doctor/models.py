@@ -102,13 +102,13 @@ def _consumers(name: str, model: Any, others: Mapping[str, Any]) -> Iterator[str
 
 
 def _check_model(
-    name: str, models: Mapping[str, Any], pool_is_off: bool | None
+    name: str, folder: Path, models: Mapping[str, Any], pool_is_off: bool | None
 ) -> Iterator[Finding]:
-    """Yield the problems in the configuration of one letterbox or detect model."""
+    """Yield the problems in the configuration of one of our models, given its version folder."""
     model = models[name]
     try:
         kind = kind_for(pbtxt.parameters(model))
-        settings = config.ModelConfig.parse(_as_triton_config(model), kind).settings
+        settings = config.ModelConfig.parse(_as_triton_config(model), kind, folder).settings
     except ValueError as error:
         yield fail("it will not load", str(error))
         return
@@ -181,7 +181,7 @@ def check(folder: Path, server: RunningServer | None = None) -> Iterator[Finding
     for name, model in here.items():
         findings = list(_backend(model, directory)) if directory else []
         if name in our_names and pbtxt.path_of(model.folder, config_name).exists():
-            findings += _check_model(name, configs, pool_is_off)
+            findings += _check_model(name, model.version_folder, configs, pool_is_off)
         found += ((name, hazards.about(name, each, name in loaded)) for each in findings)
 
     if any(needs_shell_quoting(folder.absolute() / name) for name in our_names):
