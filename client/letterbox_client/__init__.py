@@ -3,7 +3,7 @@
 from letterbox_client.client import Client
 from letterbox_client.datasets import Record, read_records
 from letterbox_client.errors import ServerError
-from letterbox_client.results import Detections
 from triton_letterbox import Batch, ImageError
+from triton_letterbox.core.results import Detections
 
 __all__ = ["Batch", "Client", "Detections", "ImageError", "Record", "ServerError", "read_records"]

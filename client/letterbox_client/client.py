@@ -11,10 +11,14 @@ from letterbox_client.datasets import Record
 from letterbox_client.model import Model, Reply
 from letterbox_client.options import IN_FLIGHT, File, Options
 from letterbox_client.packing import Item
-from letterbox_client.results import BATCH_OUTPUTS, DETECTION_OUTPUTS, Detections
-from triton_letterbox.core.batch import Batch, Encoded, byte_view, require_many
+from letterbox_client.results import BATCH_OUTPUTS, detection_outputs
+from triton_letterbox.core.batch import Batch, Encoded, may_refill, require_many
+from triton_letterbox.core.results import Detections
+from triton_letterbox.core.selection import PER_REQUEST, as_parameters
+from triton_letterbox.core.sources import Source, source_of
 
 Result = TypeVar("Result")
+Classes = int | str | Iterable[int | str]
 
 
 class Client:
@@ -68,16 +72,29 @@ class Client:
         Raises ServerError if the server cannot be reached or does not serve the model.
         """
         items, model = _checked(files), self._model("letterbox")
-        return self._batch_of(model, self._replies(model, items, BATCH_OUTPUTS))
+        pairs = self._connection.ask(model, items, BATCH_OUTPUTS)
+        return self._batch_of(model, [reply for _, reply in pairs])
 
-    def detect(self, files: Iterable[Encoded | Record]) -> Detections:
-        """Return the boxes in each image. A bad image raises nothing: `errors` says which and why.
+    def detect(
+        self,
+        files: Iterable[Encoded | Record],
+        *,
+        confidence: float | None = None,
+        iou: float | None = None,
+        max_detections: int | None = None,
+        classes: Classes | None = None,
+    ) -> Detections:
+        """Return what is in each image. A bad image raises nothing: `errors` says which and why.
 
-        Raises ServerError if the server cannot be reached, does not serve the model, or its
-        detector fails.
+        The keyword arguments replace the model's settings of the same names for this call.
+
+        Raises ValueError for a value that no model takes. Raises ServerError if the server cannot
+        be reached, does not serve the model or refuses a value, or if its detector fails.
         """
+        overrides = _overrides(confidence, iou, max_detections, classes)
         items, model = _checked(files), self._model("detect")
-        return results.detections_of(self._replies(model, items, DETECTION_OUTPUTS))
+        pairs = self._connection.ask(model, items, detection_outputs(model), overrides=overrides)
+        return results.detections_of(model, [reply for _, reply in pairs])
 
     def stream(
         self, files: Iterable[Item], batch_size: int = 32
@@ -91,11 +108,23 @@ class Client:
         return self._stream(model, files, batch_size, BATCH_OUTPUTS, finish)
 
     def detect_stream(
-        self, files: Iterable[Item], batch_size: int = 32
+        self,
+        files: Iterable[Item],
+        batch_size: int = 32,
+        *,
+        confidence: float | None = None,
+        iou: float | None = None,
+        max_detections: int | None = None,
+        classes: Classes | None = None,
     ) -> Iterator[tuple[list[Item], Detections]]:
-        """Detect in any number of images, and yield (inputs, `Detections`) as `stream` does."""
+        """Detect in any number of images, and yield (inputs, `Detections`) as `stream` does.
+
+        The keyword arguments are those of `detect`.
+        """
+        overrides = _overrides(confidence, iou, max_detections, classes)
         model = self._model("detect")
-        return self._stream(model, files, batch_size, DETECTION_OUTPUTS, results.detections_of)
+        finish = partial(results.detections_of, model)
+        return self._stream(model, files, batch_size, detection_outputs(model), finish, overrides)
 
     def _model(self, usual_name: str) -> Model:
         return self._connection.model(self._name or usual_name)
@@ -104,9 +133,6 @@ class Client:
         # The replies may come from after a reload, and under `stride` the settings shape the batch.
         return results.batch_of(self._connection.refreshed(model), replies, self._connection.arrays)
 
-    def _replies(self, model: Model, files: list[Item], outputs: Sequence[str]) -> list[Reply]:
-        return [reply for _, reply in self._connection.ask(model, files, outputs)]
-
     def _stream(
         self,
         model: Model,
@@ -114,11 +140,12 @@ class Client:
         size: int,
         outputs: Sequence[str],
         finish: Callable[[list[Reply]], Result],
+        overrides: Mapping[str, str] | None = None,
     ) -> Iterator[tuple[list[Item], Result]]:
         require_many(files)
         if size < 1:
             raise ValueError(f"batch_size must be at least 1, not {size}")
-        pairs = self._connection.ask(model, files, outputs)
+        pairs = self._connection.ask(model, files, outputs, overrides=overrides)
         parts = iter(lambda: list(itertools.islice(pairs, size)), [])
         return (
             ([item for item, _ in part], finish([reply for _, reply in part])) for part in parts
@@ -135,10 +162,12 @@ class Client:
         self.close()
 
 
-def _checked(files: Iterable[Encoded | Record]) -> list[Encoded | Record]:
+def _overrides(*values: object) -> dict[str, str]:
+    return as_parameters(dict(zip(PER_REQUEST, values, strict=True)))
+
+
+def _checked(files: Iterable[Encoded | Record]) -> list[Source | Record]:
     """Return the files as a list. Raises TypeError for a wrong type, before anything is sent."""
     require_many(files)
-    return [
-        f if isinstance(f, Record) else byte_view(f, n, may_change=True)
-        for n, f in enumerate(files)
-    ]
+    refills = may_refill(files)
+    return [f if isinstance(f, Record) else source_of(f, n, refills) for n, f in enumerate(files)]

@@ -271,9 +271,8 @@ def test_the_detector_is_not_called_without_need(served):
         ),
         ("misread", FILE, "'finder': format detr expects .* this looks like yolo"),
         ("orphan", FILE, "the detector 'absent' failed"),
-        ("raw", FILE, "lacks the outputs boxes"),
     ],
-    ids=["detector's error", "wrong format", "no detector", "raw"],
+    ids=["detector's error", "wrong format", "no detector"],
 )
 def test_a_failing_detector_is_named_and_the_next_request_works(served, model, file, reason):
     url = served[0].address.url("grpc")

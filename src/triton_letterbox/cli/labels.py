@@ -1,22 +1,13 @@
-"""The option --labels, and the names that it gives to a detector's classes."""
+"""The names that `run --labels` gives to the classes, whatever the server calls them."""
 
-import argparse
 import logging
 from pathlib import Path
 
 from triton_letterbox.core.labels import read_labels
+from triton_letterbox.core.selection import class_numbers
+from triton_letterbox.core.settings import DetectSettings
 
 log = logging.getLogger(__name__)
-
-
-def add_labels(parser: argparse.ArgumentParser) -> None:
-    """Add --labels, which names a detector's classes."""
-    parser.add_argument(
-        "--labels",
-        metavar="FILE",
-        type=Path,
-        help="the names of the classes: one to a line, or CSV, JSON or YAML",
-    )
 
 
 class Labels:
@@ -25,6 +16,12 @@ class Labels:
     def __init__(self, path: Path | None) -> None:
         self.path, self._names = path, read_labels(path) if path else {}
         self._has_warned = False
+
+    def numbered(self, classes: str | None) -> str | None:
+        """Return the option --classes with numbers in place of this file's names."""
+        if not (self.path and (parsed := DetectSettings.parse_one("classes", classes))):
+            return classes
+        return str(sorted(class_numbers(parsed, self._names)))
 
     def name(self, number: int) -> str:
         """Return a class's name, or else its number as text.

@@ -16,10 +16,11 @@ from PIL import Image
 
 from letterbox_client import ImageError, Record
 from letterbox_client.model import Model, Reply
-from letterbox_client.results import BATCH_OUTPUTS, DETECTION_OUTPUTS, detections_of
+from letterbox_client.results import BATCH_OUTPUTS, detection_outputs, found_in
 from triton_letterbox.cli.drawing import Painter
 from triton_letterbox.cli.labels import Labels
 from triton_letterbox.core import colours
+from triton_letterbox.core.result_json import plain
 from triton_letterbox.core.settings import DetectSettings, Settings
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,10 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def _as_file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]", "_", text)[-48:]
+
+
 class _Folder:
     """The output folder. Its results.jsonl has a line per input, with paths relative to it."""
 
@@ -65,7 +70,7 @@ class _Folder:
     def _name(self, source: Record) -> str:
         # The line's number keeps names apart, whatever the inputs are called.
         label = source.file.name + f"-{source.index}" * (source.index is not None)
-        return f"{self._count:06}-" + re.sub(r"[^\w.-]", "_", label)[-48:]
+        return f"{self._count:06}-{_as_file_name(label)}"
 
     def _open_lines(self) -> io.FileIO:
         """Return results.jsonl, which replaces an earlier run's only once there is a result."""
@@ -146,44 +151,73 @@ class Tensors(_Folder):
         self._write_line(source, tensor=tensor, preview=preview, **facts)
 
 
-class Boxes(_Folder):
-    """The output folder for a detect model, with a preview that shows each image's boxes."""
+class Drawings(_Folder):
+    """The output folder for a detect model, with a preview that shows what each image holds."""
 
-    outputs, _FOLDERS = DETECTION_OUTPUTS, ("previews",)
-    _KEYS = ("preview", "boxes", "scores", "classes", "labels")
+    _FOLDERS = ("previews",)
 
-    def __init__(self, folder: Path, settings: Settings, labels: Labels) -> None:
+    def __init__(self, folder: Path, model: Model, settings: Settings, labels: Labels) -> None:
         super().__init__(folder)
-        self._painter, self._labels = Painter(settings), labels
+        self._model, self._painter, self._labels = model, Painter(settings), labels
+        self.outputs = tuple(detection_outputs(model))
+        further = (key for key in ("masks", "keypoints", "oriented_boxes") if key in self.outputs)
+        self._KEYS = ("preview", "boxes", "scores", "classes", "labels", *further)
 
     def add(self, source: Record, reply: Reply) -> None:
         """Write one image's line, and its preview if that can be drawn."""
-        found = detections_of([reply])
-        boxes, scores, classes = (x[0].tolist() for x in (found.boxes, found.scores, found.classes))
-        labels = [self._labels.name(number) for number in classes]
-        preview = None
-        if picture := self._painter.draw(source, boxes, scores, classes, labels):
-            preview = f"previews/{self._name(source)}.jpg"
-            self._write_preview(preview, picture, "JPEG", quality=90)
-        self._write_line(
-            source, preview=preview, boxes=boxes, scores=scores, classes=classes, labels=labels
-        )
+        found = found_in(self._model, reply)
+        if self._labels.path:
+            found = found._replace(labels=[*map(self._labels.name, found.classes.tolist())])
+        values: dict[str, Any] = {"labels": found.labels}
+        for key, each in found._asdict().items():
+            if isinstance(each, np.ndarray):
+                values[key] = plain(each)
+        if found.masks is not None:
+            values["masks"] = found.masks.coco()
+        if picture := self._painter.draw(source, found):
+            values["preview"] = f"previews/{self._name(source)}.jpg"
+            self._write_preview(values["preview"], picture, "JPEG", quality=90)
+        self._write_line(source, **values)
 
     def close(self) -> None:
         self._painter.close()
         super().close()
 
 
-def folder_for(model: Model, folder: Path, labels: Labels) -> Tensors | Boxes:
+class RawOutputs(_Folder):
+    """The output folder under the format `raw`, with a .npy file for each output of each image."""
+
+    _FOLDERS = ("tensors",)
+
+    def __init__(self, folder: Path, model: Model) -> None:
+        super().__init__(folder)
+        self._own = detection_outputs(model)
+        self._facts = [name for name in BATCH_OUTPUTS[1:] if name in model.outputs]
+        self.outputs, self._KEYS = (*self._own, *self._facts), ("outputs", *self._facts)
+
+    def add(self, source: Record, reply: Reply) -> None:
+        """Write one image's files and line."""
+        paths = {}
+        for number, name in enumerate(self._own):
+            array = reply.arrays[name]
+            paths[name] = f"tensors/{self._name(source)}.{number}-{_as_file_name(name)}.npy"
+            # Objects would be pickled.
+            np.save(content := io.BytesIO(), array.astype("S") if array.dtype.hasobject else array)
+            self._write_file(paths[name], content)
+        facts = {key: reply.arrays[key].tolist() for key in self._facts}
+        self._write_line(source, outputs=paths, **facts)
+
+
+def folder_for(model: Model, folder: Path, labels: Labels) -> Tensors | Drawings | RawOutputs:
     """Create and return the output folder that suits `model`.
 
     If the model lacks the outputs to fill it, this raises before anything is changed.
     """
     settings = model.settings()
-    if isinstance(settings, DetectSettings):
-        model.require(Boxes.outputs)
-        return Boxes(folder, settings, labels)
-    model.require(Tensors.outputs)
+    detects = isinstance(settings, DetectSettings)
+    model.require(detection_outputs(model) if detects else Tensors.outputs)
+    if detects and model.format != "raw":
+        return Drawings(folder, model, settings, labels)
     if labels.path:
         raise ValueError(f"the model {model.name!r} returns no classes: leave out --labels")
-    return Tensors(folder, settings)
+    return RawOutputs(folder, model) if detects else Tensors(folder, settings)

@@ -10,6 +10,7 @@ from letterbox_client.datasets.record import printable
 from triton_letterbox.cli import calling, inputs, results
 from triton_letterbox.cli.labels import Labels
 from triton_letterbox.cli.options import make_folder
+from triton_letterbox.core.selection import PER_REQUEST, as_parameters
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,9 +20,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     calling.add_arguments(parser)
 
 
+def _take_labels(options: argparse.Namespace) -> Labels:
+    """Read --labels here, since a server that is not started for an ONNX file may not see it."""
+    labels = Labels(Path(options.labels) if options.labels else None)
+    options.classes = labels.numbered(options.classes)
+    if not options.model.lower().endswith(".onnx"):
+        options.labels = None
+    return labels
+
+
+def _take_overrides(options: argparse.Namespace) -> dict[str, str]:
+    """Remove the options that a server at --url takes with each request, and return those."""
+    names = PER_REQUEST if options.url else ()
+    return as_parameters({name: vars(options).pop(name) for name in names})
+
+
 def main(options: argparse.Namespace) -> int:
     """Write every image's results to --out. Return 1 if some were bad, and otherwise 0."""
-    labels, options.labels = Labels(options.labels and Path(options.labels)), None
+    labels, overrides = _take_labels(options), _take_overrides(options)
     out: Path = options.out
     files = Files(options.inputs, excluded=[out / name for name in results.FOLDERS])
     make_folder(out)
@@ -34,7 +50,8 @@ def main(options: argparse.Namespace) -> int:
                 closing(inputs.Progress(files)) as progress,
             ):
                 records = inputs.records(files, options, model)
-                for record, reply in connection.ask(model, records, folder.outputs):
+                replies = connection.ask(model, records, folder.outputs, overrides=overrides)
+                for record, reply in replies:
                     if reply.error:
                         folder.add_failure(record, reply.error)
                         progress.say(inputs.complaint(record, reply.error), sys.stderr)

@@ -8,7 +8,7 @@ from typing import Any
 
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import DetectSettings, Settings
-from triton_letterbox.modelspec import config, detector, pbtxt, templates
+from triton_letterbox.modelspec import config, detector, json_model, pbtxt, templates
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def _store(files: Files) -> None:
     A file that the first release wrote for the same settings stays as it is.
     """
     for path, text in files.items():
-        same = text.encode(), templates.without_queue_limit(text).encode()
+        same = map(str.encode, templates.as_earlier_releases_wrote(text))
         if path.exists() and path.read_bytes() not in same:
             raise SetupError(
                 f"{str(path)!r} exists with other content: edit it, or remove it first"
@@ -90,13 +90,12 @@ def write_detect(repository: Path, chosen: Mapping[str, Any], name: str = DETECT
     if "detector_format" not in chosen:
         detector.require_a_format(found, settings.detector)
     called = detector.check(found, settings)
-    if settings.is_raw:
-        outputs = detector.own_outputs(found, called.name) | config.FACTS
-    else:
-        outputs = templates.ours(
-            settings, ("boxes", "scores", "classes", "count", *_STATUS_OUTPUTS)
-        )
-    _store(_model(repository / name, settings, templates.config_text(chosen, outputs=outputs)))
+    own = detector.own_outputs(found, called.name) if settings.is_raw else {}
+    text = templates.config_text(chosen, outputs=own | config.detect_outputs(settings))
+    files = _model(repository / name, settings, text)
+    if not pbtxt.path_of(repository / name).exists():  # a stored repository gains no model
+        files |= json_model.files_beside(repository / name, settings.is_raw)
+    _store(files)
     detector.warn_of_pixels(settings.detector_format, chosen)
     if not (repository / called.name).is_dir():
         log.warning("there is no model %r in %r yet", called.name, str(repository))

@@ -8,15 +8,10 @@ import triton_python_backend_utils as pb_utils
 
 from triton_letterbox.gpu.cuda import Gpu
 from triton_letterbox.networks.interface import DetectorError, DetectorSpec
-from triton_letterbox.triton import regions
+from triton_letterbox.triton import workarounds
 from triton_letterbox.triton.outputs import Outputs
 
 _ABOUT_SHAPES = re.compile("unexpected shape|batch-size must be")
-# The detector is loading, its server is stopping, or it has no room for the call just now.
-_TRANSIENT = re.compile(
-    "not ready|Server is stopping|Request for unknown model.*(available|ready)"
-    f"|Exceeds maximum queue size|Request timeout expired|{regions.CANNOT_GROW}"
-)
 
 
 class ModelNetwork:
@@ -57,7 +52,7 @@ class ModelNetwork:
         }
 
     def _error(self, reason: str, count: int) -> DetectorError:
-        is_transient = bool(_TRANSIENT.search(reason))
+        is_transient = workarounds.is_transient(reason)
         if not self._spec.batch and count > 1 and _ABOUT_SHAPES.search(reason):
             reason += f" (if it cannot take {count} images at once, set detector_batch_size)"
         return DetectorError(f"the detector {self._spec.name!r} failed: {reason}", is_transient)

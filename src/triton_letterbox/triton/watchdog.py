@@ -3,6 +3,8 @@
 import os
 import subprocess
 
+EXIT_S = 3  # for an instance to exit: they end in turn, and a stopping server has 30 s for all
+
 # $1 is the server's pid, and $2 the instance's. `read` gives a status over 128 when it times out,
 # and 1 when the instance has closed the pipe or ended.
 _SCRIPT = """

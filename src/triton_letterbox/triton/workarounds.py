@@ -1,6 +1,7 @@
 """Guards against the ways in which Triton itself delivers wrong tensors as a success."""
 
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +9,22 @@ import numpy as np
 
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.modelspec.flags import parent_arguments, values_of
+from triton_letterbox.triton import regions
 
 log = logging.getLogger(__name__)
 
 _PINNED_POOL = "--pinned-memory-pool-byte-size"
 SAFE_FLAG = f"{_PINNED_POOL}=0"
+# The other model is loading, its server is stopping, or it has no room for the call just now.
+_TRANSIENT = re.compile(
+    "not ready|Server is stopping|Request for unknown model.*(available|ready)"
+    f"|Exceeds maximum queue size|Request timeout expired|{regions.CANNOT_GROW}"
+)
+
+
+def is_transient(reason: str) -> bool:
+    """Return whether a failed call to another model is worth a retry. Triton drops its code."""
+    return bool(_TRANSIENT.search(reason))
 
 
 def check_numpy(tensor_type: Any) -> None:

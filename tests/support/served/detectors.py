@@ -41,11 +41,13 @@ def add_detector(models, name="finder", form="yolo", batch=32, inputs=None):
     (models / name / "config.pbtxt").write_text(text)
 
 
-def add_detect(models, name="detect", edits=(), **settings):
+def add_detect(models, name="detect", edits=(), with_json=False, **settings):
     """What `init --detector` writes, with one instance, and so without a queue limit."""
     config = (
         repository.write_detect(models, {"detector": "finder", **settings}, name) / "config.pbtxt"
     )
+    if not with_json:  # it would be one more process to start
+        shutil.rmtree(models / f"{name}_json")
     config.write_text(templates.without_queue_limit(config.read_text()))
     for old, new in [("count: 2", "count: 1"), *edits]:
         assert old in config.read_text()

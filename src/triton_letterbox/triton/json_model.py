@@ -1,0 +1,152 @@
+"""The model that answers a detect model's callers in JSON. Imports only inside a Triton server.
+
+Triton's /generate flattens every tensor, and drops the brackets around a lone value. So the answer
+is one text, whose form does not depend on how many objects were found.
+"""
+
+import json
+import logging
+import re
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from triton_letterbox.core import base64_images, result_json, result_tensors
+from triton_letterbox.core.errors import SERVER_FAULTS, SetupError
+from triton_letterbox.core.selection import PER_REQUEST
+from triton_letterbox.modelspec import config, json_model
+from triton_letterbox.modelspec.templates import USUAL_INPUT
+from triton_letterbox.triton import regions, workarounds
+from triton_letterbox.triton.logs import log_to_triton
+from triton_letterbox.triton.watchdog import EXIT_S, Watchdog
+
+log = logging.getLogger(__name__)
+
+_AT_ONCE = 32  # the calls that Triton's Python backend makes at a time for one instance
+_MOST_WAITING = 256
+_TRITONS_OWN = ("id",)  # /generate also makes a parameter of this key
+_ABOUT_THE_IMAGE = re.compile(r"(?:^|: )image 0: ((\w+): .*)", re.DOTALL)
+_ABOUT_A_PARAMETER = re.compile(rf"\b(?:{'|'.join(PER_REQUEST)}) (?:must|has|cannot) .*", re.DOTALL)
+
+
+class _Refusal(Exception):
+    """Its arguments are the message, and the name of one of TritonError's codes."""
+
+
+class JsonModel:
+    """Passes each image on to a detect model, and returns what that found as JSON.
+
+    `execute` does not wait for the answers. So the requests meet again in the other model's dynamic
+    batch, and a slow image holds up nobody else.
+    """
+
+    def initialize(self, args: dict[str, str]) -> None:
+        log_to_triton(f"{args['model_name']}/{args['model_instance_name']}")
+        regions.unlink_own_region()
+        parameters = json.loads(args["model_config"]).get("parameters", {})
+        texts = {name: value["string_value"] for name, value in parameters.items()}
+        try:
+            workarounds.check_numpy(pb_utils.Tensor)
+            if "model" not in texts:
+                raise SetupError("the parameter 'model' must name a detect model")
+        except SetupError as error:
+            raise pb_utils.TritonModelException(str(error)) from None
+        self._model, self._is_raw = texts["model"], texts.get("raw") == "true"
+        self._places = threading.Semaphore(_AT_ONCE + _MOST_WAITING)
+        self._pool = ThreadPoolExecutor(_AT_ONCE, "letterbox-json")
+        self._watchdog = Watchdog()
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            sender = request.get_response_sender()
+            if not self._places.acquire(blocking=False):
+                _send(sender, _error("Exceeds maximum queue size", "UNAVAILABLE"))
+                continue
+            image = pb_utils.get_input_tensor_by_name(request, json_model.INPUT).as_numpy().item()
+            asked = image, request.parameters(), request.requested_output_names()
+            self._pool.submit(self._serve, sender, *asked)
+
+    def _serve(self, sender: Any, image: bytes, parameters: str, outputs: set[str]) -> None:
+        try:
+            is_text = base64_images.is_text(image)
+            passed_on = _passed_on(parameters)
+            result = self._result(base64_images.decoded(image) if is_text else image, passed_on)
+            text = json.dumps(result, ensure_ascii=False).encode()
+            if outputs == {json_model.TEXT_OUTPUT} or (is_text and len(outputs) > 1):
+                tensor = pb_utils.Tensor(json_model.TEXT_OUTPUT, np.array([text], object))
+            else:  # Triton puts these bytes behind its own JSON, where a text would have a length
+                line = np.frombuffer(b"\n" + text + b"\n", np.uint8)
+                tensor = pb_utils.Tensor(json_model.BYTES_OUTPUT, line)
+            response = pb_utils.InferenceResponse([tensor])
+        except _Refusal as refusal:
+            response = _error(*refusal.args)
+        except ValueError as error:
+            response = _error(str(error), "INVALID_ARG")
+        except Exception:
+            log.exception("a request failed")
+            response = _error("internal error: see the server's log", "INTERNAL")
+        self._places.release()
+        _send(sender, response)
+
+    def _result(self, file: bytes, parameters: dict[str, str]) -> dict[str, Any]:
+        """Call the detect model, and return its answer as plain values. Raises _Refusal."""
+        image = pb_utils.Tensor(USUAL_INPUT, np.frombuffer(file, np.uint8)[None])
+        response = pb_utils.InferenceRequest(
+            model_name=self._model,
+            inputs=[image],
+            requested_output_names=[],
+            parameters=parameters | {"on_error": "fail"},
+        ).exec()
+        if response.has_error():
+            raise _refusal(response.error().message())
+        arrays = {tensor.name(): tensor.as_numpy()[0] for tensor in response.output_tensors()}
+        if not self._is_raw:
+            return {"detections": result_json.as_objects(result_tensors.found_in(arrays))}
+        values = {name: result_json.plain(array) for name, array in arrays.items()}
+        outputs = {name: values[name] for name in values if name not in config.FACTS}
+        mapping = values.keys() & {"shift", "scale", "source_size"}
+        return {"outputs": outputs} | {name: values[name] for name in sorted(mapping)}
+
+    def finalize(self) -> None:
+        signal.alarm(EXIT_S)
+        self._pool.shutdown()
+        self._watchdog.stop()
+
+
+def _passed_on(parameters: str) -> dict[str, str]:
+    """Return a request's parameters as text, since a call from a model can carry no float.
+
+    Raises ValueError for a key that is mistyped. Forwarded headers look different, and are ignored.
+    """
+    given = json.loads(parameters or "{}")
+    for name in given:
+        if name not in (*PER_REQUEST, *_TRITONS_OWN) and name.isidentifier() and name.islower():
+            keys = ", ".join((json_model.INPUT, *PER_REQUEST))
+            raise ValueError(f"unknown key {name!r}; the keys are {keys}")
+    return {name: str(given[name]) for name in PER_REQUEST if name in given}
+
+
+def _refusal(message: str) -> _Refusal:
+    """Return the detect model's error with its code, which a call from a model loses."""
+    if about := _ABOUT_THE_IMAGE.search(message):
+        return _Refusal(about[1], "UNAVAILABLE" if about[2] in SERVER_FAULTS else "INVALID_ARG")
+    if about := _ABOUT_A_PARAMETER.search(message):
+        return _Refusal(about[0], "INVALID_ARG")
+    may_pass = workarounds.is_transient(message) or "out_of_memory" in message
+    return _Refusal(message, "UNAVAILABLE" if may_pass else "INTERNAL")
+
+
+def _error(message: str, code: str) -> Any:
+    error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
+    return pb_utils.InferenceResponse(error=error)
+
+
+def _send(sender: Any, response: Any) -> None:
+    try:
+        sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+    except Exception:
+        log.exception("a response could not be sent")
