@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from triton_letterbox.core.settings import Settings
+
 # Inputs of the DETR family's exports that follow from the canvas.
 SIZES, MASK = "orig_target_sizes", "pixel_mask"
 
@@ -36,6 +38,18 @@ class DetectorSpec(NamedTuple):
     def size_for(self, count: int) -> int:
         """Return the batch size that a call with `count` images is padded to."""
         return next((size for size in self.sizes if size >= count), count)
+
+
+def require_a_usable_mask(
+    who: str, other_inputs: Mapping[str, tuple[str, list[int]]], settings: Settings
+) -> None:
+    """Raise ValueError if the detector `who` takes a MASK that we cannot make under `settings`."""
+    if MASK not in other_inputs:
+        return
+    if (settings.fit == "contain" or not settings.enlarge) and settings.anchor != "top_left":
+        raise ValueError(f"{who} takes a {MASK}, and so needs anchor=top_left or fit=stretch")
+    if len(dims := other_inputs[MASK][1]) != 2:
+        raise ValueError(f"{who} takes {MASK} as {dims}, and not as [height, width]")
 
 
 class DetectorError(RuntimeError):

@@ -39,6 +39,17 @@ class Tensor(NamedTuple):
     dtype: np.dtype[Any]
     shape: Shape
 
+    @property
+    def triton_type(self) -> str:
+        """The name of its type in a config.pbtxt."""
+        name = "string" if self.dtype.kind == "O" else self.dtype.name.replace("float", "fp")
+        return f"TYPE_{name.upper()}"
+
+    @property
+    def dims(self) -> list[int]:
+        """Its sizes after the batch, with -1 for a free one."""
+        return [size if isinstance(size, int) else -1 for size in self.shape[1:]]
+
     def __str__(self) -> str:
         return f"{self.dtype} [{', '.join(str(size or '?') for size in self.shape)}]"
 
@@ -69,6 +80,11 @@ def require(package: str) -> Any:
         return importlib.import_module(package)
     except ImportError as error:
         raise SetupError(f"an ONNX file needs the package {package} ({error}): {EXTRAS}") from error
+
+
+def is_named_like_a_model(path: Path) -> bool:
+    """Return whether a file's suffix is that of an ONNX file, or of one that may be meant as one."""
+    return any(path.suffix.lower() in ends for ends in ((".onnx",), *_OTHER_SUFFIXES))
 
 
 def other_kind_of_file(path: Path) -> str | None:

@@ -1,0 +1,51 @@
+"""What a model's metadata or config says about it, and how that joins the user's own settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from triton_letterbox.core.selection import Names
+
+
+@dataclass(frozen=True)
+class Claims:
+    """What an exporter has recorded about a model.
+
+    Attributes:
+        source: where it is recorded, as words that follow "from".
+        pixels: the preprocessing, as settings. A user's preset replaces all of them.
+        settings: the canvas, the format, and any setting of that format.
+        batch: the most images for which one call gives true results, or None for any number.
+        stride: the number of which the canvas's sides must be multiples.
+        unreadable: why no format but `raw` reads its outputs, if that is so.
+        note: anything else that its user should be told.
+    """
+
+    source: str = ""
+    pixels: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    names: Names = field(default_factory=dict)
+    batch: int | None = None
+    stride: int = 1
+    unreadable: str = ""
+    note: str = ""
+
+    def beneath(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the settings that apply where `chosen` is silent."""
+        pixels = {} if "preset" in chosen or "preprocessor" in chosen else self.pixels
+        if str(chosen.get("channel_order")).strip().lower() == "bgr":  # ours are in R, G, B order
+            pixels = {k: v[::-1] if k in ("mean", "std") else v for k, v in pixels.items()}
+        return {k: v for k, v in {**pixels, **self.settings}.items() if k not in chosen}
+
+    def require_usable(self, who: str, chosen: Mapping[str, Any]) -> None:
+        """Raise ValueError if the completed settings `chosen` cannot work with the model `who`."""
+        if self.unreadable and "detector_format" not in chosen:
+            raise ValueError(
+                f"{who} {self.unreadable}: give --detector-format raw to get its own outputs"
+            )
+        for side in "width", "height", "stride":
+            size = str(chosen.get(side))
+            if size.isdecimal() and int(size) % self.stride:
+                raise ValueError(
+                    f"{who} needs a {side} that is a multiple of {self.stride}, and not {size}"
+                )

@@ -1,0 +1,64 @@
+"""The lines that tell a user how their model will be used, and where each fact came from."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+
+from triton_letterbox.core.presets import PRESETS, Preset
+from triton_letterbox.core.selection import Names
+from triton_letterbox.core.settings import DetectSettings
+from triton_letterbox.networks.interface import DetectorSpec
+
+GIVEN, SHAPES = "your settings", "its shapes"
+_NAMES_SHOWN = 3
+
+
+def lines(
+    title: str,
+    settings: DetectSettings,
+    spec: DetectorSpec,
+    names: Names,
+    sources: Mapping[str, str],
+    note: str = "",
+) -> list[str]:
+    """Return the report. `sources` tells where each setting came from, and "names" and "batch"."""
+    preset = PRESETS[settings.preset]
+    pixels = [name for name in Preset._fields if getattr(settings, name) != getattr(preset, name)]
+    if settings.dtype == "uint8":  # which is not normalised
+        pixels = [name for name in pixels if name not in ("mean", "std", "rescale_first")]
+    pixels = ["preset"] * ("preset" in sources) + pixels or ["preset"]
+    format = [name for name in ("keypoint_shape", "score_activation") if name in sources]
+    order = [each.name for each in fields(settings)]
+
+    def listed(these: list[str]) -> list[str]:
+        return [f"{name}={settings.text(name)}" for name in sorted(these, key=order.index)]
+
+    rows = {
+        "Format": (" ".join([settings.detector_format, *listed(format)]), ["detector_format"]),
+        "Canvas": (f"{settings.width} x {settings.height}", ["width", "height"]),
+        "Tensor": (f"{settings.dtype}, {settings.layout}", ["dtype"]),
+        "Pixels": (" ".join(listed(pixels)), pixels),
+        "Classes": (_classes(names), ["names"]),
+        "Batch": (_batch(spec), ["batch"]),
+    }
+    if settings.is_raw:
+        del rows["Classes"]
+    report = [f"Model {title!r}"]
+    for label, (text, keys) in rows.items():
+        origins = " and ".join(dict.fromkeys(sources[key] for key in keys if sources.get(key)))
+        report.append(f"  {label:<8} {text}" + f" (from {origins})" * bool(origins))
+    return report + [f"  {'Note':<8} {note}"] * bool(note)
+
+
+def _classes(names: Names) -> str:
+    if not names:
+        return "numbers only; --labels FILE gives them names"
+    first = [repr(names[number]) for number in sorted(names)[:_NAMES_SHOWN]]
+    return f"{len(names):,}: {', '.join(first + ['...'] * (len(names) > _NAMES_SHOWN))}"
+
+
+def _batch(spec: DetectorSpec) -> str:
+    if spec.batch is None:
+        return "any size"
+    is_padded = spec.sizes and spec.sizes != (1,)
+    padding = f", padded to {' or '.join(map(str, spec.sizes))}" if is_padded else ""
+    return f"at most {spec.batch} in a call{padding}"
