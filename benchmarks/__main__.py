@@ -16,6 +16,7 @@ from benchmarks import (
     detect,
     library,
     memory,
+    model,
     neighbour,
     png,
     served,
@@ -38,7 +39,7 @@ class Part(NamedTuple):
     is_fixed: bool = False
 
 
-_LIBRARIES = ("cupy", "numba", "nvidia-dali", "nvidia-nvimgcodec")
+_LIBRARIES = ("cupy", "numba", "nvidia-dali", "nvidia-nvimgcodec", "onnxruntime", "ultralytics")
 _CORES = (4, 14)
 _SERVED = ("coco", "1080p")
 _PLANNED = (*workloads.BASELINE, "png-1080p", "progressive-12mp", "mixed-1080p")
@@ -59,6 +60,8 @@ _PARTS = {
     "memory": Part(memory.against_nvml, _PLANNED, needs_gpu=True),
     "served": Part(served.through_triton, _SERVED),
     "detect": Part(detect.beside_the_ensemble, _SERVED),
+    "model": Part(model.beside_the_network, model.WORKLOADS, needs_gpu=True),
+    "predict": Part(model.with_ultralytics, model.WORKLOADS, needs_gpu=True),
     "outputs": Part(detect.with_and_without_the_flag, _SERVED, needs_gpu=True),
     "baseline": Part(baseline.in_process, (*workloads.BASELINE, *workloads.PNG_OF_CROPS)),
     "baseline-served": Part(baseline.through_triton, _SERVED),
@@ -82,6 +85,10 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, default=0.5, help="of each window (default: 0.5)")
     parser.add_argument("--cpu", action="store_true", help="run both on the CPU")
     parser.add_argument("--baseline", type=Path, help="another checkout, for the parts baseline*")
+    parser.add_argument("--model", type=Path, help="an ONNX file, for the parts model and predict")
+    parser.add_argument(
+        "--instances", nargs="+", type=int, default=[], help="to serve it with (default: init's)"
+    )
     available = len(os.sched_getaffinity(0))
     parser.add_argument(
         "--cores",
@@ -99,6 +106,8 @@ def _options() -> argparse.Namespace:
     has_baseline = options.baseline and (options.baseline / "src/triton_letterbox").is_dir()
     if not has_baseline and any(part.startswith("baseline") for part in options.parts):
         parser.error("name another checkout of this project with --baseline")
+    if not options.model and {"model", "predict"} & set(options.parts):
+        parser.error("name an ONNX file with --model")
     if not options.cpu and not cuda.gpu_count():
         parser.error("there is no GPU: add --cpu to compare on the CPU")
     if options.cpu and (parts := [name for name in options.parts if _PARTS[name].needs_gpu]):
@@ -145,6 +154,8 @@ def main() -> None:
             baseline=options.baseline,
             cores=tuple(options.cores),
             with_dali=not options.no_dali,
+            model=options.model,
+            instances=tuple(options.instances),
         )
         try:
             for table in in_a_new_process(_PARTS[part].function, run):

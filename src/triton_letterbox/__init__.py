@@ -9,9 +9,10 @@ from triton_letterbox.core.batch import Batch
 from triton_letterbox.core.errors import ImageError
 
 if TYPE_CHECKING:
+    from triton_letterbox.pipeline.detector import Detector
     from triton_letterbox.pipeline.letterbox import Letterbox
 
-__all__ = ["Batch", "ImageError", "Letterbox"]
+__all__ = ["Batch", "Detector", "ImageError", "Letterbox"]
 __version__ = "0.1.0"
 
 
@@ -21,4 +22,8 @@ def __getattr__(name: str) -> Any:
         from triton_letterbox.pipeline.letterbox import Letterbox
 
         return Letterbox
+    if name == "Detector":
+        from triton_letterbox.pipeline.detector import Detector
+
+        return Detector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

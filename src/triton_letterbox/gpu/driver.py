@@ -13,6 +13,7 @@ from triton_letterbox.core.errors import SetupError
 
 DRIVER = "libcuda.so.1"
 _NOT_READY = 600  # CUDA_ERROR_NOT_READY
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class CudaError(RuntimeError):
@@ -55,6 +56,8 @@ class Context:
     def __enter__(self) -> None:
         if status := self._driver.cuCtxPushCurrent_v2(self._handle):
             raise CudaError(status)
+        # Otherwise this thread's calls would fail while another records a network's CUDA graph.
+        self._driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
 
     def __exit__(self, *exception: object) -> None:
         self._driver.cuCtxPopCurrent_v2(self._popped)
@@ -73,8 +76,9 @@ class Kernel:
 class Stream:
     """A CUDA stream that does not wait for the default one. Use it with its GPU selected."""
 
-    def __init__(self, cupy: Any) -> None:
-        self.cupy_stream = cupy.cuda.Stream(non_blocking=True)
+    def __init__(self, cupy: Any, borrowed: Any = None) -> None:
+        """Make a new stream, or else queue work on `borrowed`, a stream of CuPy's."""
+        self.cupy_stream = cupy.cuda.Stream(non_blocking=True) if borrowed is None else borrowed
         self._handle = c_void_p(self.cupy_stream.ptr)
         self._driver = load_driver()
 

@@ -49,7 +49,7 @@ def call_detector(
             continue
         places = places[places.index(min(good)) :]
         packed = _pack(places, good, buffers)
-        step = spec.batch or len(packed)
+        step = min(filter(None, (spec.batch, *spec.sizes[-1:], len(packed))))
         for start in range(0, len(packed), step):
             some = packed[start : start + step]
             inputs = {spec.input: buffers.rows("images", places[start], len(some))}
@@ -59,7 +59,7 @@ def call_detector(
                     inputs[name] = _mask(dims, canvas, unmasked)
                 else:
                     inputs[name] = np.tile(canvas, (len(some), 1))
-            yield DetectorResult(some, canvas, unmasked, _checked(network(inputs), spec, len(some)))
+            yield DetectorResult(some, canvas, unmasked, _call(network, spec, inputs, len(some)))
 
 
 def _stretches(
@@ -104,6 +104,27 @@ def _mask(dims: list[int], canvas: Size, extents: NDArray[Any]) -> NDArray[np.bo
         for side, count, ends in zip(canvas, dims[::-1], extents.T, strict=True)
     )
     return np.asarray(down[:, :, None] & across[:, None, :])
+
+
+def _padded(array: Any, size: int) -> Any:
+    """Return a NumPy or CuPy array with `size` rows, which repeats its last row."""
+    if isinstance(array, np.ndarray):
+        return array[np.minimum(np.arange(size), len(array) - 1)]
+    cupy = cuda.load_cupy()
+    padded = cupy.empty((size, *array.shape[1:]), array.dtype)
+    padded[: len(array)], padded[len(array) :] = array, array[-1]
+    cupy.cuda.get_current_stream().synchronize()
+    return padded
+
+
+def _call(
+    network: Network, spec: DetectorSpec, inputs: dict[str, Any], count: int
+) -> dict[str, Any]:
+    """Return the outputs for `count` images, after padding them to one of the detector's sizes."""
+    if (size := spec.size_for(count)) == count:
+        return _checked(network(inputs), spec, count)
+    outputs = network({name: _padded(array, size) for name, array in inputs.items()})
+    return {name: array[:count] for name, array in _checked(outputs, spec, size).items()}
 
 
 def _checked(outputs: dict[str, Any], spec: DetectorSpec, count: int) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import threading
 import weakref
 from collections.abc import Iterable
 
@@ -10,6 +9,7 @@ from triton_letterbox.core.batch import Batch, byte_views
 from triton_letterbox.core.metadata import BatchMetadata
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.core.sources import ImageInput, Source
+from triton_letterbox.pipeline.calls import OpenCalls
 from triton_letterbox.pipeline.engine import Engine
 
 
@@ -25,14 +25,8 @@ class Letterbox:
 
     def __init__(self, **settings: object) -> None:
         self._engine = Engine(Settings.parse(settings), slot_owner_pid=os.getpid())
-        self._closed = False
-        self._reset_calls()
+        self._calls = OpenCalls("Letterbox")
         _OPEN.add(self)
-
-    def _reset_calls(self) -> None:
-        self._lock = threading.Lock()
-        self._idle = threading.Condition(self._lock)
-        self._calls = 0
 
     def __call__(self, files: Iterable[ImageInput]) -> Batch:
         """Preprocess a batch. Safe from several threads, and the result is the caller's to keep.
@@ -42,17 +36,8 @@ class Letterbox:
         `errors` says which and why.
         """
         views = byte_views(files)
-        with self._lock:
-            if self._closed:
-                raise RuntimeError("this Letterbox is closed")
-            self._calls += 1
-        try:
+        with self._calls:
             return self._engine.with_fallback(functools.partial(self._process, views))
-        finally:
-            with self._lock:
-                self._calls -= 1
-                if self._closed:
-                    self._idle.notify_all()
 
     def _process(self, files: list[Source], on_gpu: bool) -> Batch:
         plan = self._engine.plan(files)
@@ -67,9 +52,7 @@ class Letterbox:
 
     def close(self) -> None:
         """Wait for the calls in progress, then free the decoders, their slots and their memory."""
-        with self._lock:
-            self._closed = True
-            self._idle.wait_for(lambda: self._calls == 0)
+        with self._calls.closing():
             self._engine.close()
         _OPEN.discard(self)
 
@@ -90,7 +73,7 @@ _OPEN: weakref.WeakSet[Letterbox] = weakref.WeakSet()
 def _after_fork() -> None:
     """Make each open `Letterbox` usable in a forked child, such as a data loader's worker."""
     for letterbox in _OPEN:
-        letterbox._reset_calls()
+        letterbox._calls.reset()
         letterbox._engine.after_fork()
 
 

@@ -1,20 +1,26 @@
 """The `detect` model: from files to boxes. Imports only inside a Triton server."""
 
+import json
 import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from triton_letterbox import postprocess
+from triton_letterbox.core.labels import read_labels
 from triton_letterbox.core.results import Found
 from triton_letterbox.core.selection import Names, Selection, selection_of
 from triton_letterbox.core.settings import DetectSettings
 from triton_letterbox.modelspec import config, detector
-from triton_letterbox.networks.interface import DetectorError
+from triton_letterbox.networks.inference import Described
+from triton_letterbox.networks.interface import DetectorError, Network
+from triton_letterbox.networks.runtime import OnnxNetwork, open_network
 from triton_letterbox.pipeline.detections import read_results
 from triton_letterbox.pipeline.detector_calls import call_detector
+from triton_letterbox.pipeline.trial import try_network
 from triton_letterbox.triton.detections import DetectionTensors
 from triton_letterbox.triton.model import Call, LetterboxModel
 from triton_letterbox.triton.network import ModelNetwork
+from triton_letterbox.triton.onnx_model import own_network
 from triton_letterbox.triton.request_batch import RequestBatch
 
 log = logging.getLogger(__name__)
@@ -26,6 +32,8 @@ class DetectModel(LetterboxModel):
     """Renders as `LetterboxModel` does, and answers with what a detector finds in the tensor."""
 
     _SETTINGS = DetectSettings
+    _names: Names
+    _onnx: OnnxNetwork | None = None  # without one, the detector is another model
 
     def _configure(self, args: dict[str, str]) -> frozenset[str]:
         assert isinstance(self._config.settings, DetectSettings)
@@ -33,9 +41,15 @@ class DetectModel(LetterboxModel):
         if settings.detector == args["model_name"]:
             raise ValueError(f"the model {settings.detector!r} cannot be its own detector")
         # Triton tells a model nothing of the others. The path that it gives is our own folder.
-        folder = Path(args["model_repository"]).parent / settings.detector
-        self._detector = detector.check(detector.declared(folder), settings)
-        self._names: Names = {}
+        own = Path(args["model_repository"])
+        version, given = own / args["model_version"], json.loads(args["model_config"])["parameters"]
+        self._described = own_network(settings, given, version)
+        if self._described:
+            self._names = self._described.names
+        else:
+            declared = detector.declared(own.parent / settings.detector)
+            self._detector = detector.check(declared, settings)
+            self._names = read_labels(version / settings.labels) if settings.labels else {}
         return _IMAGES
 
     def _may_lend_gpu(self) -> bool:
@@ -43,15 +57,36 @@ class DetectModel(LetterboxModel):
         return self._settings.output_memory != "host"
 
     def _warm_up(self, on_gpu: bool, kinds: frozenset[str]) -> None:
-        """Also compile what reads the detector's outputs on the GPU."""
+        """Also open any ONNX file, and compile what reads the detector's outputs on the GPU."""
         super()._warm_up(on_gpu, kinds)
         settings = self._settings
         self._selection = selection_of(settings, self._names)
         if self._names and not settings.is_raw and "labels" not in self._config.outputs:
             log.warning("clients get no names unless config.pbtxt declares the output 'labels'")
+        if self._described:
+            self._open(self._described, on_gpu)
+            return
         is_wanted = postprocess.wants_gpu_outputs(settings.detector_format)
         self._filters_on_gpu = self._lends_gpu and is_wanted
         postprocess.warm_up(settings, self._engine.gpu if self._filters_on_gpu else None)
+
+    def _open(self, described: Described, on_gpu: bool) -> None:
+        config, outputs = self._config, self._gpu_outputs if on_gpu else self._host_outputs
+        self._onnx = network = open_network(
+            described, self._engine.gpu, config.max_batch_size, len(config.placements)
+        )
+        self._detector = network.spec
+        try_network(self._engine, network, outputs.buffers(1, _IMAGES), self._names)
+        log.info("%s", network.summary)
+
+    def _network(self, call: Call, wanted: Collection[str]) -> Network:
+        """Return the network for one call of `execute`. `raw` needs only the `wanted` outputs."""
+        if self._onnx:
+            return self._onnx
+        gpu = self._engine.gpu if call.on_gpu and self._filters_on_gpu else None
+        return ModelNetwork(
+            self._detector, call.outputs, wanted if self._settings.is_raw else (), gpu
+        )
 
     def _select(self, overrides: Mapping[str, object]) -> Selection:
         selection = selection_of(self._settings, self._names, overrides)
@@ -95,8 +130,12 @@ class DetectModel(LetterboxModel):
             for request in requests.values()
             for _ in request.row_numbers
         ]
-        gpu = self._engine.gpu if call.on_gpu and self._filters_on_gpu else None
-        network = ModelNetwork(self._detector, call.outputs, wanted if settings.is_raw else (), gpu)
+        network = self._network(call, wanted)
         buffers, metadata = call.submission.outputs, call.submission.metadata()
         results = call_detector(network, self._detector, buffers, metadata, rows, reserved)
         return read_results(results, metadata, settings, selections, self._names)
+
+    def finalize(self) -> None:
+        if self._onnx:
+            self._onnx.close()
+        super().finalize()

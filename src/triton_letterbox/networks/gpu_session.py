@@ -1,0 +1,147 @@
+"""One ONNX Runtime session on a GPU, which reads and writes CuPy's memory."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from triton_letterbox.core.errors import SetupError
+from triton_letterbox.gpu.cuda import Gpu
+from triton_letterbox.gpu.driver import Stream
+from triton_letterbox.networks import session
+from triton_letterbox.networks.onnx_file import OnnxFile, require
+
+log = logging.getLogger(__name__)
+
+# No CUDA graph can hold these, because the host has to see their values as they run.
+_NOT_IN_A_GRAPH = frozenset(
+    {"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Scan", "Unique"}
+)
+_TOLERANCE = 0.01  # of an output's largest value, for kernels whose sums have no fixed order
+
+Arrays = Mapping[str, Any]
+
+
+def _run_options(**entries: str) -> Any:
+    options = require("onnxruntime").RunOptions()
+    for name, value in {"disable_synchronize_execution_providers": "1", **entries}.items():
+        options.add_run_config_entry(name, value)
+    return options
+
+
+class GpuSession:
+    """A session that queues its work on `stream`. It is for one thread, with its GPU selected.
+
+    Attributes:
+        outputs: if it is a CUDA graph, the arrays that every run fills. Otherwise None.
+    """
+
+    def __init__(
+        self,
+        file: OnnxFile,
+        gpu: Gpu,
+        stream: Stream,
+        shapes: session.Shapes,
+        as_graph: bool = False,
+    ) -> None:
+        """It is for inputs of these `shapes`, or if there are none, for any."""
+        self._file, self._gpu, self._stream = file, gpu, stream
+        options = {
+            "device_id": str(gpu.index),
+            "user_compute_stream": str(stream.cupy_stream.ptr),
+            # A search takes over a second for each new shape. DEFAULT's kernels are much slower.
+            "cudnn_conv_algo_search": "HEURISTIC" if shapes else "DEFAULT",
+            "enable_cuda_graph": str(int(as_graph)),
+        }
+        self._session = session.on_gpu(file, shapes, options)
+        self._options = _run_options()
+        self.outputs: Arrays | None = None
+
+    def _bound(self, inputs: Arrays, outputs: Arrays | None = None) -> Any:
+        """Return a binding to these arrays. Without `outputs`, ONNX Runtime allocates them."""
+        binding, device = self._session.io_binding(), ("cuda", self._gpu.index)
+        for name, array in inputs.items():
+            binding.bind_input(name, *device, array.dtype, array.shape, array.data.ptr)
+        for name in self._file.outputs:
+            place: tuple[Any, ...] = ()
+            if outputs:
+                place = outputs[name].dtype, outputs[name].shape, outputs[name].data.ptr
+            binding.bind_output(name, *device, *place)
+        return binding
+
+    def run(self, inputs: Arrays, options: Any = None) -> dict[str, Any]:
+        """Run the network on contiguous CuPy arrays, and return new arrays that are finished."""
+        binding, results = self._bound(inputs), {}
+        self._session.run_with_iobinding(binding, options or self._options)
+        values = binding.get_outputs()
+        for (name, declared), value in zip(self._file.outputs.items(), values, strict=True):
+            results[name] = array = self._gpu.cupy.empty(value.shape(), declared.dtype)
+            if array.size:
+                self._stream.copy(array.data.ptr, value.data_ptr(), array.nbytes)
+        self._stream.wait()  # the values go back to ONNX Runtime on return
+        return results
+
+    def capture(self, inputs: Arrays, image_input: str) -> bool:
+        """Record a CUDA graph that reads `inputs`, and return whether it gives the right outputs.
+
+        A graph repeats whatever the host decided while it was recorded, with no error. So it is
+        recorded on one picture, and then compared with a plain run on another.
+        """
+        images = inputs[image_input]
+        noise = np.random.default_rng(0).random(images.shape[1:], np.float32)
+        noise = (noise * (255 if images.dtype == np.uint8 else 1)).astype(images.dtype)
+        # The plain run comes first, since it reuses host buffers that the graph goes on reading.
+        images[...] = self._gpu.cupy.asarray(noise)
+        self.outputs = self.run(inputs, _run_options(gpu_graph_id="-1"))
+        expected = {name: array.get() for name, array in self.outputs.items()}
+        self._binding = self._bound(inputs, self.outputs)
+        images.fill(0)
+        self.replay()
+        images[...] = self._gpu.cupy.asarray(noise)
+        self.replay()
+        return all(_agree(expected[name], array.get()) for name, array in self.outputs.items())
+
+    def replay(self) -> None:
+        """Queue the graph, which fills `outputs` from the inputs that it was recorded with."""
+        self._session.run_with_iobinding(self._binding, self._options)
+
+
+def _agree(expected: Any, got: Any) -> bool:
+    if expected.tobytes() == got.tobytes():
+        return True
+    expected, got = expected.astype(np.float32), got.astype(np.float32)
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return bool(np.allclose(got, expected, rtol=0, atol=_TOLERANCE * largest, equal_nan=True))
+
+
+def as_graph(
+    file: OnnxFile, gpu: Gpu, stream: Stream, inputs: Arrays, image_input: str
+) -> GpuSession | None:
+    """Return a session that replays a CUDA graph on `inputs`, or None if the network cannot be one.
+
+    A graph launches all of a network's kernels at once, which halves a small batch's time.
+    """
+    if file.operators & _NOT_IN_A_GRAPH:
+        return None
+    try:
+        shapes = {name: array.shape for name, array in inputs.items()}
+        opened = GpuSession(file, gpu, stream, shapes, as_graph=True)
+        if opened.capture(inputs, image_input):
+            return opened
+        reason = "its outputs differ in one"
+    except SetupError:
+        raise
+    except Exception as error:  # any real fault shows again in the session without a graph
+        reason = str(error)
+        _abandon_capture(gpu, stream)
+    log.info("%r runs without a CUDA graph: %s", file.path.name, reason)
+    return None
+
+
+def _abandon_capture(gpu: Gpu, stream: Stream) -> None:
+    """End a recording that has failed, since no thread can allocate GPU memory while one lasts."""
+    try:
+        gpu.cupy.cuda.runtime.streamEndCapture(stream.cupy_stream.ptr)
+    except gpu.errors:
+        log.debug("the recording was not valid, or had not begun")
