@@ -11,6 +11,7 @@ from triton_letterbox.decode.cuda_jpeg import kernels
 from triton_letterbox.decode.cuda_jpeg.progressive import kernels as progressive
 from triton_letterbox.decode.cuda_png import kernels as png
 from triton_letterbox.gpu.cuda import NVRTC_OPTIONS, load_cupy
+from triton_letterbox.postprocess import kernels as postprocess
 from triton_letterbox.render import kernels as render
 
 # The oldest that is supported (T4), the one that is tested on (H100), and Blackwell's two families.
@@ -31,6 +32,7 @@ def main() -> None:
     sources["placing floats"] = render.source(Settings(preset="rfdetr"), only_places=True)
     sources["progressive JPEG"] = progressive.source()
     sources["cuda_png"] = png.source()
+    sources["reading results"] = postprocess.source()
     for name, source in {**sources, "cuda_jpeg": kernels.source()}.items():
         for architecture in sys.argv[1:] or ARCHITECTURES:
             program = nvrtc.createProgram(source, "kernels.cu", [], [])

@@ -17,6 +17,7 @@ from triton_letterbox.decode.cuda_png import layout as png
 from triton_letterbox.decode.cuda_png.statuses import STATUS as PNG_STATUS
 from triton_letterbox.gpu.pictures import PICTURE
 from triton_letterbox.gpu.structs import INT, UINT, CudaStruct
+from triton_letterbox.postprocess import kernels as postprocess
 from triton_letterbox.render import kernels as render_kernels
 from triton_letterbox.render.descriptors import FRAME, OUTPUTS, VIEW
 
@@ -29,6 +30,7 @@ SHARED = {
     "cuda_jpeg": (jpeg_kernels.source, [FILE, STATUS, BATCH]),
     "progressive": (progressive_kernels.source, [indexed.FRAME, indexed.SCAN, indexed.BATCH]),
     "cuda_png": (png_kernels.source, [png.FILE, PNG_STATUS, png.BATCH]),
+    "postprocess": (postprocess.source, [postprocess.SIFT, postprocess.COMBINE]),
 }
 ALL = [struct for _, structs in SHARED.values() for struct in structs]
 

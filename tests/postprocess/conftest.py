@@ -1,9 +1,15 @@
 import numpy as np
 import pytest
 
-from triton_letterbox.gpu.cuda import load_cupy
+from tests.support import emulation
+from triton_letterbox.gpu import cuda
 
 
-@pytest.fixture(params=["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["numpy", *emulation.EMULATED_AND_REAL])
 def xp(request):
-    return np if request.param == "numpy" else load_cupy()
+    """The module whose arrays a detector's outputs are: NumPy, or CuPy on either kind of GPU."""
+    if request.param == "numpy":
+        yield np
+        return
+    with emulation.gpu(request.param), cuda.Gpu(0).selected():
+        yield cuda.load_cupy()

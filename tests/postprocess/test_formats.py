@@ -4,15 +4,16 @@ import sys
 import numpy as np
 import pytest
 
-from tests.postprocess.outputs import GRID, KINDS, make, read, rows_of
+from tests.postprocess.outputs import GRID, KINDS, RAW, counts, make, read, rows_of, same_sources
 from triton_letterbox import postprocess
 from triton_letterbox.core.settings import DETECTOR_FORMATS
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
-CAT, DOG = (10, 20, 50, 100, 0.5, 2), (200, -8, 264, 40, 0.875, 1)
+CAT, DOG = (10, 20, 50, 100, 0.5, 2), (200, 8, 248, 40, 0.875, 1)
 FAINT = (100, 50, 120, 60, 0.125, 0)
+ROOMY = same_sources(1, (-16, -16), (1, 1), (300, 300))  # nothing is clipped
 
 
 def assert_rows(found, expected, image=0, tolerance=1e-5):
@@ -20,7 +21,9 @@ def assert_rows(found, expected, image=0, tolerance=1e-5):
 
 
 def test_every_format_is_tested():
-    assert {format for format, _ in KINDS.values()} == set(postprocess.FORMATS)
+    assert {format for format, _ in KINDS.values()} | {"classify", "scrfd"} == set(
+        postprocess.FORMATS
+    )
     assert tuple(postprocess.FORMATS) == DETECTOR_FORMATS
 
 
@@ -34,19 +37,44 @@ def test_importing_loads_no_codec():
 @pytest.mark.parametrize("batch_size", [0, 2])
 def test_nothing_found(xp, kind, batch_size):
     found = read(xp, *make(kind, [[FAINT]] * batch_size))
-    assert [array.shape[1:] for array in found] == [(10, 4), (10,), (10,), ()]
-    assert all(len(array) == batch_size and not array.any() for array in found)
+    assert [boxes.shape for boxes in found.boxes] == [(0, 4)] * batch_size
+    assert counts(found) == [0] * batch_size
 
 
 @every_kind
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 1e-2)])
-def test_boxes_come_best_first_unclipped_and_padded(xp, kind, dtype, tolerance):
+def test_boxes_come_best_first(xp, kind, dtype, tolerance):
     found = read(xp, *make(kind, [[CAT, FAINT, DOG], [], [CAT], []], dtype))
-    assert all(type(array) is np.ndarray for array in found)
-    assert [array.dtype for array in found] == [np.float32, np.float32, np.int32, np.int32]
+    arrays = found.boxes[0], found.scores[0], found.classes[0]
+    assert all(type(array) is np.ndarray for array in arrays)
+    assert [array.dtype for array in arrays] == [np.float32, np.float32, np.int32]
     for image, expected in enumerate([[DOG, CAT], [], [CAT], []]):
         assert_rows(found, expected, image, tolerance)
-        assert not any(array[image, len(expected) :].any() for array in found[:3])
+
+
+@every_kind
+def test_boxes_are_mapped_to_the_source_and_clipped(xp, kind):
+    sources = same_sources(1, (20, 4), (0.5, 2), (400, 40))
+    found = read(xp, *make(kind, [[CAT]]), sources=sources, fit="stretch")
+    assert_rows(found, [0, 8, 60, 40, 0.5, 2])
+
+
+@every_kind
+def test_each_image_has_its_own_selection(xp, kind):
+    cases = [
+        ({}, [DOG, CAT]),
+        ({"confidence": 0.1}, [DOG, CAT, FAINT]),
+        ({"confidence": 0.6}, [DOG]),
+        ({"max_detections": 1}, [DOG]),
+        ({"classes": "cat", "max_detections": 1}, [CAT]),
+        ({"classes": [0, 1, 9000], "confidence": 0.1}, [DOG, FAINT]),
+        ({"classes": [0]}, []),
+    ]
+    made = make(kind, [[CAT, FAINT, DOG]] * len(cases))
+    found = read(xp, *made, each=[own for own, _ in cases], names={2: "cat", 9000: "last"})
+    for image, (_, expected) in enumerate(cases):
+        assert_rows(found, expected, image)
+    assert found.labels[1] == ["1", "cat", "0"]
 
 
 @every_kind
@@ -60,20 +88,20 @@ def test_the_limit_keeps_the_best_and_ties_keep_their_order(xp, kind):
 @every_kind
 def test_a_score_must_exceed_the_confidence(xp, kind):
     made = make(kind, [[CAT]])
-    score = read(xp, *made).scores[0, 0]
+    score = read(xp, *made).scores[0][0]
     thresholds = np.nextafter(score, np.float32(0)), score, 1
-    assert [read(xp, *made, confidence=each).count[0] for each in thresholds] == [1, 0, 0]
-    assert read(xp, *made, confidence=0).scores[0, 0] == score
+    assert [counts(read(xp, *made, confidence=each))[0] for each in thresholds] == [1, 0, 0]
+    assert read(xp, *made, confidence=0).scores[0][0] == score
 
 
 def test_float16_does_not_round_the_confidence(xp):
-    assert read(xp, *make("raw", [[CAT]], np.float16), confidence=0.49999).count == 1
+    assert counts(read(xp, *make("raw", [[CAT]], np.float16), confidence=0.49999)) == [1]
 
 
 @every_kind
 def test_only_anchors_are_suppressed(xp, kind):
-    expected = 1 if kind in ("raw", "yolov5", "decoded yolox", "yolox") else 2
-    assert read(xp, *make(kind, [[CAT, CAT]])).count == expected
+    expected = 1 if kind in (*RAW, "yolov5", "decoded yolox", "yolox") else 2
+    assert counts(read(xp, *make(kind, [[CAT, CAT]]))) == [expected]
 
 
 @every_kind
@@ -81,15 +109,15 @@ def test_only_anchors_are_suppressed(xp, kind):
 def test_values_that_are_not_finite_stay_in_and_disturb_nothing(xp, kind, bad):
     format, sound = make(kind, [[DOG, CAT]] * 3)
     for name, tensor in sound.items():
-        if tensor.dtype.kind != "f":
+        if tensor.dtype.kind != "f" or tensor.ndim == 4:
             continue
-        columns = range(tensor.shape[1 if kind == "raw" else 2]) if tensor.ndim == 3 else [...]
+        columns = range(tensor.shape[1 if kind in RAW else 2]) if tensor.ndim == 3 else [...]
         for column in columns:
             spoilt = tensor.copy()
-            spoilt[0] = spoilt[(1, column, 0) if kind == "raw" else (1, 0, column)] = bad
+            spoilt[0] = spoilt[(1, column, 0) if kind in RAW else (1, 0, column)] = bad
             found = read(xp, format, sound | {name: spoilt})
-            assert all(np.isfinite(array).all() for array in found)
-            assert found.count[0] == 0
+            assert all(np.isfinite(rows_of(found, image)).all() for image in range(3))
+            assert counts(found)[0] == 0
             assert np.isclose(rows_of(found, 1), CAT).all(axis=1).any()
             assert_rows(found, [DOG, CAT], image=2)
 
@@ -119,7 +147,7 @@ def test_an_image_does_not_depend_on_its_batch(xp, kind):
 def test_yolox_grids(xp, anchor, xyxy):
     tensor = np.zeros((1, len(GRID), 6), np.float32)
     tensor[0, anchor] = 0.5, 0.25, 0, np.log(2), 0.8, 0.5
-    assert_rows(read(xp, "yolox", {"output": tensor}), [*xyxy, 0.4, 0])
+    assert_rows(read(xp, "yolox", {"output": tensor}, sources=ROOMY), [*np.add(xyxy, 16), 0.4, 0])
 
 
 def test_an_anchor_has_one_class_and_the_first_wins_a_tie(xp):

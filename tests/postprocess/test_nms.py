@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.postprocess.outputs import make, read, rows_of
+from tests.postprocess.outputs import counts, make, read, rows_of
 from triton_letterbox.postprocess import nms
 
 
@@ -40,24 +40,37 @@ def test_only_the_best_candidates_of_each_image_compete(xp, monkeypatch):
     monkeypatch.setattr(nms, "MAX_CANDIDATES", 3)
     twin, other = (0, 0, 10, 10, 0.9, 0), (50, 50, 60, 60, 0.5, 0)
     found = read(xp, *make("raw", [[other, twin, twin, twin], [other, twin, twin]]))
-    assert found.count.tolist() == [1, 2]
+    assert counts(found) == [1, 2]
 
 
 def test_a_box_behind_many_duplicates_is_found(xp):
-    twins, other = [(0, 0, 10, 10, 0.9, 0)] * 50, (50, 50, 60, 60, 0.5, 0)
+    twins, other = [(0, 0, 10, 10, 0.9, 0)] * 600, (50, 50, 60, 60, 0.5, 0)
     apart = [(x, 0, x + 1, 10, 0.9, 0) for x in range(50)]
     found = read(xp, *make("raw", [apart, [*twins, other], twins]), max_detections=2)
-    assert found.count.tolist() == [2, 2, 1]
-    assert found.boxes[:2, 1].tolist() == [[1, 0, 2, 10], [50, 50, 60, 60]]
+    assert counts(found) == [2, 2, 1]
+    assert [boxes[1].tolist() for boxes in found.boxes[:2]] == [[1, 0, 2, 10], [50, 50, 60, 60]]
 
 
-def one_by_one(detections, iou):
+def test_each_image_has_its_own_iou(xp):
+    pair = [(0, 0, 10, 10, 0.9, 0), (0, 0, 10, 6, 0.8, 0)]
+    assert counts(read(xp, *make("raw", [pair] * 2), each=[{"iou": 0.7}, {"iou": 0.5}])) == [2, 1]
+
+
+def test_an_unwanted_class_drops_no_other_and_an_anchor_has_no_second_choice(xp):
+    format, outputs = make("raw", [[(0, 0, 10, 10, 0.9, 0), (0, 0, 10, 11, 0.6, 1)]])
+    outputs["output0"][0, 5, 0] = 0.8
+    found = read(xp, format, outputs, classes=[1], agnostic_nms=True)
+    assert found.boxes[0].tolist() == [[0, 0, 10, 11]]
+
+
+def one_by_one(detections, iou, is_agnostic):
     def area(x1, y1, x2, y2):
         return max(x2 - x1, 0) * max(y2 - y1, 0)
 
     def duplicates(a, b):
         shared = area(*map(max, a[:2], b[:2]), *map(min, a[2:4], b[2:4]))
-        return a[5] == b[5] and shared > iou * (area(*a[:4]) + area(*b[:4]) - shared)
+        compete = is_agnostic or a[5] == b[5]
+        return compete and shared > iou * (area(*a[:4]) + area(*b[:4]) - shared)
 
     survivors = []
     for box in sorted(detections, key=lambda box: -box[4]):
@@ -68,11 +81,12 @@ def one_by_one(detections, iou):
 
 @pytest.mark.parametrize("limit", [1, 7, 300])
 @pytest.mark.parametrize("iou", [0, 0.25, 0.5, 0.75])
-def test_a_crowd_gives_what_the_definition_does(xp, iou, limit):
+@pytest.mark.parametrize("is_agnostic", [False, True])
+def test_a_crowd_gives_what_the_definition_does(xp, iou, limit, is_agnostic):
     random = np.random.default_rng(0)
     corner, size = random.integers(0, 30, (2, 3, 200, 2))
     scores, classes = random.integers(5, 16, (3, 200)) / 16, random.integers(0, 3, (3, 200))
     images = np.dstack([corner, corner + size, scores, classes]).tolist()
-    found = read(xp, *make("raw", images), iou=iou, max_detections=limit)
+    found = read(xp, *make("raw", images), iou=iou, max_detections=limit, agnostic_nms=is_agnostic)
     for index, detections in enumerate(images):
-        assert rows_of(found, index).tolist() == one_by_one(detections, iou)[:limit]
+        assert rows_of(found, index).tolist() == one_by_one(detections, iou, is_agnostic)[:limit]

@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
 
-from tests.postprocess.outputs import GRID, KINDS, make, read
+from tests.postprocess.outputs import GRID, KINDS, counts, make, read
 from triton_letterbox.postprocess import FORMATS
 
 IMAGES = [[(10, 20, 50, 100, 0.5, 1)]]
 # Softmax and sigmoid logits come under the same names, in the same shapes.
 ALIKE = {("detr", "detr_sigmoid"), ("detr_sigmoid", "detr")}
+# An angle from 0 to 1 cannot be told from one more class.
+ALIKE |= {("raw", "yolo_obb"), ("obb", "yolo"), ("final obb", "yolov5")}
 
 
 def refusal(xp, format, outputs, **options):
@@ -81,12 +83,12 @@ def test_extra_channels_are_not_taken_for_classes(xp, kind, axis, value):
     format, outputs = make(kind, IMAGES)
     (tensor,) = outputs.values()
     wider = np.insert(tensor, tensor.shape[axis], value, axis)
-    assert "pose" in hint(refusal(xp, format, {"output0": wider}))
+    assert {"yolo_pose", "yolo_obb"} & set(hint(refusal(xp, format, {"output0": wider})))
 
 
 def test_mask_prototypes_are_refused(xp):
     outputs = make("raw", [[]])[1] | {"output1": np.zeros((1, 32, 32, 64), np.float32)}
-    assert "segmentation" in hint(refusal(xp, "yolo", outputs))
+    assert "yolo_segment" in hint(refusal(xp, "yolo", outputs))
 
 
 @pytest.mark.parametrize("kind", ["yolov5", "decoded yolox", "yolox"])
@@ -94,7 +96,7 @@ def test_one_class_with_objectness_is_not_end_to_end(xp, kind):
     format, outputs = make(kind, [[(10, 20, 50, 100, 0.5, 0)]])
     outputs = {"output": outputs["output"][..., :6]}
     assert format in hint(refusal(xp, "yolo", outputs))
-    assert read(xp, format, outputs).count == 1
+    assert counts(read(xp, format, outputs)) == [1]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +125,7 @@ def test_other_units_are_refused(xp, kind, name, at, factor):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_speck_in_the_corner_is_not_taken_for_other_units(xp, kind):
-    assert read(xp, *make(kind, [[(0.5, 0.5, 1, 1, 0.5, 0)]])).count == 1
+    assert counts(read(xp, *make(kind, [[(0, 0, 1, 1, 0.5, 0)]]))) == [1]
 
 
 def test_yolox_needs_its_own_canvas(xp):
@@ -132,13 +134,24 @@ def test_yolox_needs_its_own_canvas(xp):
     assert str(len(GRID)) in message
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [("confidence", -0.1), ("confidence", np.nan), ("iou", 45), ("max_detections", 0)],
-)
-def test_options_are_checked(name, value):
-    assert refusal(np, *make("raw", IMAGES), **{name: value}).startswith(f"{name} must be")
+def test_a_class_filter_does_not_hide_a_wrong_format(xp):
+    assert "yolo_pose" in hint(refusal(xp, "yolo", make("pose", IMAGES)[1], classes=[1]))
 
 
-def test_an_unknown_format_lists_the_known_ones():
-    assert ", ".join(FORMATS) in refusal(np, "ssd", {})
+@pytest.mark.parametrize("kind", ["pose", "final pose"])
+@pytest.mark.parametrize("shape", [None, (1, 3), (2, 2), (9, 3)], ids=str)
+def test_a_wrong_shape_of_key_points_names_the_setting(xp, kind, shape):
+    assert "keypoint_shape" in refusal(xp, *make(kind, IMAGES), keypoint_shape=shape)
+
+
+@pytest.mark.parametrize("count", [-1, 21])
+def test_a_count_beyond_the_list_is_refused(xp, count):
+    format, outputs = make("efficient_nms", IMAGES)
+    assert f"a count is {count}" in refusal(xp, format, outputs | {"num_dets": np.int32([count])})
+
+
+@pytest.mark.parametrize(("kind", "name"), [("efficient_nms", "det_boxes"), ("mmdeploy", "dets")])
+def test_a_short_list_of_fractions_is_refused(xp, kind, name):
+    format, outputs = make(kind, [IMAGES[0] * 2])
+    outputs[name][..., :4] /= 256
+    assert "not in pixels" in refusal(xp, format, outputs)

@@ -28,6 +28,8 @@ inline unsigned short half_bits(float value) {  // rounds to the nearest of 11 s
   return (signbit(value) ? 0x8000 : 0) | bits;
 }
 inline int __float2int_rn(float value) { return (int)lrintf(value); }
+inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
+inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
 inline int __ffsll(unsigned long long bits) { return __builtin_ffsll(bits); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {

@@ -89,6 +89,7 @@ _DRIVER = SimpleNamespace(
     cuLaunchKernel=_launch,
     cuMemcpyAsync=_copy,
     cuStreamQuery=lambda _: _STATE.error,
+    cuThreadExchangeStreamCaptureMode=lambda _: 0,
     **{f"cu{name}": lambda *_: 0 for name in _IDLE.split()},
 )
 
@@ -152,6 +153,7 @@ def _cupy(flags, shared):
             memory=SimpleNamespace(OutOfMemoryError=_CudaRuntimeError),
             Memory=_SharedMemory if shared else _Memory,
             PinnedMemory=_Memory,
+            alloc_pinned_memory=lambda size: np.full(size, 0xA5, np.uint8),
             Stream=lambda non_blocking: queue,
             get_current_stream=lambda: queue,
         ),

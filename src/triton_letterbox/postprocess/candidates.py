@@ -1,90 +1,98 @@
-"""The boxes of a whole batch as one flat list, and their conversion to padded results."""
+"""The boxes of a whole batch as one flat list."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from triton_letterbox.postprocess.reading import Reading
 
-class PaddedDetections(NamedTuple):
-    """The detections of N images, best first, with zeros after each image's `count`."""
-
-    boxes: NDArray[np.float32]  # [N, max_detections, 4]: x1 y1 x2 y2 in canvas pixels, unclipped
-    scores: NDArray[np.float32]  # [N, max_detections]
-    classes: NDArray[np.int32]  # [N, max_detections]
-    count: NDArray[np.int32]  # type: ignore[assignment]  # [N]; hides tuple.count
+_ABOVE_SCORES = 1 << 30  # the bits of 2.0, which every score is below
 
 
 class Candidates(NamedTuple):
-    """K boxes of a whole batch on the host, initially in the order of the detector's output.
+    """K boxes of a whole batch, on the host.
 
-    `images` [K] holds each box's index in the batch, and `xyxy` [K, 4] its corners in canvas
-    pixels. `scores` and `classes` are [K]. `need_nms` is set if the detector leaves duplicates.
+    Attributes:
+        images: [K], each box's index in the batch.
+        places: [K], numbers that rise in the order of the detector's output, and differ within an
+            image. They decide between equal scores.
+        boxes: [K, 4], as corners in canvas pixels. An oriented box has its centre and size here.
+        scores, classes: [K].
+        extras: [K, E], the mask coefficients, key points or angle, if the format has any.
+        need_nms: whether the detector leaves duplicates.
     """
 
-    batch_size: int
     images: NDArray[np.intp]
-    xyxy: NDArray[np.float32]
+    places: NDArray[np.intp]
+    boxes: NDArray[np.float32]
     scores: NDArray[np.float32]
     classes: NDArray[Any]
+    extras: NDArray[np.float32] | None = None
     need_nms: bool = False
 
     def take(self, indices: NDArray[np.intp]) -> "Candidates":
         """Return the boxes at `indices`, in that order."""
-        images, scores, classes = self.images[indices], self.scores[indices], self.classes[indices]
-        xyxy = self.xyxy.take(indices, axis=0)
-        return Candidates(self.batch_size, images, xyxy, scores, classes, self.need_nms)
+        return Candidates(
+            self.images[indices],
+            self.places[indices],
+            self.boxes.take(indices, axis=0),
+            self.scores[indices],
+            self.classes[indices],
+            None if self.extras is None else self.extras.take(indices, axis=0),
+            self.need_nms,
+        )
 
-    def ranked(self, confidence: float) -> "Candidates":
-        """Return the finite boxes above `confidence`, sorted by image and then best first.
-
-        Equal scores keep their order.
-        """
-        valid = (self.scores > confidence) & (self.scores < np.inf)
-        finite = np.isfinite(self.xyxy)
-        if not finite.all():
-            valid &= finite.all(axis=1)
+    def ranked(self, reading: Reading) -> "Candidates":
+        """Return the finite boxes that are wanted, sorted by image and then best first."""
+        if not len(self.images):
+            return self
+        valid = (self.scores > reading.confidence[self.images]) & (self.scores < np.inf)
+        for numbers in self.boxes, self.extras:
+            if numbers is not None and not (finite := np.isfinite(numbers)).all():
+                valid &= finite.all(axis=1)
+        for kept in set(reading.classes) - {None}:
+            applies = np.array([each == kept for each in reading.classes])[self.images]
+            valid &= ~applies | np.isin(self.classes, [*(kept or ())])
         (indices,) = valid.nonzero()
-        # Positive floats are in the order of their bits, and one key sorts faster than two.
-        keys = (self.images << 32) - self.scores.view(np.int32)
-        return self.take(indices[keys[indices].argsort(kind="stable")])
+        # Positive floats are in the order of their bits, and one key sorts faster than three.
+        keys = self.images * _ABOVE_SCORES - abs(self.scores).view(np.int32)
+        keys = keys * (self.places.max() + 1) + self.places
+        return self.take(indices[keys[indices].argsort()])
 
-    def counts(self) -> NDArray[np.intp]:
+    def counts(self, batch_size: int) -> NDArray[np.intp]:
         """Return the number of boxes of each image, [N]."""
-        return np.bincount(self.images, minlength=self.batch_size)
+        return np.bincount(self.images, minlength=batch_size)
 
     def ranks(self) -> NDArray[np.intp]:
         """Return each box's position within its image, [K]. The boxes must be sorted by image."""
-        counts = self.counts()
+        counts = np.bincount(self.images)
         starts: NDArray[np.intp] = counts.cumsum() - counts
         return np.arange(len(self.images)) - starts.repeat(counts)
 
-    def padded(self, limit: int) -> PaddedDetections:
-        """Return the first `limit` boxes of each image, padded with zeros to that length."""
-        found = PaddedDetections(
-            np.zeros((self.batch_size, limit, 4), np.float32),
-            np.zeros((self.batch_size, limit), np.float32),
-            np.zeros((self.batch_size, limit), np.int32),
-            np.minimum(self.counts(), limit).astype(np.int32),
-        )
-        ranks = self.ranks()
-        (first,) = (ranks < limit).nonzero()
-        best, at = self.take(first), (self.images[first], ranks[first])
-        found.boxes[at], found.scores[at], found.classes[at] = best.xyxy, best.scores, best.classes
-        return found
+    def first(self, limits: NDArray[np.intp]) -> "Candidates":
+        """Return the first `limits` [N] boxes of each image. The boxes must be sorted by image."""
+        if (self.counts(len(limits)) <= limits).all():
+            return self
+        return self.take((self.ranks() < limits[self.images]).nonzero()[0])
 
 
-def no_candidates(batch_size: int) -> Candidates:
-    """Return an empty list of boxes for a batch of `batch_size` images."""
+def no_candidates() -> Candidates:
+    """Return an empty list of boxes."""
     indices = np.empty(0, np.intp)
     return Candidates(
-        batch_size, indices, np.empty((0, 4), np.float32), np.empty(0, np.float32), indices
+        indices, indices, np.empty((0, 4), np.float32), np.empty(0, np.float32), indices
     )
+
+
+def is_on_gpu(array: Any) -> bool:
+    """Return whether an array is CuPy's, and not NumPy's."""
+    return hasattr(array, "get")
 
 
 def to_host(array: Any) -> NDArray[Any]:
     """Return a NumPy or CuPy array as NumPy. The result may be the input, so do not write to it."""
-    return array if isinstance(array, np.ndarray) else np.asarray(array.get())
+    return np.asarray(array.get() if is_on_gpu(array) else array)
 
 
 def as_float32(array: Any) -> Any:

@@ -18,45 +18,46 @@ from triton_letterbox.postprocess.candidates import (
     no_candidates,
     to_host,
 )
+from triton_letterbox.postprocess.reading import Reading
 from triton_letterbox.postprocess.shapes import FormatMismatch, Outputs
 
 _TRANSFORMERS, _RF_DETR = ("logits", "pred_boxes"), ("labels", "dets")
 
 
-def detr(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
+def detr(outputs: Outputs, reading: Reading) -> Candidates:
     """Read softmax logits [N, Q, classes + 1], whose last class means no object.
 
     The boxes [N, Q, 4] are centre and size in canvas fractions. A query gives at most one box.
     """
     logits, boxes = _checked(shapes.named(outputs, _TRANSFORMERS), least_logits=2)
     if not logits.size:
-        return no_candidates(len(logits))
+        return no_candidates()
     # A class scores no more than it would with no-object as its only rival.
     lead = logits[..., :-1].max(axis=2) - logits[..., -1]
-    image, query = (lead > _lowest_logit(confidence)).nonzero()
+    image, query = (lead > _lowest_logit(reading)).nonzero()
     if not len(image):
-        return no_candidates(len(logits))
+        return no_candidates()
     rows = to_host(logits[image, query])
     classes = rows[:, :-1].argmax(axis=1)
     best = rows[np.arange(len(rows)), classes]
     scores = 1 / np.exp(rows - best[:, None]).sum(axis=1)
-    return _candidates(boxes, image, query, scores, classes, canvas_wh)
+    return _candidates(boxes, image, query, scores, classes, reading.canvas)
 
 
-def detr_sigmoid(outputs: Outputs, canvas_wh: tuple[int, int], confidence: float) -> Candidates:
+def detr_sigmoid(outputs: Outputs, reading: Reading) -> Candidates:
     """Read sigmoid logits [N, Q, classes], where a query gives a box for each class that passes.
 
     The boxes [N, Q, 4] are centre and size in canvas fractions.
     """
     logits, boxes = _checked(shapes.named(outputs, _TRANSFORMERS, _RF_DETR), least_logits=1)
     flat = logits.ravel()
-    (passed,) = (flat > _lowest_logit(confidence)).nonzero()
+    (passed,) = (flat > _lowest_logit(reading)).nonzero()
     if not len(passed):
-        return no_candidates(len(logits))
+        return no_candidates()
     chosen = to_host(flat[passed]).astype(np.float64)
     scores = np.where(chosen < np.inf, 1 / (1 + np.exp(-chosen)), np.nan)
     image, query, classes = np.unravel_index(to_host(passed), logits.shape)
-    return _candidates(boxes, image, query, scores, classes, canvas_wh)
+    return _candidates(boxes, image, query, scores, classes, reading.canvas)
 
 
 def _checked(tensors: list[Any], least_logits: int) -> tuple[Any, NDArray[Any]]:
@@ -70,12 +71,12 @@ def _checked(tensors: list[Any], least_logits: int) -> tuple[Any, NDArray[Any]]:
     return as_float32(logits), boxes
 
 
-def _lowest_logit(confidence: float) -> float:
-    """Return a logit a little below the one that scores `confidence`.
+def _lowest_logit(reading: Reading) -> float:
+    """Return a logit a little below the one that scores the lowest `confidence` of any image.
 
     The margin keeps rounding here from dropping a box that its score would keep.
     """
-    lower = confidence * 0.999
+    lower = float(reading.confidence.min(initial=1)) * 0.999
     return math.log(lower / (1 - lower)) if lower else -math.inf
 
 
@@ -89,4 +90,4 @@ def _candidates(
 ) -> Candidates:
     images = to_host(image)
     xyxy = corners_on_canvas(as_float32(boxes[images, to_host(query)]), canvas_wh)
-    return Candidates(len(boxes), images, xyxy, as_float32(scores), classes)
+    return Candidates(images, np.arange(len(images)), xyxy, as_float32(scores), classes)

@@ -6,7 +6,13 @@ from typing import Any
 Outputs = Mapping[str, Any]
 
 STRIDES = (8, 16, 32)
-OTHER_TASK = "a segmentation, pose or oriented-box export, which no format reads"
+OTHER_TASK = "yolo_pose or yolo_obb"
+EFFICIENT_NMS = (  # the usual names of its count, boxes, scores and classes
+    ("num_detections", "detection_boxes", "detection_scores", "detection_classes"),
+    ("num_dets", "det_boxes", "det_scores", "det_classes"),
+    ("num_dets", "bboxes", "scores", "labels"),
+    ("num_dets", "boxes", "scores", "labels"),
+)
 
 
 class FormatMismatch(Exception):
@@ -49,6 +55,21 @@ def single_tensor(outputs: Outputs) -> Any:
     return tensors[0]
 
 
+def with_prototypes(outputs: Outputs) -> tuple[Any, Any]:
+    """Return a segmentation model's tensor of boxes, and its prototypes [N, M, height, width]."""
+    tensors = sorted(outputs.values(), key=lambda tensor: tensor.ndim)
+    if [tensor.ndim for tensor in tensors] != [3, 4] or 0 in tensors[1].shape[1:]:
+        raise FormatMismatch("there must be one tensor of rank 3, and one of rank 4")
+    require_floats(*tensors)
+    return tensors[0], tensors[1]
+
+
+def has_scrfd_widths(outputs: Outputs) -> bool:
+    """Return whether the outputs are scores, distances and any key points, for 3 or 5 strides."""
+    widths = sorted(tensor.shape[2] if tensor.ndim == 3 else 0 for tensor in outputs.values())
+    return any(widths == sorted(each * n) for each in ([1, 4], [1, 4, 10]) for n in (3, 5))
+
+
 def named(outputs: Outputs, *choices: tuple[str, ...]) -> list[Any]:
     """Return the tensors of the one set of names in `choices` that `outputs` has in full.
 
@@ -73,13 +94,15 @@ def describe(outputs: Outputs) -> str:
 
 
 def by_names(outputs: Outputs) -> str | None:
-    """Return the DETR-family format that the outputs' names and ranks suggest, or None."""
+    """Return the format that the outputs' names and ranks suggest, or None."""
+    if any(outputs.keys() >= set(names) for names in EFFICIENT_NMS):
+        return "efficient_nms"
     if {"logits", "pred_boxes"} <= outputs.keys():
         return "detr or detr_sigmoid"
     if {"labels", "boxes", "scores"} <= outputs.keys():
         return "rtdetr"
-    if {"dets", "labels"} <= outputs.keys() and outputs["labels"].ndim == 3:
-        return "detr_sigmoid"
+    if {"dets", "labels"} <= outputs.keys():
+        return "detr_sigmoid" if outputs["labels"].ndim == 3 else "mmdeploy"
     return None
 
 
@@ -87,16 +110,20 @@ def likely_format(outputs: Outputs, canvas_wh: tuple[int, int]) -> str | None:
     """Return words for the format that the outputs' names and shapes suggest, or None."""
     if named_so := by_names(outputs):
         return named_so
+    if has_scrfd_widths(outputs):
+        return "scrfd"
     shapes = sorted((tensor.shape for tensor in outputs.values() if tensor.ndim != 5), key=len)
     ranks = [len(shape) for shape in shapes]
     if ranks != [3]:
-        return OTHER_TASK if ranks == [3, 4] else None
+        return {(3, 4): "yolo_segment", (2,): "classify"}.get(tuple(ranks))
     _, rows, columns = shapes[0]
     if columns > rows:
-        return "yolo"
+        return "yolo or yolo_pose or yolo_obb"
     if each := anchors_per_cell(rows, canvas_wh):
         return "yolov5" if each == 3 else "yolox or yolov5"
     if columns == 6:
         return "yolo or ultralytics_rtdetr"
     # An end-to-end export has some hundreds of rows, and a grid has thousands.
-    return "yolov5" if rows > 1000 else OTHER_TASK if columns > 6 else None
+    if rows > 1000:
+        return "yolov5"
+    return "yolo_obb" if columns == 7 else OTHER_TASK if columns > 7 else None

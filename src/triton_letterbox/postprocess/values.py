@@ -33,10 +33,26 @@ def mostly_beyond(boxes: Any, limit: float) -> bool:
     return bool((2 * beyond > (sizes != 0).sum(axis=1)).any())
 
 
+def all_fractions(boxes: NDArray[Any]) -> bool:
+    """Return whether some image has several boxes [N, K, 4] that are not zeros, all tiny."""
+    sizes = abs(as_float32(boxes)).max(axis=2)
+    are_several = ((sizes > 0) & (sizes <= LARGEST_FRACTION)).sum(axis=1) > 1
+    return bool((are_several & ~(sizes > LARGEST_FRACTION).any(axis=1)).any())
+
+
+def sample_step(count: int) -> int:
+    """Return the step between the few of `count` boxes that are looked at."""
+    return count // _SAMPLES or 1
+
+
+def spread(boxes: Any) -> NDArray[Any]:
+    """Return a few of each image's boxes [N, K, 4], whatever their scores, on the host."""
+    return to_host(boxes[:, :: sample_step(boxes.shape[1])])
+
+
 def _sample(boxes: Any) -> NDArray[np.float32]:
-    """Return the largest absolute coordinate of a few boxes per image, whatever their scores."""
-    spread = to_host(boxes[:, :: boxes.shape[1] // _SAMPLES or 1])
-    sizes: NDArray[np.float32] = abs(as_float32(spread)).max(axis=2)
+    """Return the largest absolute coordinate of a few boxes of each image."""
+    sizes: NDArray[np.float32] = abs(as_float32(spread(boxes))).max(axis=2)
     return sizes
 
 
@@ -44,7 +60,7 @@ def require_scores(values: NDArray[Any], likely: str | None = None) -> None:
     """Raise FormatMismatch, suggesting `likely`, if a finite value is clearly outside 0 to 1."""
     wrong = values[abs(values - 0.5) > 0.5 + _SCORE_SLACK]
     if len(wrong) and len(wrong := wrong[np.isfinite(wrong)]):
-        raise FormatMismatch(f"a score is {wrong[0]:g}, outside 0 to 1", likely)
+        raise FormatMismatch(f"a score is {wrong.max():g}, outside 0 to 1", likely)
 
 
 def require_whole(classes: NDArray[Any], likely: str | None = None) -> None:
