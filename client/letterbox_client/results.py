@@ -36,10 +36,9 @@ def found_in(model: Model, reply: Reply) -> Found:
 def detections_of(model: Model, replies: list[Reply]) -> Detections:
     """Join a detect model's replies into `Detections`."""
     found = [found_in(model, reply) for reply in replies]
-    # A server that had no good image in its batch cannot tell how many key points there are.
-    known = (each.keypoints for each in found if each.keypoints is not None)
-    if (points := max(known, key=lambda each: each.shape[1], default=None)) is not None:
-        found = [e if len(e.scores) else e._replace(keypoints=points[:0]) for e in found]
+    # Only a good image shows that an export of SCRFD has no key points.
+    if any(each.keypoints is None for each in found):
+        found = [each._replace(keypoints=None) for each in found]
     return joined(found, [reply.error for reply in replies])
 
 

@@ -11,7 +11,10 @@ from triton_letterbox.core.masks import Masks
 
 
 class Found(NamedTuple):
-    """One image's results in source pixels, as the attributes of `Detections` describe them."""
+    """One image's results in source pixels, as the attributes of `Detections` describe them.
+
+    `ignored_iou` says that the image had an `iou` of its own, for which there was no NMS.
+    """
 
     boxes: NDArray[np.float32]
     scores: NDArray[np.float32]
@@ -21,6 +24,7 @@ class Found(NamedTuple):
     keypoints: NDArray[np.float32] | None = None
     oriented_boxes: NDArray[np.float32] | None = None
     outputs: dict[str, NDArray[Any]] | None = None
+    ignored_iou: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,4 +67,5 @@ def joined(found: list[Found], errors: list[ImageError | None]) -> Detections:
     for name in Found._field_defaults:
         if all(value is None for value in columns[name]):
             columns[name] = None
+    del columns["ignored_iou"]
     return Detections(errors=errors, **columns)

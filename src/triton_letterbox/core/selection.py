@@ -13,18 +13,8 @@ PER_REQUEST = ("confidence", "iou", "max_detections", "classes")
 # The first release ignores the request parameters above, but refuses an `on_error` that it does not
 # know. So a client that must not be ignored sends this one, which otherwise means "mark".
 MARK_AND_SELECT = "mark_and_select"
-
-_WITHOUT_NMS = frozenset(
-    {
-        "detr",
-        "detr_sigmoid",
-        "rtdetr",
-        "ultralytics_rtdetr",
-        "efficient_nms",
-        "mmdeploy",
-        "classify",
-    }
-)
+# Only a detector's outputs tell whether they need NMS, so this is said after it has answered.
+IOU_CANNOT_APPLY = "iou cannot apply: this detector's results are final, and get no NMS here"
 
 
 class Selection(NamedTuple):
@@ -61,15 +51,13 @@ def selection_of(
 ) -> Selection:
     """Return the selection of `settings`, with any of PER_REQUEST replaced from `overrides`.
 
-    Raises ValueError for a bad value, an unknown class, or an override that would have no effect.
+    Raises ValueError for a bad value, an unknown class, or any override under `raw`.
     """
-    given, format = _parsed(overrides or {}), settings.detector_format
+    given = _parsed(overrides or {})
     if given and settings.is_raw:
         raise ValueError(
             f"{next(iter(given))} cannot apply: the format raw returns the detector's own outputs"
         )
-    if "iou" in given and format in _WITHOUT_NMS:
-        raise ValueError(f"iou cannot apply: the format {format} is read without NMS")
     confidence, iou, most, classes = (given.get(n, getattr(settings, n)) for n in PER_REQUEST)
     return Selection(confidence, iou, most, classes and class_numbers(classes, names))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from triton_letterbox.core import preprocessor
 from triton_letterbox.core.errors import SetupError
-from triton_letterbox.core.settings import Settings, kind_for
+from triton_letterbox.core.settings import DetectSettings, Settings, kind_for
 from triton_letterbox.modelspec import config, pbtxt, repository, stored, templates
 from triton_letterbox.modelspec.pbtxt import ConfigFile
 from triton_letterbox.modelspec.text_layout import Editor
@@ -42,6 +42,14 @@ def _set_outputs(file: ConfigFile, editor: Editor, before: Tensors, after: Tenso
             dims = [new if size == old else size for size, old, new in sizes]
             if dims != declared_dims:
                 editor.replace(place, f"dims: {dims}", "dims")
+
+
+def _add_results(file: ConfigFile, editor: Editor, settings: DetectSettings) -> None:
+    """Declare the results that a model lacks, such as `labels` in one from the first release."""
+    declared = {output.name for output in file.model.output}
+    missing = {n: each for n, each in config.detect_outputs(settings).items() if n not in declared}
+    if missing:
+        editor.add(file.layout, f"output [\n{pbtxt.tensor_lines(missing)}\n]")
 
 
 def _set_device(file: ConfigFile, editor: Editor, settings: Settings) -> None:
@@ -80,6 +88,8 @@ def with_settings(file: ConfigFile, chosen: Mapping[str, Any], folder: Path) -> 
         before = {}
     _set_parameters(file, editor, {n: settings.text(n) for n in chosen if n != "device"})
     _set_outputs(file, editor, before, config.outputs(settings))
+    if isinstance(settings, DetectSettings) and chosen.keys() & {"labels", "detector_format"}:
+        _add_results(file, editor, settings)
     if "device" in chosen:
         _set_device(file, editor, settings)
     return editor.result()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from triton_letterbox.core.batch import may_refill, require_many
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.core.results import Detections, Found, joined
-from triton_letterbox.core.selection import PER_REQUEST, Selection, selection_of
+from triton_letterbox.core.selection import IOU_CANNOT_APPLY, PER_REQUEST, Selection, selection_of
 from triton_letterbox.core.sources import ImageInput, Source, source_of
 from triton_letterbox.networks.inference import describe
 from triton_letterbox.networks.runtime import open_network
@@ -165,6 +165,8 @@ class Detector:
                 results = call_detector(network, network.spec, buffers, metadata, range(count))
                 selections = [selection] * count
                 found = read_results(results, metadata, self._settings, selections, self._names)
+            if any(each.ignored_iou for each in found):
+                raise ValueError(IOU_CANNOT_APPLY)
             return found, metadata.errors
 
         return engine.with_fallback(attempt)

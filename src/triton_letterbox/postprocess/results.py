@@ -63,6 +63,7 @@ def read(
     for image, (start, stop) in enumerate(itertools.pairwise([0, *ends])):
         own = slice(start, stop)
         more: dict[str, Any] = {name: column[own] for name, column in columns.items()}
+        more["ignored_iou"] = not found.need_nms and selections[image].iou != settings.iou
         if rles is not None:
             more["masks"] = Masks(rles[own], *sources.source_size[image, ::-1])
         results.append(Found(boxes[own], found.scores[own], classes[own], labels[own], **more))

@@ -8,7 +8,7 @@ from pathlib import Path
 from triton_letterbox import postprocess
 from triton_letterbox.core.labels import read_labels
 from triton_letterbox.core.results import Found
-from triton_letterbox.core.selection import Names, Selection, selection_of
+from triton_letterbox.core.selection import IOU_CANNOT_APPLY, Names, Selection, selection_of
 from triton_letterbox.core.settings import DetectSettings
 from triton_letterbox.modelspec import config, detector
 from triton_letterbox.networks.inference import Described
@@ -117,6 +117,9 @@ class DetectModel(LetterboxModel):
         else:
             source = DetectionTensors(found, wanted, self._settings, self._config.outputs)
             self._build_responses(call, indices, source)
+            choosers = (n for n in indices if requests[n].selection)
+            ignored = [n for n in choosers if any(f.ignored_iou for f in found[requests[n].rows])]
+            call.responses.refuse(ignored, IOU_CANNOT_APPLY, "INVALID_ARG")
 
     def _detect(self, call: Call, indices: Collection[int], wanted: set[str]) -> list[Found]:
         """Run the detector on the images of these requests, and return a result for every row."""

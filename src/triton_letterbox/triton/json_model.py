@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from triton_letterbox.core import base64_images, result_json, result_tensors
-from triton_letterbox.core.errors import SERVER_FAULTS, SetupError
+from triton_letterbox import formats
+from triton_letterbox.core import result_json, result_tensors
+from triton_letterbox.core.errors import SERVER_FAULTS, ImageError, SetupError
 from triton_letterbox.core.selection import PER_REQUEST
 from triton_letterbox.modelspec import config, json_model
 from triton_letterbox.modelspec.templates import USUAL_INPUT
@@ -72,9 +73,10 @@ class JsonModel:
 
     def _serve(self, sender: Any, image: bytes, parameters: str, outputs: set[str]) -> None:
         try:
-            is_text = base64_images.is_text(image)
-            passed_on = _passed_on(parameters)
-            result = self._result(base64_images.decoded(image) if is_text else image, passed_on)
+            passed_on, file = _passed_on(parameters), memoryview(image)
+            # The other model would decode base64 too, but its time is dearer.
+            is_text = not formats.sniff(file)
+            result = self._result((is_text and formats.unwrap(file)) or file, passed_on)
             text = json.dumps(result, ensure_ascii=False).encode()
             if outputs == {json_model.TEXT_OUTPUT} or (is_text and len(outputs) > 1):
                 tensor = pb_utils.Tensor(json_model.TEXT_OUTPUT, np.array([text], object))
@@ -84,7 +86,7 @@ class JsonModel:
             response = pb_utils.InferenceResponse([tensor])
         except _Refusal as refusal:
             response = _error(*refusal.args)
-        except ValueError as error:
+        except (ValueError, ImageError) as error:
             response = _error(str(error), "INVALID_ARG")
         except Exception:
             log.exception("a request failed")
@@ -92,7 +94,7 @@ class JsonModel:
         self._places.release()
         _send(sender, response)
 
-    def _result(self, file: bytes, parameters: dict[str, str]) -> dict[str, Any]:
+    def _result(self, file: memoryview, parameters: dict[str, str]) -> dict[str, Any]:
         """Call the detect model, and return its answer as plain values. Raises _Refusal."""
         image = pb_utils.Tensor(USUAL_INPUT, np.frombuffer(file, np.uint8)[None])
         response = pb_utils.InferenceRequest(
