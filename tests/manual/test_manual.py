@@ -114,4 +114,5 @@ def test_the_table_of_presets_is_the_codes(name):
     imagenet = Settings(preset="imagenet", channel_order=real.channel_order)
     pair = listed["mean"].split(";") if ";" in listed["mean"] else (imagenet.mean, imagenet.std)
     listed["mean"], listed["std"] = pair
+    listed["rescale_first"] = "`rescale_first`" in row
     assert Settings(preset=name, crop_fraction=fraction or 1, **listed) == real

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from letterbox_client import ImageError, Record
-from letterbox_client.model import Model, Reply
+from letterbox_client.model import PLAIN_VALUES, Model, Reply
 from letterbox_client.results import BATCH_OUTPUTS, detection_outputs, found_in
 from triton_letterbox.cli.drawing import Painter
 from triton_letterbox.cli.labels import Labels
@@ -135,18 +135,21 @@ class Tensors(_Folder):
 
     outputs, _KEYS, _FOLDERS = BATCH_OUTPUTS, ("tensor", "preview", *BATCH_OUTPUTS[1:]), FOLDERS
 
-    def __init__(self, folder: Path, settings: Settings) -> None:
+    def __init__(self, folder: Path, settings: Settings | None) -> None:
+        """Without the model's `settings`, there are no previews."""
         super().__init__(folder)
         self._settings = settings
 
     def add(self, source: Record, reply: Reply) -> None:
         """Write one image's tensor, preview and line."""
         name, image = self._name(source), reply.arrays["images"]
-        tensor, preview = f"tensors/{name}.npy", f"previews/{name}.png"
+        tensor, preview = f"tensors/{name}.npy", None
         np.save(content := io.BytesIO(), image)
         self._write_file(tensor, content)
-        picture = Image.fromarray(colours.picture(self._settings, image))
-        self._write_preview(preview, picture, "PNG", compress_level=1)
+        if self._settings:
+            preview = f"previews/{name}.png"
+            picture = Image.fromarray(colours.picture(self._settings, image))
+            self._write_preview(preview, picture, "PNG", compress_level=1)
         facts = {key: reply.arrays[key].tolist() for key in BATCH_OUTPUTS[1:]}
         self._write_line(source, tensor=tensor, preview=preview, **facts)
 
@@ -156,9 +159,10 @@ class Drawings(_Folder):
 
     _FOLDERS = ("previews",)
 
-    def __init__(self, folder: Path, model: Model, settings: Settings, labels: Labels) -> None:
+    def __init__(self, folder: Path, model: Model, labels: Labels) -> None:
         super().__init__(folder)
-        self._model, self._painter, self._labels = model, Painter(settings), labels
+        settings = _settings_for_previews(model)
+        self._model, self._painter, self._labels = model, settings and Painter(settings), labels
         self.outputs = tuple(detection_outputs(model))
         further = (key for key in ("masks", "keypoints", "oriented_boxes") if key in self.outputs)
         self._KEYS = ("preview", "boxes", "scores", "classes", "labels", *further)
@@ -174,13 +178,14 @@ class Drawings(_Folder):
                 values[key] = plain(each)
         if found.masks is not None:
             values["masks"] = found.masks.coco()
-        if picture := self._painter.draw(source, found):
+        if self._painter and (picture := self._painter.draw(source, found)):
             values["preview"] = f"previews/{self._name(source)}.jpg"
             self._write_preview(values["preview"], picture, "JPEG", quality=90)
         self._write_line(source, **values)
 
     def close(self) -> None:
-        self._painter.close()
+        if self._painter:
+            self._painter.close()
         super().close()
 
 
@@ -208,16 +213,27 @@ class RawOutputs(_Folder):
         self._write_line(source, outputs=paths, **facts)
 
 
+def _settings_for_previews(model: Model) -> Settings | None:
+    """Return the model's settings, or warn and return None if previews could only be a guess."""
+    if not model.hides_pixels:
+        return model.settings()
+    log.warning(
+        "there are no previews, since the rules of %r are in a preprocessor file on the server: %s",
+        model.name,
+        PLAIN_VALUES,
+    )
+    return None
+
+
 def folder_for(model: Model, folder: Path, labels: Labels) -> Tensors | Drawings | RawOutputs:
     """Create and return the output folder that suits `model`.
 
     If the model lacks the outputs to fill it, this raises before anything is changed.
     """
-    settings = model.settings()
-    detects = isinstance(settings, DetectSettings)
+    detects = isinstance(model.settings(), DetectSettings)
     model.require(detection_outputs(model) if detects else Tensors.outputs)
     if detects and model.format != "raw":
-        return Drawings(folder, model, settings, labels)
+        return Drawings(folder, model, labels)
     if labels.path:
         raise ValueError(f"the model {model.name!r} returns no classes: leave out --labels")
-    return RawOutputs(folder, model) if detects else Tensors(folder, settings)
+    return RawOutputs(folder, model) if detects else Tensors(folder, _settings_for_previews(model))

@@ -21,7 +21,8 @@ class Batch:
     A failed image's row holds padding, with shift (0, 0), scale (1, 1) and source size (0, 0).
 
     Attributes:
-        images: [N, 3, H, W]. CuPy from a `Letterbox` on a GPU, otherwise NumPy.
+        images: [N, 3, H, W], or [N, H, W, 3] under `layout=nhwc`. CuPy from a `Letterbox` on a GPU,
+            otherwise NumPy.
         shift: [N, 2], (x, y) of the picture's top-left corner on the canvas.
         scale: [N, 2], (x, y) factors: source point = (canvas point - shift) / scale.
         source_size: [N, 2], (width, height) of the upright source.

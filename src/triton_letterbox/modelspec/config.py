@@ -189,6 +189,18 @@ def _warn_of_the_queue(config: Mapping[str, Any], instances: int) -> None:
         )
 
 
+def _warn_of_the_canvas(parameters: Mapping[str, str], settings: Settings, folder: Path) -> None:
+    """Warn if a preprocessor's canvas is overridden, as by the lines that `init` always writes."""
+    if path := Settings.parse_one("preprocessor", parameters.get("preprocessor")):
+        own = preprocessor.read(folder / path, parameters)
+        if "width" in own and (own["width"], own["height"]) != (settings.width, settings.height):
+            log.warning(
+                "the parameters width and height replace the preprocessor's canvas of %d x %d",
+                own["width"],
+                own["height"],
+            )
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     """The validated configuration of a letterbox or detect model."""
@@ -211,6 +223,7 @@ class ModelConfig:
         parameters = config.get("parameters", {})
         texts = {name: value.get("string_value", "") for name, value in parameters.items()}
         settings = settings_from(texts, kind, folder)
+        _warn_of_the_canvas(texts, settings, folder)
         if config["max_batch_size"] < 1:
             raise ValueError("max_batch_size must be at least 1")
         if config.get("model_transaction_policy", {}).get("decoupled"):

@@ -30,29 +30,29 @@ __device__ inline void set_to_fill(const Outputs& outputs, int rgb[3]) {
   for (int c = 0; c < 3; c++) rgb[c] = outputs.fill >> 8 * c & 255;
 }
 
-// Writes one pixel of the tensor, which must exist. `values` are in its channel order.
-__device__ inline void put_values(const Outputs& outputs, const Frame& frame, int x, int y, const ELEMENT values[3]) {
+// Writes one canvas pixel to each of the outputs. If there is a tensor, `values_of` is called to fill
+// an array with its three values, in its channel order.
+template <class Values>
+__device__ inline void put(const Outputs& outputs, const Frame& frame, int x, int y, const int rgb[3], Values values_of) {
   const long long plane = (long long)frame.width * frame.height, pixel = (long long)y * frame.width + x;
-  for (int c = 0; c < 3; c++)
-    outputs.images[IS_NHWC ? 3 * (frame.start + pixel) + c : 3 * frame.start + c * plane + pixel] = values[c];
-}
-
-// Writes one pixel of each of the pictures.
-__device__ inline void put_bytes(const Outputs& outputs, const Frame& frame, int x, int y, const int rgb[3]) {
-  const long long packed = 3 * (frame.start + ((long long)y * frame.width + x));
+  if (outputs.images) {
+    ELEMENT values[3];
+    values_of(values);
+    for (int c = 0; c < 3; c++)
+      outputs.images[IS_NHWC ? 3 * (frame.start + pixel) + c : 3 * frame.start + c * plane + pixel] = values[c];
+  }
+  const long long packed = 3 * (frame.start + pixel);
   if (outputs.preview)
     for (int c = 0; c < 3; c++) outputs.preview[packed + c] = (unsigned char)rgb[c];
   if (outputs.bgr)
     for (int c = 0; c < 3; c++) outputs.bgr[packed + c] = (unsigned char)rgb[2 - c];
 }
 
-// Writes one canvas pixel to each of the outputs.
+// The same, with the tensor's values from the table of levels.
 __device__ inline void put(const Outputs& outputs, const Frame& frame, int x, int y, const int rgb[3]) {
-  if (outputs.images) {
+  put(outputs, frame, x, y, rgb, [&](ELEMENT values[3]) {
     const ELEMENT* levels = outputs.levels;
     const int first = rgb[IS_BGR ? 2 : 0], last = rgb[IS_BGR ? 0 : 2];
-    const ELEMENT values[3] = {levels[first], levels[256 + rgb[1]], levels[512 + last]};
-    put_values(outputs, frame, x, y, values);
-  }
-  put_bytes(outputs, frame, x, y, rgb);
+    values[0] = levels[first], values[1] = levels[256 + rgb[1]], values[2] = levels[512 + last];
+  });
 }

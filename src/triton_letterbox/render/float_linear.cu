@@ -72,15 +72,12 @@ extern "C" __global__ void float_linear(const Outputs outputs) {
   float rgb[3];
   sample(entry, inside_x, inside_y, rgb);
   for (int c = 0; c < 3; c++) bytes[c] = __float2int_rn(__fmul_rn(rgb[c], DIVISOR));
-  if (outputs.images) {
+  put(outputs, frame, x, y, bytes, [&](ELEMENT values[3]) {
     const float mean[3] = {MEAN_0, MEAN_1, MEAN_2}, deviation[3] = {STD_0, STD_1, STD_2};
-    ELEMENT values[3];
     for (int c = 0; c < 3; c++) {
       const int from = IS_BGR ? 2 - c : c;
       const float value = __fdiv_rn(rgb[from] - mean[c], deviation[c]);
       values[c] = sizeof(ELEMENT) == 4 ? __float_as_uint(value) : sizeof(ELEMENT) == 2 ? half_bits(value) : bytes[from];
     }
-    put_values(outputs, frame, x, y, values);
-  }
-  put_bytes(outputs, frame, x, y, bytes);
+  });
 }

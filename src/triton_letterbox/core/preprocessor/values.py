@@ -1,7 +1,6 @@
 """Reading a JSON config, and turning the values that both libraries have into settings."""
 
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -56,7 +55,9 @@ def fraction_for(cropped: tuple[int, int], resized: tuple[int, int]) -> float | 
     """Return the shortest `crop_fraction` that leads from one size to the other, if any does."""
     exact = min(part / whole for part, whole in zip(cropped, resized, strict=True))
     for digits in range(1, 10):
-        fraction = math.floor(exact * 10**digits) / int(10**digits)
-        if 0.1 <= fraction <= 1 and tuple(int(part / fraction) for part in cropped) == resized:
-            return fraction
+        unit = int(10**digits)
+        # With the exact fraction, float error can leave a side one short.
+        for fraction in int(exact * unit) / unit, (int(exact * unit) - 1) / unit:
+            if 0.1 <= fraction <= 1 and tuple(int(part / fraction) for part in cropped) == resized:
+                return fraction
     return None
