@@ -24,7 +24,7 @@ from triton_letterbox.render.descriptors import FRAME, OUTPUTS, VIEW
 # Each source, and the structs that it shares with Python.
 SHARED = {
     "render": (
-        lambda: render_kernels.source("linear", Settings()),
+        lambda: render_kernels.source(Settings()),
         [PICTURE, VIEW, FRAME, OUTPUTS],
     ),
     "cuda_jpeg": (jpeg_kernels.source, [FILE, STATUS, BATCH]),

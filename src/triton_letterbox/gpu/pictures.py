@@ -47,10 +47,10 @@ def strided_picture(
         height=height,
         orientation=orientation,
         chroma_x=0,
-        chroma_y=0,
+        chroma_y=channel_stride,  # the strides share the fields that only planes need
         luma_pitch=0,
-        luma_rows=row_stride,  # the strides share the fields that only planes need
+        luma_rows=row_stride,
         chroma_pitch=pixel_stride,
-        chroma_rows=channel_stride,
+        chroma_rows=0,
         is_rgb=True,
     )

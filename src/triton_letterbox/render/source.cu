@@ -10,13 +10,14 @@ struct Picture {
   const unsigned char* pixels;
   int width, height;
   int orientation;                // EXIF's, 1 to 8
-  int chroma_x, chroma_y;         // pixels per chroma sample, across and down, or 0 for grey
-  int luma_pitch;                 // the first plane's width in samples, or 0 for packed RGB
-  // The other sizes of the planes, or packed RGB's strides in bytes. They share their places, since
-  // every thread keeps a Picture in its registers.
-  union { int luma_rows, row_stride; };
-  union { int chroma_pitch, pixel_stride; };
-  union { int chroma_rows, channel_stride; };
+  // Packed RGB's strides, in bytes, share the places of fields that only planes need. Every thread
+  // keeps a Picture in its registers, and more fields would spill.
+  int chroma_x;                               // pixels per chroma sample across, or 0 for grey
+  union { int chroma_y, channel_stride; };    // the same down
+  int luma_pitch;                             // the first plane's width in samples, or 0 for packed RGB
+  union { int luma_rows, row_stride; };       // its height
+  union { int chroma_pitch, pixel_stride; };  // the width of each other plane
+  int chroma_rows;                            // and their height
   int is_rgb;                     // the planes are R, G and B, and not Y, Cb and Cr
   int is_webp;                    // the planes are a lossy WebP's, which has rules of its own
 };
