@@ -12,10 +12,10 @@ from letterbox_client.model import Model, Reply
 from letterbox_client.options import IN_FLIGHT, File, Options
 from letterbox_client.packing import Item
 from letterbox_client.results import BATCH_OUTPUTS, detection_outputs
-from triton_letterbox.core.batch import Batch, Encoded, may_refill, require_many
+from triton_letterbox.core.batch import Batch, may_refill, require_many
 from triton_letterbox.core.results import Detections
 from triton_letterbox.core.selection import PER_REQUEST, as_parameters
-from triton_letterbox.core.sources import Source, source_of
+from triton_letterbox.core.sources import ImageInput, Source, source_of
 
 Result = TypeVar("Result")
 Classes = int | str | Iterable[int | str]
@@ -66,7 +66,7 @@ class Client:
         )
         self._name, self._connection = model, Connection(url, options)
 
-    def __call__(self, files: Iterable[Encoded | Record]) -> Batch:
+    def __call__(self, files: Iterable[ImageInput | Record]) -> Batch:
         """Preprocess a batch. A bad image raises nothing: `errors` says which and why.
 
         Raises ServerError if the server cannot be reached or does not serve the model.
@@ -77,7 +77,7 @@ class Client:
 
     def detect(
         self,
-        files: Iterable[Encoded | Record],
+        files: Iterable[ImageInput | Record],
         *,
         confidence: float | None = None,
         iou: float | None = None,
@@ -166,7 +166,7 @@ def _overrides(*values: object) -> dict[str, str]:
     return as_parameters(dict(zip(PER_REQUEST, values, strict=True)))
 
 
-def _checked(files: Iterable[Encoded | Record]) -> list[Source | Record]:
+def _checked(files: Iterable[ImageInput | Record]) -> list[Source | Record]:
     """Return the files as a list. Raises TypeError for a wrong type, before anything is sent."""
     require_many(files)
     refills = may_refill(files)

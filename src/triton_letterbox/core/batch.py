@@ -11,8 +11,6 @@ from triton_letterbox.core import geometry
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.core.sources import ImageInput, Source, source_of
 
-Encoded = ImageInput
-
 
 @dataclass(frozen=True, eq=False)
 class Batch:
