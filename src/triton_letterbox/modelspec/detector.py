@@ -1,17 +1,24 @@
-"""What a detector takes and gives, as far as its config.pbtxt says."""
+"""The settings that fit a detector in the repository, and how to call it."""
 
 import logging
-from collections.abc import Collection, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
+from triton_letterbox.core.selection import Names
 from triton_letterbox.core.settings import DTYPES, DetectSettings
-from triton_letterbox.modelspec import config, pbtxt
-from triton_letterbox.modelspec.flags import ServerFlags
-from triton_letterbox.networks.interface import MASK, SIZES, DetectorSpec, Tensors
-from triton_letterbox.postprocess import shapes
+from triton_letterbox.modelspec import config
+from triton_letterbox.modelspec.declared import Declared
+from triton_letterbox.networks import report
+from triton_letterbox.networks.interface import (
+    MASK,
+    SIZES,
+    DetectorSpec,
+    Tensors,
+    require_a_usable_mask,
+)
+from triton_letterbox.postprocess import require_settings, shapes
 
 log = logging.getLogger(__name__)
 
@@ -24,54 +31,10 @@ _USUAL_PIXELS = {
     "detr_sigmoid": "--preset rtdetr, and for some ImageNet's --mean and --std",
     "rtdetr": "--preset rtdetr",
     "ultralytics_rtdetr": "--fit stretch",
+    "classify": "--preprocessor, or --preset imagenet",
+    "mmdeploy": "--preset rtmdet, or the --mean and --std of its training",
+    "scrfd": "--preset scrfd",
 }
-
-
-class Declared(NamedTuple):
-    """A detector's tensors as its config.pbtxt declares them, without the batch dimension.
-
-    They are empty where Triton is left to complete the configuration.
-    """
-
-    inputs: Tensors
-    outputs: Tensors
-    batch: int | None  # the most images in a request; None is any or unknown
-    batches: bool  # its max_batch_size is over 0
-    unbatched: Collection[str] = ()  # outputs that have no batch dimension, as SCRFD's
-
-    def image_input(self) -> str | None:
-        return next((name for name in self.inputs if name not in (SIZES, MASK)), None)
-
-
-def declared(folder: Path, config_name: str | None = None) -> Declared:
-    """Read the model in `folder`. Raises ValueError if it cannot take a batch of our tensors.
-
-    `config_name` is a --model-config-name, by default that of the server that runs this process.
-    """
-    if config_name is None:
-        config_name = (ServerFlags.of_parent() or ServerFlags()).config_name
-    if not pbtxt.path_of(folder, config_name).exists():
-        return Declared({}, {}, None, False)
-    model = pbtxt.read(folder, config_name)
-    inputs = pbtxt.tensors(each for each in model.input if not each.optional or each.name == MASK)
-    outputs = pbtxt.tensors(model.output)
-    if model.max_batch_size:
-        return Declared(inputs, outputs, model.max_batch_size, True)
-    for name, (_, dims) in inputs.items():
-        if name not in (SIZES, MASK) and len(dims) == 3:
-            raise ValueError(
-                f"the detector {folder.name!r} takes {name!r} as {dims}, with no batch dimension: "
-                f"give it a max_batch_size, or dims of {[1, *dims]} and no reshape"
-            )
-    first = max((dims[0] for _, dims in inputs.values() if len(dims) == 4), default=-1)
-    if first > 1:
-        raise ValueError(
-            f"the detector {folder.name!r} takes exactly {first} images: export it for one, or for "
-            "any number"
-        )
-    whole = {name: each for name, each in outputs.items() if first == 1 and each[1][:1] != [1]}
-    inputs, outputs = ({n: (t, dims[1:]) for n, (t, dims) in g.items()} for g in (inputs, outputs))
-    return Declared(inputs, outputs | whole, 1 if first == 1 else None, False, whole.keys())
 
 
 def fitting_settings(found: Declared) -> Mapping[str, Any]:
@@ -87,6 +50,51 @@ def fitting_settings(found: Declared) -> Mapping[str, Any]:
         (height, width), layout = dims[:2], {"layout": "nhwc"}
     sides = {side: size for side, size in (("width", width), ("height", height)) if size > 0}
     return sides | layout | ({"dtype": dtype} if dtype in DTYPES else {})
+
+
+def completed(found: Declared, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `chosen` with what the detector's input fixes, and then what its metadata says."""
+    chosen = {**fitting_settings(found), **chosen}
+    chosen |= found.claims.beneath(chosen)
+    found.claims.require_usable(f"the detector {chosen['detector']!r}", chosen)
+    return chosen
+
+
+def left_to_metadata(found: Declared, given: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
+    """Return the settings that a detector's metadata adds to a stored model's parameters."""
+    if not found.claims.source:
+        return ()
+    added = found.claims.beneath(given)
+    found.claims.require_usable(f"the detector {given['detector']!r}", {**added, **given})
+    return added.items()
+
+
+def steady_size(found: Declared, settings: DetectSettings, most: int) -> int | None:
+    """Return the batch size to pad every call to, if changes of size would slow the detector.
+
+    `most` is the largest batch that the caller has. Only a full batch is never joined to another.
+    """
+    if not found.replans or found.is_exact or settings.stride or settings.device == "cpu":
+        return None
+    limits = found.batch, found.claims.batch, settings.detector_batch_size, most
+    size = found.batch if found.merges else min(filter(None, limits))
+    return None if size == 1 else size
+
+
+def _batches(
+    who: str, found: Declared, settings: DetectSettings
+) -> tuple[int | None, tuple[int, ...]]:
+    """Return the most real images for one call, and the sizes that calls are padded to."""
+    sizes, most = settings.detector_batch_sizes or (), found.batch
+    if found.is_exact and most and sizes not in ((), (most,)):
+        raise ValueError(f"{who} takes exactly {most} in a batch: leave out detector_batch_sizes")
+    if most and sizes and sizes[-1] > max(most, settings.detector_batch_size or 0):
+        raise ValueError(f"{who} takes at most {most} in a batch: lower detector_batch_sizes")
+    # A batcher joins nothing to a full batch, so no real image is pushed past the export's limit.
+    if most and (found.merges_too_many or (found.is_exact and most > 1)):
+        sizes = (most,)
+    limits = settings.detector_batch_size or most, found.claims.batch, *sizes[-1:]
+    return min(filter(None, limits), default=None), sizes
 
 
 def check(found: Declared, settings: DetectSettings) -> DetectorSpec:
@@ -108,14 +116,32 @@ def check(found: Declared, settings: DetectSettings) -> DetectorSpec:
         raise ValueError(
             f"{who} also needs {unknown[0]!r}. Beside the image, it can get {SIZES} and {MASK}"
         )
-    is_padded = settings.fit == "contain" or not settings.enlarge
-    if MASK in others and is_padded and settings.anchor != "top_left":
-        raise ValueError(f"{who} takes a {MASK}, and so needs anchor=top_left or fit=stretch")
-    if MASK in others and len(others[MASK][1]) != 2:
-        raise ValueError(f"{who} takes {MASK} as {others[MASK][1]}, and not as [height, width]")
-    batch = settings.detector_batch_size or found.batch
-    unbatched = found.unbatched if settings.is_raw else ()
-    return DetectorSpec(settings.detector, name, others, batch, unbatched)
+    require_a_usable_mask(who, others, settings)
+    require_settings(settings)
+    batch, sizes = _batches(who, found, settings)
+    unbatched = found.unbatched if settings.detector_format in ("raw", "scrfd") else ()
+    return DetectorSpec(settings.detector, name, others, batch, unbatched, sizes)
+
+
+def report_for(
+    found: Declared,
+    given: Collection[str],
+    chosen: Mapping[str, Any],
+    spec: DetectorSpec,
+    names: Names,
+) -> list[str]:
+    """Return the lines that tell a user which of the `chosen` settings were not `given`."""
+    settings, claims = DetectSettings.parse(chosen), found.claims
+    sources = dict.fromkeys(chosen, claims.source)
+    sources |= dict.fromkeys(fitting_settings(found), report.SHAPES)
+    sources |= dict.fromkeys(given, report.GIVEN)
+    sources["names"] = report.GIVEN if settings.labels else claims.source * bool(names)
+    note = ""
+    if found.merges_too_many:
+        note = f"it {found.why_unsafe}, so export it with batch={found.batch} to save the padding"
+    elif spec.sizes and not found.is_exact and "detector_batch_sizes" not in given:
+        note = "the padding is for a GPU: on a CPU, give --detector-batch-sizes none"
+    return report.lines(spec.name, settings, spec, names, sources, note)
 
 
 def require_a_format(found: Declared, name: str) -> None:
@@ -136,10 +162,10 @@ def warn_of_pixels(format: str, chosen: Collection[str]) -> None:
         )
 
 
-def own_outputs(found: Declared, name: str) -> Tensors:
+def own_outputs(outputs: Tensors, name: str) -> Tensors:
     """Return the detector's outputs as they must be declared beside ours. Raises ValueError."""
-    if not found.outputs:
+    if not outputs:
         raise ValueError(f"the outputs of the detector {name!r} must be in its config.pbtxt")
-    if taken := [output for output in found.outputs if output in config.FACTS]:
+    if taken := [output for output in outputs if output in config.FACTS]:
         raise ValueError(f"the detector's output {taken[0]!r} has the name of one of ours")
-    return {output: (kind, dims or [1]) for output, (kind, dims) in found.outputs.items()}
+    return {output: (kind, dims or [1]) for output, (kind, dims) in outputs.items()}
