@@ -114,5 +114,11 @@ def _unpack(rle: str, height: int, width: int) -> NDArray[np.bool_]:
     runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
     if runs.min() < 0 or runs.sum() != height * width:
         raise wrong
-    columns = (np.arange(len(runs)) % 2 == 1).repeat(runs).reshape(width, height)
-    return np.ascontiguousarray(columns.T)
+    # Turning columns into rows is slow, so the empty ones at either side are left out.
+    is_inside = np.arange(len(runs)) % 2 == 1
+    before, after = runs[0] // height, 0 if is_inside[-1] or len(runs) == 1 else runs[-1] // height
+    runs[0] -= before * height
+    runs[-1] -= after * height
+    mask = np.zeros((height, width), bool)
+    mask[:, before : width - after] = is_inside.repeat(runs).reshape(-1, height).T
+    return mask

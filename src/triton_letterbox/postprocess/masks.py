@@ -251,5 +251,6 @@ def _rows_of_changes(
     first, second = value_at(line), value_at(line + 1)
     position = line + np.fmin(np.fmax(first / (first - second), 0), 1)
     # A pixel exactly on the change has a sum of 0, and so is background.
-    position = np.where(second > 0, np.nextafter(position, np.inf), position)
+    begins_after = (second > 0) & ((first != 0) | (above <= 0))
+    position = np.where(begins_after, np.nextafter(position, np.inf), position)
     return down.positions[rows.start : rows.stop].searchsorted(position) + rows.start

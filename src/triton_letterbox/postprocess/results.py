@@ -77,7 +77,8 @@ def _in_source(
     format = settings.detector_format
     if format == "classify":
         return {"boxes": found.boxes[:0]}
-    shift, scale, size = (each[found.images, None] for each in sources)
+    at = found.images, None
+    shift, scale, size = sources.shift[at], sources.scale[at], sources.source_size[at]
     if format == "yolo_obb":
         assert found.extras is not None
         on_canvas = np.hstack([found.boxes, found.extras])

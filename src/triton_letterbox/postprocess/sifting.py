@@ -100,7 +100,8 @@ def _highest(scores: NDArray[Any]) -> Any:
 
 
 def _on_gpu(levels: Sequence[Level], reading: Reading) -> Sifted:
-    capacity = max(_ROWS_PER_IMAGE * len(reading.confidence), _FEWEST_ROWS)
+    batch_size, anchor_count = len(reading.confidence), sum(each.boxes.shape[1] for each in levels)
+    capacity = min(max(_ROWS_PER_IMAGE * batch_size, _FEWEST_ROWS), batch_size * anchor_count)
     count, samples, rows = _run_kernel(levels, reading, capacity)
     if count > capacity:
         count, samples, rows = _run_kernel(levels, reading, count)
