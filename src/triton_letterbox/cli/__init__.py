@@ -39,6 +39,17 @@ def _parser(first: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def _options(arguments: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line. argparse would take Triton's first flag for the model of `serve`."""
+    first = next(iter(arguments), None)
+    if first != "serve" or "--" not in arguments:
+        return _parser(first).parse_args(arguments)
+    end = arguments.index("--")
+    options = _parser(first).parse_args(arguments[:end])
+    options.flags = [*options.flags, *arguments[end + 1 :]]
+    return options
+
+
 def _reason(error: Exception) -> list[str]:
     """Return the lines that tell the user why a command could not work."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -61,7 +72,7 @@ def _run(arguments: Sequence[str]) -> int:
     from letterbox_client import ServerError
     from letterbox_client.datasets.record import printable
 
-    options = _parser(next(iter(arguments), None)).parse_args(arguments)
+    options = _options(arguments)
     logging.basicConfig(format="triton-letterbox: %(message)s")
     for stop in (signal.SIGTERM, signal.SIGHUP):  # unwind as for Ctrl-C, to stop what we started
         if signal.getsignal(stop) != signal.SIG_IGN:

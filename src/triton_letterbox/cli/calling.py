@@ -10,7 +10,7 @@ from letterbox_client.options import IN_FLIGHT, Options
 from triton_letterbox.cli.options import add_settings, chosen_settings
 from triton_letterbox.core.settings import DetectSettings
 from triton_letterbox.deploy.launch import own_server
-from triton_letterbox.modelspec import repository
+from triton_letterbox.modelspec import onnx_detector, repository
 
 
 def _header(text: str) -> tuple[str, str]:
@@ -30,10 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--model",
-        metavar="NAME",
+        metavar="NAME|FILE",
         default=repository.LETTERBOX,
-        help="letterbox for tensors, detect for boxes, or another name that either has "
-        "(default: %(default)s)",
+        help="an ONNX file; or letterbox for tensors, detect for boxes, or another name that "
+        "either has (default: %(default)s)",
     )
     add("--model-repository", metavar="DIR", type=Path, help="the models to start Triton with")
     add(
@@ -52,6 +52,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, DetectSettings)
 
 
+def resolve_model(options: argparse.Namespace) -> None:
+    """If --model is an ONNX file, make that the `detector`, and `detect` the model to call."""
+    given = options.model_repository
+    if options.url:  # Only the server knows its models' names, and none has a slash.
+        if "/" in options.model:
+            raise ValueError("with --url, --model is the name of a model there, such as detect")
+    elif options.model != repository.LETTERBOX and (
+        file := onnx_detector.file_for(options.model, given)
+    ):
+        if options.detector:
+            raise ValueError("--model names a file, so leave out --detector")
+        options.model, options.detector = repository.DETECT, file
+    elif options.detector and not given and options.model == repository.LETTERBOX:
+        options.model = repository.DETECT
+
+
 @contextmanager
 def connected(
     options: argparse.Namespace,
@@ -62,9 +78,10 @@ def connected(
     """Yield a connection to the server at --url, or else to one that runs for the block.
 
     The other arguments apply only to a server that is started here. `scheme` is its protocol,
-    `unless_chosen` holds default settings for use without --model-repository, and `shares_memory`
-    lets clients register shared memory.
+    `unless_chosen` holds default settings for the letterbox model alone, and `shares_memory`
+    lets clients register shared memory. `options.model` is then the name of the model to call.
     """
+    resolve_model(options)
     chosen, given = chosen_settings(options), options.model_repository
     if options.url and chosen.keys() - {"max_bytes"}:
         names = ", ".join(sorted(chosen.keys() - {"max_bytes"}))
@@ -82,7 +99,9 @@ def connected(
     )
     with ExitStack() as stack:
         if not (url := options.url):
-            chosen = chosen if given else {**(unless_chosen or {}), **chosen}
+            chosen = (
+                chosen if given or "detector" in chosen else {**(unless_chosen or {}), **chosen}
+            )
             server = own_server(given, options.model, chosen, shares_memory)
             url = stack.enter_context(server).url(scheme)
         yield stack.enter_context(closing(Connection(url, client_options)))

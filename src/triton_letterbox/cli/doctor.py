@@ -10,7 +10,15 @@ import psutil
 
 from letterbox_client.datasets.record import printable
 from triton_letterbox.deploy import processes
-from triton_letterbox.deploy.doctor import gpu, models, packages, running, shared_memory, trial
+from triton_letterbox.deploy.doctor import (
+    gpu,
+    models,
+    onnx_runtime,
+    packages,
+    running,
+    shared_memory,
+    trial,
+)
 from triton_letterbox.deploy.doctor.finding import Finding, warn
 from triton_letterbox.modelspec import stored
 
@@ -64,6 +72,7 @@ def main(options: argparse.Namespace) -> int:
     show("Packages", [*packages.server(), *packages.load_tester()])
     can_serve = not counts["FAIL"]
     show("GPU", gpu.check())
+    show("ONNX Runtime", onnx_runtime.check())
     show("Shared memory", shared_memory.check())
     if given:
         show(f"The models in {given}", models.check(given, _server_of(given)))

@@ -6,7 +6,8 @@ from pathlib import Path
 from triton_letterbox.cli.options import add_settings, chosen_settings
 from triton_letterbox.core import parsers
 from triton_letterbox.core.settings import DetectSettings
-from triton_letterbox.modelspec import repository
+from triton_letterbox.deploy.launch import checked_network, print_report
+from triton_letterbox.modelspec import onnx_detector, repository
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,10 +36,17 @@ def main(options: argparse.Namespace) -> int:
     chosen, folder = chosen_settings(options), options.directory
     if options.ensemble and "detector" not in chosen:
         raise ValueError("--ensemble needs --detector NAME")
-    if options.ensemble:
+    file = onnx_detector.file_for(chosen["detector"], folder) if "detector" in chosen else None
+    if options.ensemble and file:
+        raise ValueError("an ensemble needs a detector in the repository: leave out --ensemble")
+    if file:
+        name = _name(options.name, repository.DETECT)
+        model = repository.write_onnx(folder, checked_network(file, chosen), name)
+    elif options.ensemble:
         model = repository.write_ensemble(folder, chosen, _name(options.name, repository.ENSEMBLE))
     elif "detector" in chosen:
-        model = repository.write_detect(folder, chosen, _name(options.name, repository.DETECT))
+        name = _name(options.name, repository.DETECT)
+        model = repository.write_detect(folder, chosen, name, print_report)
     else:
         model = repository.write(folder, chosen, _name(options.name, repository.LETTERBOX))
     print(f"Wrote {str(model)!r}")

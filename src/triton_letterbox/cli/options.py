@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from triton_letterbox.core.presets import Preset
 from triton_letterbox.core.settings import DetectSettings, Settings
@@ -36,12 +37,12 @@ def add_settings(parser: argparse.ArgumentParser, kind: type[Settings] = Setting
         )
 
 
-def chosen_settings(options: argparse.Namespace) -> dict[str, str]:
+def chosen_settings(options: argparse.Namespace) -> dict[str, Any]:
     """Return the settings that were given, as text by name. Raises ValueError for a bad one."""
     given = {
         setting.name: getattr(options, setting.name, None) for setting in fields(DetectSettings)
     }
     chosen = {name: value for name, value in given.items() if value is not None}
     # The canvas, which `stride` must divide and a preprocessor may need, may come from a model.
-    DetectSettings.parse({"detector": "any", **chosen, "stride": None, "preprocessor": None})
+    DetectSettings.parse({**chosen, "detector": "any", "stride": None, "preprocessor": None})
     return chosen

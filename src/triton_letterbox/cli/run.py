@@ -24,7 +24,7 @@ def _take_labels(options: argparse.Namespace) -> Labels:
     """Read --labels here, since a server that is not started for an ONNX file may not see it."""
     labels = Labels(Path(options.labels) if options.labels else None)
     options.classes = labels.numbered(options.classes)
-    if not options.model.lower().endswith(".onnx"):
+    if not options.detector:
         options.labels = None
     return labels
 
@@ -37,6 +37,7 @@ def _take_overrides(options: argparse.Namespace) -> dict[str, str]:
 
 def main(options: argparse.Namespace) -> int:
     """Write every image's results to --out. Return 1 if some were bad, and otherwise 0."""
+    calling.resolve_model(options)
     labels, overrides = _take_labels(options), _take_overrides(options)
     out: Path = options.out
     files = Files(options.inputs, excluded=[out / name for name in results.FOLDERS])

@@ -24,11 +24,14 @@ _FLUSH_S = 20
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options of `serve` to its parser."""
     parser.add_argument(
+        "file", metavar="MODEL.onnx", type=Path, nargs="?", help="serve it as the model detect"
+    )
+    parser.add_argument(
         "--model-repository",
         metavar="DIR",
         type=Path,
         help="the models to serve, with any settings applied to its letterbox and detect models "
-        "for this run (default: the letterbox model alone)",
+        "for this run (default: MODEL.onnx, or else the letterbox model)",
     )
     parser.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
     for port, service in enumerate(("http", "grpc", "metrics"), start=8000):
@@ -60,6 +63,9 @@ def main(options: argparse.Namespace) -> int:
     """Serve until a signal comes, and return 0. Raises SetupError if Triton fails."""
     address = Address(options.host, options.http_port, options.grpc_port, options.metrics_port)
     given, chosen = options.model_repository, chosen_settings(options)
+    if options.file and "detector" in chosen:
+        raise ValueError("give either MODEL.onnx or --detector")
+    chosen |= {"detector": options.file} if options.file else {}
     flags, was_asked = ServerFlags(options.flags), True
     with tempfile.TemporaryDirectory(prefix="triton-letterbox-") as scratch:
         models = models_to_serve(given, chosen, Path(scratch), config_name=flags.config_name)

@@ -12,14 +12,16 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from triton_letterbox.core.errors import SERVER_FAULTS
+from triton_letterbox.core.errors import SERVER_FAULTS, SetupError
 from triton_letterbox.core.settings import DetectSettings, Settings
-from triton_letterbox.deploy import backends, shared_memory
+from triton_letterbox.deploy import shared_memory
 from triton_letterbox.deploy.doctor.finding import Finding, fail, from_error, warn
 from triton_letterbox.gpu import cuda
-from triton_letterbox.modelspec import config, pbtxt, stored
+from triton_letterbox.modelspec import backends, config, declared, onnx_detector, pbtxt, stored
 from triton_letterbox.modelspec.flags import ServerFlags
 from triton_letterbox.modelspec.stored import StoredModel
+from triton_letterbox.networks import onnx_file
+from triton_letterbox.networks.session import require_gpu_runtime
 from triton_letterbox.pipeline.letterbox import Letterbox
 
 _LENGTH = struct.Struct("<I")  # precedes each element of a TYPE_STRING tensor
@@ -71,6 +73,38 @@ def _warm_up(model: StoredModel, settings: Settings) -> Iterator[Finding]:
         yield warn(fact, config.NO_WARM_UP)
 
 
+def _of_onnx_file(model: StoredModel, path: Path) -> Iterator[Finding]:
+    """Yield what keeps a detect model's own ONNX file from running, or from running on its GPU."""
+    try:
+        onnx_file.read(path)
+        onnx_file.require("onnxruntime")
+    except SetupError as error:
+        yield from_error("FAIL", error)
+        return
+    groups = model.config.instance_group
+    if cuda.gpu_count() and (not groups or any(group.kind != group.KIND_CPU for group in groups)):
+        try:
+            require_gpu_runtime()
+        except SetupError as error:
+            is_demanded = any(group.kind == group.KIND_GPU for group in groups)
+            yield from_error("FAIL" if is_demanded else "warn", error)
+
+
+def _of_ensemble(
+    model: StoredModel, models: Sequence[StoredModel], flags: ServerFlags
+) -> Iterator[Finding]:
+    """Yield a warning for each step of an ensemble of ours that would lose images in silence."""
+    names = stored.with_steps([model.name], models)
+    steps = [each for each in models if each.name in names and not each.is_ensemble]
+    if not any(stored.is_ours(each.folder) for each in steps):
+        return
+    for step in steps:
+        with contextlib.suppress(ValueError):
+            if (found := declared.read(step.folder, flags)).merges_too_many:
+                fix = "call it through `detect`, or export it again with that batch"
+                yield warn(f"its step {step.name!r} {found.why_unsafe}", fix)
+
+
 def _of_our_model(model: StoredModel, repositories: set[Path]) -> Iterator[Finding]:
     try:
         settings = model.settings()
@@ -79,7 +113,9 @@ def _of_our_model(model: StoredModel, repositories: set[Path]) -> Iterator[Findi
     yield from _warm_up(model, settings)
     if not isinstance(settings, DetectSettings):
         return
-    if not any((each / settings.detector).is_dir() for each in repositories):
+    if path := onnx_detector.own_file(model):
+        yield from _of_onnx_file(model, path)
+    elif not any((each / settings.detector).is_dir() for each in repositories):
         fact = f"its detector {settings.detector!r} is not in the repository, so it finds no boxes"
         yield warn(fact, "add that model, or correct the setting `detector`")
 
@@ -92,6 +128,8 @@ def _of_model(
         yield fail(fact, "add the file, or remove that version's folder")
     if model.is_ensemble and model.config.model_warmup:
         yield fail("Triton does not load an ensemble that has a warm-up", "remove model_warmup")
+    if model.is_ensemble:
+        yield from _of_ensemble(model, models, flags or ServerFlags())
     if model.config.response_cache.enable and (flags is None or flags.has_cache):
         inner = stored.with_steps([model.name], models)
         if any(stored.is_ours(each.folder) for each in models if each.name in inner):

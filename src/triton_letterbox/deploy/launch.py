@@ -1,11 +1,13 @@
 """Choosing the models to serve, and starting a Triton for the length of one command."""
 
 import logging
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from letterbox_client.datasets.record import printable
 from triton_letterbox.core.errors import SetupError
@@ -14,45 +16,70 @@ from triton_letterbox.deploy import gpu_check, hazards, server_log
 from triton_letterbox.deploy.address import Address
 from triton_letterbox.deploy.server import Server, safe_flags, served_models
 from triton_letterbox.gpu import cuda
-from triton_letterbox.modelspec import overlay, repository, templates
+from triton_letterbox.modelspec import json_model, onnx_detector, overlay, repository, templates
 from triton_letterbox.modelspec.flags import ServerFlags
+from triton_letterbox.networks import preflight
+from triton_letterbox.networks.inference import Described, describe
+from triton_letterbox.networks.session import require_gpu_runtime
 
 log = logging.getLogger(__name__)
 
 
-def _for_this_machine(chosen: dict[str, str]) -> dict[str, str]:
+def _for_this_machine(chosen: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return `chosen`, with `device=cpu` if `auto` would pick a GPU that cannot be used.
 
     Raises SetupError if the settings demand such a GPU.
     """
-    settings = Settings.parse(chosen)
+    settings = Settings(device=chosen.get("device", "auto"))
     if not cuda.wants_gpu(settings):
         return chosen
     with cuda.or_else_the_cpu(settings):
+        if "detector" in chosen:
+            require_gpu_runtime()
         gpu_check.require_usable(settings.device_index or 0)
         return chosen
     return {**chosen, "device": "cpu"}
 
 
+def print_report(lines: Iterable[str]) -> None:
+    """Print what was inferred about a model, on stderr, since a command's stdout may be data."""
+    print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
+
+
+def checked_network(path: Path, chosen: Mapping[str, Any]) -> Described:
+    """Describe an ONNX file, and try it. Raises SetupError or ValueError if it would not work."""
+    described = describe(path, chosen)
+    preflight.require_runnable(described)
+    print_report(described.report)
+    return described
+
+
 def models_to_serve(
     given: Path | None,
-    chosen: dict[str, str],
+    chosen: Mapping[str, Any],
     scratch: Path,
     only: str | None = None,
     config_name: str = "",
 ) -> Path:
     """Return the path of a model repository that has the `chosen` settings.
 
-    It holds the models of `given`, or if that is None the letterbox model alone. Any files are
-    written to `scratch`. With `only`, the settings apply to just that model of `given`.
-    `config_name` is the server's --model-config-name.
+    It holds the models of `given`. If that is None, it holds `detect` if the chosen detector is an
+    ONNX file, and otherwise the letterbox model. Any files are written to `scratch`. With `only`,
+    the settings apply to just that model of `given`. `config_name` is the server's
+    --model-config-name.
     """
-    if given is None:
-        repository.write(scratch, _for_this_machine(chosen), for_our_client=True)
-    elif not given.is_dir():
+    if given and not given.is_dir():
         raise SetupError(f"{str(given)!r} is not a folder: `triton-letterbox init` writes one")
+    file = onnx_detector.file_for(chosen["detector"], given) if "detector" in chosen else None
+    network = checked_network(file, chosen) if file else None
+    if given is None and network:
+        placed = network._replace(chosen=dict(_for_this_machine(network.chosen)))
+        repository.write_onnx(scratch, placed, link=True)
+    elif given is None:
+        Settings.parse(chosen)  # A bad setting is told before the wait for a GPU.
+        repository.write(scratch, _for_this_machine(chosen), for_our_client=True)
     elif chosen:
-        overlay.write(given, chosen, scratch, only, config_name)
+        overlay.write(given, chosen, scratch, only, config_name, network)
     else:
         return given
     return scratch
@@ -73,7 +100,7 @@ def check_before_start(models: Path, flags: ServerFlags) -> None:
 
 @contextmanager
 def own_server(
-    given: Path | None, model: str, chosen: dict[str, str], shares_memory: bool = False
+    given: Path | None, model: str, chosen: Mapping[str, Any], shares_memory: bool = False
 ) -> Iterator[Address]:
     """Run Triton on free local ports for the block, and yield its address once it is ready.
 
@@ -81,7 +108,8 @@ def own_server(
     `shares_memory` lets clients register shared memory. Of Triton's log, only the models' warnings
     are shown, or in a SetupError the reason why it did not start.
     """
-    if model != repository.LETTERBOX and given is None:
+    alone = repository.DETECT if "detector" in chosen else repository.LETTERBOX
+    if model != alone and given is None:
         raise ValueError(f"say where {model!r} is, with --model-repository or --url")
     if given and given.is_dir() and not (given / model).is_dir():
         names = ", ".join(sorted(path.name for path in given.iterdir() if path.is_dir()))
@@ -92,6 +120,7 @@ def own_server(
         if given is None:  # its only client is this command, which may load it as hard as it likes
             config = models / model / "config.pbtxt"
             config.write_text(templates.without_queue_limit(config.read_text()))
+            shutil.rmtree(models / f"{model}{json_model.SUFFIX}", ignore_errors=True)
         check_before_start(models, ServerFlags())
         print("Starting Triton", file=sys.stderr)
         with (

@@ -105,7 +105,7 @@ def needs_shell_quoting(path: Path | str) -> bool:
 def _shell_safe_path(models: Path, scratch: Path) -> Path:
     """Return a path to the repository that a shell reads as one word, by a link if need be."""
     path = models.resolve()
-    if needs_shell_quoting(path):
+    if needs_shell_quoting(path) or not str(path).isascii():  # as its Python's file names must be
         path = scratch / "models"
         path.symlink_to(models.resolve())
     if not install.installed_server():

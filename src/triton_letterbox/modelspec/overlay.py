@@ -6,11 +6,22 @@ from typing import Any
 
 from triton_letterbox.core import preprocessor
 from triton_letterbox.core.errors import SetupError
+from triton_letterbox.core.labels import read_labels
+from triton_letterbox.core.presets import Preset
+from triton_letterbox.core.selection import PER_REQUEST
 from triton_letterbox.core.settings import DetectSettings, Settings, kind_for
-from triton_letterbox.modelspec import config, pbtxt, repository, stored, templates
+from triton_letterbox.modelspec import config, onnx_detector, pbtxt, repository, stored, templates
+from triton_letterbox.modelspec.onnx_detector import Files
 from triton_letterbox.modelspec.pbtxt import ConfigFile
 from triton_letterbox.modelspec.text_layout import Editor
+from triton_letterbox.networks.inference import Described
 from triton_letterbox.networks.interface import Tensors
+
+_OF_THE_NETWORK = (
+    *("preset", "preprocessor", *Preset._fields, "stride", "background"),
+    *("detector_input", "detector_batch_size", "detector_batch_sizes"),
+    *("keypoint_shape", "score_activation"),
+)
 
 
 def _set_parameters(file: ConfigFile, editor: Editor, texts: Mapping[str, str]) -> None:
@@ -71,11 +82,13 @@ def _set_device(file: ConfigFile, editor: Editor, settings: Settings) -> None:
     editor.replace(kept, templates.placement(settings), "kind", "gpus")
 
 
-def with_settings(file: ConfigFile, chosen: Mapping[str, Any], folder: Path) -> bytes:
+def with_settings(
+    file: ConfigFile, chosen: Mapping[str, Any], folder: Path, outputs: Tensors | None = None
+) -> bytes:
     """Return a configuration's text with the `chosen` settings, and with no other change.
 
     So Triton judges the rest of the file just as it would without them. `folder` is the model's
-    version folder.
+    version folder. Any `outputs` replace those that the file declares.
     """
     parameters, editor = pbtxt.parameters(file.model), Editor(file.data)
     kind = kind_for(parameters)
@@ -87,12 +100,33 @@ def with_settings(file: ConfigFile, chosen: Mapping[str, Any], folder: Path) -> 
     except ValueError:  # the chosen settings replace a bad one
         before = {}
     _set_parameters(file, editor, {n: settings.text(n) for n in chosen if n != "device"})
-    _set_outputs(file, editor, before, config.outputs(settings))
-    if isinstance(settings, DetectSettings) and chosen.keys() & {"labels", "detector_format"}:
-        _add_results(file, editor, settings)
+    if outputs:
+        editor.replace(file.layout, f"output [\n{pbtxt.tensor_lines(outputs)}\n]", "output")
+    else:
+        _set_outputs(file, editor, before, config.outputs(settings))
+        if isinstance(settings, DetectSettings) and chosen.keys() & {"labels", "detector_format"}:
+            _add_results(file, editor, settings)
     if "device" in chosen:
         _set_device(file, editor, settings)
     return editor.result()
+
+
+def _with_network(
+    file: ConfigFile, network: Described, version: Path
+) -> tuple[dict[str, Any], Files, Tensors]:
+    """Return the settings, files and outputs that put another network into a detect model.
+
+    What the configuration says of its own network, such as the canvas, does not apply to this one.
+    """
+    parameters = pbtxt.parameters(file.model)
+    own, files = onnx_detector.stored_in(version, network)
+    reset = {n: getattr(network.settings, n) for n in _OF_THE_NETWORK if n in parameters}
+    if parameters.get("detector_format") != network.settings.detector_format:
+        reset |= {n: getattr(network.settings, n) for n in PER_REQUEST if n in parameters}
+    own = reset | ({"labels": None} if "labels" in parameters else {}) | own
+    settings = config.settings_from(parameters | own, DetectSettings, version)
+    assert isinstance(settings, DetectSettings)
+    return own, files, onnx_detector.own_outputs(network) | config.detect_outputs(settings)
 
 
 def _targets(source: Path, only: str | None, config_name: str) -> list[str]:
@@ -122,12 +156,14 @@ def write(
     target: Path,
     only: str | None = None,
     config_name: str = "",
+    network: Described | None = None,
 ) -> None:
     """Fill `target` with links to the repository `source`, and configurations that have `chosen`.
 
     The settings apply to the model `only`, or if that is an ensemble, to our models in it. By
     default they apply to `letterbox` and `detect`, or without those to ours under other names.
     `config_name` is the server's --model-config-name. The repository itself is not changed.
+    `network` describes the ONNX file that `chosen` names as the detector, if it names one.
     """
     names = _targets(source, only, config_name)
     files = [pbtxt.load(source / name, config_name) for name in names]
@@ -135,11 +171,20 @@ def write(
     for name, file in zip(names, files, strict=True):
         is_spared = detects and "detector" not in file.model.parameters
         own = repository.letterbox_settings(chosen) if is_spared else chosen
-        folder = stored.StoredModel(source / name, file.model).version_folder
-        text = with_settings(file, own, folder)
+        model, added, outputs = stored.StoredModel(source / name, file.model), Files(), None
+        if "detector" in file.model.parameters:
+            for version in (target / name / each.name for each in model.versions()):
+                if network:
+                    own, more, outputs = _with_network(file, network, version)
+                    added |= more
+                elif labels := DetectSettings.parse_one("labels", chosen.get("labels")):
+                    setting, more = onnx_detector.labels_in(version, read_labels(Path(labels)))
+                    own, added = {**own, **setting}, added | more
+        text = with_settings(file, own, model.version_folder, outputs)
         copy = target / file.path.relative_to(source)
         if not copy.resolve().is_relative_to(target.resolve()):
             raise SetupError(f"{str(file.path)!r} is outside the repository: move it into configs/")
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(text)
+        repository.store(added, link=True)
     _link_the_rest(source, target)

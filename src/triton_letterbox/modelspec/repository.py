@@ -1,23 +1,40 @@
 """Writing model repositories."""
 
+import contextlib
+import filecmp
 import logging
-from collections.abc import Mapping
+import shutil
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from triton_letterbox.core.errors import SetupError
+from triton_letterbox.core.labels import read_labels
+from triton_letterbox.core.selection import selection_of
 from triton_letterbox.core.settings import DetectSettings, Settings
-from triton_letterbox.modelspec import config, detector, json_model, pbtxt, templates
+from triton_letterbox.modelspec import (
+    config,
+    declared,
+    detector,
+    json_model,
+    onnx_detector,
+    pbtxt,
+    templates,
+)
+from triton_letterbox.modelspec.declared import Declared
+from triton_letterbox.modelspec.flags import ServerFlags
+from triton_letterbox.modelspec.onnx_detector import Files
+from triton_letterbox.networks.inference import Described
+from triton_letterbox.networks.interface import Tensors
 
 log = logging.getLogger(__name__)
 
 LETTERBOX, DETECT, ENSEMBLE = "letterbox", "detect", "ensemble"
+_CONFIG = "config.pbtxt"
 _MAPPING_BACK = ("shift", "scale", "source_size")
 _STATUS_OUTPUTS = ("status", "info")
 _LETTERBOX_SETTINGS = frozenset(each.name for each in fields(Settings))
-
-Files = dict[Path, str]
 
 
 def letterbox_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,24 +43,46 @@ def letterbox_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _model(folder: Path, settings: Settings, text: str) -> Files:
-    return {folder / "config.pbtxt": text, folder / "1" / "model.py": templates.model_py(settings)}
+    return {folder / _CONFIG: text, folder / "1" / "model.py": templates.model_py(settings)}
 
 
-def _store(files: Files) -> None:
+def _holds(path: Path, content: str | Path) -> bool:
+    """Return whether a file has this content. A text may be as the first release wrote it."""
+    if isinstance(content, Path):
+        return filecmp.cmp(path, content, shallow=False)
+    return path.read_bytes() in map(str.encode, templates.as_earlier_releases_wrote(content))
+
+
+def store(files: Files, link: bool = False) -> None:
     """Write the files, or raise SetupError and write none if one exists with other content.
 
-    A file that the first release wrote for the same settings stays as it is.
+    With `link`, a link stands for each copy.
     """
-    for path, text in files.items():
-        same = map(str.encode, templates.as_earlier_releases_wrote(text))
-        if path.exists() and path.read_bytes() not in same:
+    for path, content in files.items():
+        if path.exists() and not _holds(path, content):
             raise SetupError(
                 f"{str(path)!r} exists with other content: edit it, or remove it first"
             )
-    for path, text in files.items():
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text)
+    # The copies come first, so that a server that watches the folder never sees half a model.
+    for path, content in sorted(files.items(), key=lambda each: isinstance(each[1], str)):
+        if path.exists():
+            continue
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str):
+            path.write_text(content)
+        elif link:
+            path.symlink_to(content.resolve())
+        else:
+            _copy(content, path)
+
+
+def _copy(source: Path, target: Path) -> None:
+    """Copy a file, and leave no part of it if that fails, so that `init` can be run again."""
+    try:
+        shutil.copyfile(source, target)
+    except BaseException:
+        target.unlink(missing_ok=True)
+        raise
 
 
 def write(
@@ -60,46 +99,101 @@ def write(
             names += ("status",)
         outputs, input_name = templates.ours(settings, names), config.DALI_INPUT
     text = templates.config_text(chosen, outputs=outputs, input_name=input_name)
-    _store(_model(repository / name, settings, text))
+    store(_model(repository / name, settings, text))
     return repository / name
 
 
-def _settings_for_detector(
-    repository: Path, chosen: Mapping[str, Any], *names: str
-) -> tuple[dict[str, Any], DetectSettings, detector.Declared]:
-    """Complete `chosen` with the canvas and dtype that the detector's configuration fixes.
-
-    Returns the completed values, their parsed settings, and what the detector declares. `names` are
-    the models about to be written, none of which may have the detector's name.
-    """
+def _declared(repository: Path, chosen: Mapping[str, Any], *names: str) -> Declared:
+    """Read the detector. `names` are the models about to be written, and must differ from it."""
     folder = repository / DetectSettings(detector=chosen["detector"]).detector
     if folder.name in names:
         raise ValueError(f"the detector is named {folder.name!r} too: give another --name")
-    found = detector.declared(folder, config_name="")
+    found = declared.read(folder, ServerFlags())
     if pbtxt.path_of(folder).exists():
         file = pbtxt.load(folder)
         for each in file.unknown:
             log.warning("%s, which is ignored here", file.describe(each))
-    chosen = {**detector.fitting_settings(found), **chosen}
-    return chosen, DetectSettings.parse(chosen), found
+    return found
 
 
-def write_detect(repository: Path, chosen: Mapping[str, Any], name: str = DETECT) -> Path:
-    """Write the detect model in front of the detector in `chosen`, and return its folder."""
-    chosen, settings, found = _settings_for_detector(repository, chosen, name)
+def _as_first_released(
+    folder: Path, found: Declared, chosen: Mapping[str, Any], text_for: Callable[[Any], str]
+) -> dict[str, Any] | None:
+    """Return the settings of the model in `folder`, if the first release wrote it for `chosen`.
+
+    That release took nothing from a detector's metadata or its ONNX file, and padded no batch.
+    """
+    if (path := pbtxt.path_of(folder)).exists():
+        for settings in {**detector.fitting_settings(found), **chosen}, dict(chosen):
+            with contextlib.suppress(ValueError):
+                if _holds(path, text_for(settings)):
+                    return settings
+    return None
+
+
+def _detect_files(folder: Path, chosen: Mapping[str, Any], own: Tensors, instances: int) -> Files:
+    """Return the texts of a detect model. `own` are the detector's outputs, for the format raw."""
+    settings = DetectSettings.parse(chosen)
+    text = templates.config_text(chosen, instances, own | config.detect_outputs(settings))
+    files = _model(folder, settings, text)
+    if not pbtxt.path_of(folder).exists():  # a stored repository gains no model
+        files |= json_model.files_beside(folder, settings.is_raw)
+    return files
+
+
+def write_onnx(
+    repository: Path, described: Described, name: str = DETECT, link: bool = False
+) -> Path:
+    """Write a detect model that holds its ONNX file, or links to it, and return its folder."""
+    folder, instances = repository / name, templates.ONNX_INSTANCES
+    chosen, files = onnx_detector.stored_in(folder / "1", described)
+    chosen = templates.memory_for(instances) | chosen
+    store(
+        files | _detect_files(folder, chosen, onnx_detector.own_outputs(described), instances), link
+    )
+    return folder
+
+
+def write_detect(
+    repository: Path,
+    chosen: Mapping[str, Any],
+    name: str = DETECT,
+    say: Callable[[list[str]], None] | None = None,
+) -> Path:
+    """Write the detect model in front of another model, `detector`, and return its folder.
+
+    `say` is given the lines that tell what was taken from the detector's metadata.
+    """
+    folder, found, given = repository / name, _declared(repository, chosen, name), chosen
+
+    def texts(chosen: Mapping[str, Any]) -> Files:
+        is_raw = DetectSettings.parse(chosen).is_raw
+        own = detector.own_outputs(found.outputs, chosen["detector"]) if is_raw else {}
+        return _detect_files(folder, chosen, own, templates.INSTANCES)
+
+    earlier = _as_first_released(folder, found, chosen, lambda c: str(texts(c)[folder / _CONFIG]))
+    chosen = earlier or detector.completed(found, chosen)
+    settings = DetectSettings.parse(chosen)
     if "detector_format" not in chosen:
         detector.require_a_format(found, settings.detector)
+    size = detector.steady_size(found, settings, templates.MAX_BATCH_SIZE)
+    if size and not earlier:
+        chosen.setdefault("detector_batch_sizes", size)
+    names, files = found.claims.names, Files()
+    if settings.labels:
+        names = read_labels(Path(settings.labels))
+        labels, files = onnx_detector.labels_in(folder / "1", names)
+        chosen |= labels
+    settings = DetectSettings.parse(chosen)
     called = detector.check(found, settings)
-    own = detector.own_outputs(found, called.name) if settings.is_raw else {}
-    text = templates.config_text(chosen, outputs=own | config.detect_outputs(settings))
-    files = _model(repository / name, settings, text)
-    if not pbtxt.path_of(repository / name).exists():  # a stored repository gains no model
-        files |= json_model.files_beside(repository / name, settings.is_raw)
-    _store(files)
+    selection_of(settings, names)
+    store(files | texts(chosen))
+    if say and (found.claims.source or called.sizes):
+        say(detector.report_for(found, given, chosen, called, names))
     detector.warn_of_pixels(settings.detector_format, chosen)
     if not (repository / called.name).is_dir():
         log.warning("there is no model %r in %r yet", called.name, str(repository))
-    elif not found.inputs:
+    elif not (found.inputs or found.claims.source):
         log.warning(
             "the config.pbtxt of %r lists no input, so it gets batches of %d x %d as %r. If that "
             "is wrong, set detector_batch_size, width, height or detector_input",
@@ -108,7 +202,7 @@ def write_detect(repository: Path, chosen: Mapping[str, Any], name: str = DETECT
             settings.height,
             called.input,
         )
-    return repository / name
+    return folder
 
 
 def write_ensemble(repository: Path, chosen: Mapping[str, Any], name: str = ENSEMBLE) -> Path:
@@ -117,11 +211,20 @@ def write_ensemble(repository: Path, chosen: Mapping[str, Any], name: str = ENSE
         raise ValueError(f"the ensemble's first step is named {name!r}: give another --name")
     if unused := sorted(chosen.keys() - _LETTERBOX_SETTINGS - {"detector", "detector_input"}):
         raise ValueError(f"an ensemble returns the detector's own outputs: leave out {unused[0]}")
-    chosen, settings, found = _settings_for_detector(repository, chosen, name, LETTERBOX)
-    called, its_outputs = (
-        detector.check(found, settings),
-        detector.own_outputs(found, settings.detector),
-    )
+    first, found = repository / LETTERBOX, _declared(repository, chosen, name, LETTERBOX)
+    if found.merges_too_many:
+        raise ValueError(
+            f"the detector {chosen['detector']!r} {found.why_unsafe}: leave out --ensemble"
+        )
+
+    def text_for(chosen: Mapping[str, Any]) -> str:
+        return templates.config_text(letterbox_settings(chosen))
+
+    raw = {**chosen, "detector_format": "raw"}
+    chosen = _as_first_released(first, found, raw, text_for) or detector.completed(found, raw)
+    settings = DetectSettings.parse(chosen)
+    called = detector.check(found, settings)
+    its_outputs = detector.own_outputs(found.outputs, settings.detector)
     if called.other_inputs or not found.batches:
         raise ValueError(
             "an ensemble needs a detector with one input and a max_batch_size over 0: leave out "
@@ -129,11 +232,13 @@ def write_ensemble(repository: Path, chosen: Mapping[str, Any], name: str = ENSE
         )
     status_outputs = _STATUS_OUTPUTS if settings.on_error == "mark" else ()
     facts = templates.ours(settings, (*_MAPPING_BACK, *status_outputs))
-    own = letterbox_settings(chosen)
-    files = _model(repository / LETTERBOX, Settings.parse(own), templates.config_text(own))
+    files = _model(first, Settings.parse(letterbox_settings(chosen)), text_for(chosen))
     text = templates.ensemble_text(LETTERBOX, facts, called, its_outputs)
     # Triton wants a version's folder, and git would not keep an empty one.
-    _store(
-        files | {repository / name / "config.pbtxt": text, repository / name / "1" / ".keep": ""}
-    )
+    store(files | {repository / name / _CONFIG: text, repository / name / "1" / ".keep": ""})
+    if found.replans:
+        log.warning(
+            "on a GPU, Triton's ONNX backend takes over a second at each change of batch size, and "
+            "an ensemble cannot pad its batches: leave out --ensemble, and `detect` will"
+        )
     return repository / name

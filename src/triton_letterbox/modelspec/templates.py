@@ -11,6 +11,7 @@ from triton_letterbox.networks.interface import DetectorSpec, Tensors
 
 MAX_BATCH_SIZE = 32
 INSTANCES = 2  # one works while Triton feeds the other; each costs a CUDA context
+ONNX_INSTANCES = 3  # of a detect model that runs an ONNX file, each with a copy of the network
 USUAL_INPUT = "image_bytes"
 _QUEUED_BATCHES = 8
 
@@ -73,6 +74,11 @@ def model_py(settings: Settings) -> str:
     if isinstance(settings, DetectSettings):
         return _MODEL_PY.format(name="detect", module="detect", model="DetectModel")
     return _MODEL_PY.format(name="letterbox", module="model", model="LetterboxModel")
+
+
+def memory_for(instances: int) -> dict[str, int]:
+    """Return the `gpu_memory_mb` that leaves each instance as much as it has among INSTANCES."""
+    return {"gpu_memory_mb": Settings.gpu_memory_mb // INSTANCES * instances}
 
 
 def queue_size(max_batch_size: int) -> int:

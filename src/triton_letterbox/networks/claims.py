@@ -1,10 +1,14 @@
 """What a model's metadata or config says about it, and how that joins the user's own settings."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from triton_letterbox.core.selection import Names
+from triton_letterbox.core.settings import DetectSettings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,9 @@ class Claims:
             raise ValueError(
                 f"{who} {self.unreadable}: give --detector-format raw to get its own outputs"
             )
+        given, own = chosen.get("detector_format"), self.settings.get("detector_format")
+        if own and given and DetectSettings.parse_one("detector_format", given) not in (own, "raw"):
+            log.warning("%s is read as %s, though %s says %s", who, given, self.source, own)
         for side in "width", "height", "stride":
             size = str(chosen.get(side))
             if size.isdecimal() and int(size) % self.stride:

@@ -30,7 +30,7 @@ def name_of(file: OnnxFile, chosen: Mapping[str, Any]) -> str:
         )
     if inputs[name].dtype not in DTYPES.values():
         raise ValueError(
-            f"{who} takes {listed}, and we make float32, float16 or uint8: export it for one of those"
+            f"{who} takes {listed}, and we make float32, float16 or uint8: export it again"
         )
     return str(name)
 
@@ -41,7 +41,7 @@ def shape_of(file: OnnxFile, name: str) -> Shape:
 
 
 def layouts(shape: Shape) -> list[str]:
-    """Return the layouts in which a tensor of this shape, whose batch is left out, has 3 colours."""
+    """Return the layouts in which a shape without its batch may have 3 channels."""
     channels = {"nchw": shape[0], "nhwc": shape[-1]}
     if sure := [layout for layout, size in channels.items() if size == 3]:
         return sure

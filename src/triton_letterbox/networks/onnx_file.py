@@ -46,9 +46,14 @@ class Tensor(NamedTuple):
         return f"TYPE_{name.upper()}"
 
     @property
+    def all_dims(self) -> list[int]:
+        """Its sizes, with -1 for a free one."""
+        return [size if isinstance(size, int) else -1 for size in self.shape]
+
+    @property
     def dims(self) -> list[int]:
-        """Its sizes after the batch, with -1 for a free one."""
-        return [size if isinstance(size, int) else -1 for size in self.shape[1:]]
+        """The same without the batch."""
+        return self.all_dims[1:]
 
     def __str__(self) -> str:
         return f"{self.dtype} [{', '.join(str(size or '?') for size in self.shape)}]"
@@ -77,13 +82,16 @@ class OnnxFile(NamedTuple):
 def require(package: str) -> Any:
     """Import `onnx` or `onnxruntime`. Raises SetupError, naming the extra, if it is missing."""
     try:
-        return importlib.import_module(package)
+        module = importlib.import_module(package)
+        if not module.__file__:  # Uninstalling one ONNX Runtime leaves the other an empty folder.
+            raise ImportError("its files are missing, so uninstall it first")
     except ImportError as error:
         raise SetupError(f"an ONNX file needs the package {package} ({error}): {EXTRAS}") from error
+    return module
 
 
 def is_named_like_a_model(path: Path) -> bool:
-    """Return whether a file's suffix is that of an ONNX file, or of one that may be meant as one."""
+    """Return whether a file's suffix is that of an ONNX file, or of one mistaken for that."""
     return any(path.suffix.lower() in ends for ends in ((".onnx",), *_OTHER_SUFFIXES))
 
 
@@ -162,7 +170,8 @@ def _data_files(path: Path, weights: list[Any]) -> tuple[Path, ...]:
     for weight in weights:
         if weight.data_location == weight.EXTERNAL:
             entries = {entry.key: entry.value for entry in weight.external_data}
-            name = Path(os.path.normpath(entries.get("location", "")))
+            # The name is UTF-8, whatever Python takes file names to be. In Triton, that is ASCII.
+            name = Path(os.path.normpath(os.fsdecode(entries.get("location", "").encode())))
             end = int(entries.get("offset", 0)) + int(entries.get("length", 0))
             needed[name] = max(needed.get(name, 0), end)
     for name, length in needed.items():

@@ -4,13 +4,14 @@ import json
 import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 from triton_letterbox import postprocess
 from triton_letterbox.core.labels import read_labels
 from triton_letterbox.core.results import Found
 from triton_letterbox.core.selection import IOU_CANNOT_APPLY, Names, Selection, selection_of
 from triton_letterbox.core.settings import DetectSettings
-from triton_letterbox.modelspec import config, detector
+from triton_letterbox.modelspec import config, declared, detector
 from triton_letterbox.networks.inference import Described
 from triton_letterbox.networks.interface import DetectorError, Network
 from triton_letterbox.networks.runtime import OnnxNetwork, open_network
@@ -35,6 +36,17 @@ class DetectModel(LetterboxModel):
     _names: Names
     _onnx: OnnxNetwork | None = None  # without one, the detector is another model
 
+    def _read_config(self, args: dict[str, str]) -> dict[str, Any]:
+        """Add the parameters that config.pbtxt leaves to the metadata of another model."""
+        read, own = super()._read_config(args), Path(args["model_repository"])
+        parameters = read.get("parameters", {})
+        given = {name: value.get("string_value", "") for name, value in parameters.items()}
+        name = DetectSettings.parse_one("detector", given.get("detector"))
+        if not (own / args["model_version"] / name).is_file():
+            for key, value in detector.left_to_metadata(declared.read(own.parent / name), given):
+                parameters[key] = {"string_value": value}
+        return read
+
     def _configure(self, args: dict[str, str]) -> frozenset[str]:
         assert isinstance(self._config.settings, DetectSettings)
         self._settings = settings = self._config.settings
@@ -47,9 +59,10 @@ class DetectModel(LetterboxModel):
         if self._described:
             self._names = self._described.names
         else:
-            declared = detector.declared(own.parent / settings.detector)
-            self._detector = detector.check(declared, settings)
-            self._names = read_labels(version / settings.labels) if settings.labels else {}
+            found = declared.read(own.parent / settings.detector)
+            self._detector = detector.check(found, settings)
+            labels = settings.labels
+            self._names = read_labels(version / labels) if labels else found.claims.names
         return _IMAGES
 
     def _may_lend_gpu(self) -> bool:

@@ -77,7 +77,7 @@ class LetterboxModel:
         workarounds.check_numpy(pb_utils.Tensor)
         allocator.keep_freed_memory()
         version = Path(args["model_repository"], args["model_version"])
-        config = ModelConfig.parse(json.loads(args["model_config"]), self._SETTINGS, version)
+        config = ModelConfig.parse(self._read_config(args), self._SETTINGS, version)
         self._config = config
         settings, declared = config.settings, self._configure(args)
         self._folder = Path(args["model_repository"])
@@ -119,6 +119,10 @@ class LetterboxModel:
         self._metrics.show({("start_time_seconds",): time.time()} | self._gauges())
         place = "GPU" if self._lends_gpu else "host"
         log.info("ready on %s, with outputs in %s memory", device, place)
+
+    def _read_config(self, args: dict[str, str]) -> dict[str, Any]:
+        """Return the JSON form of the model's configuration."""
+        return dict(json.loads(args["model_config"]))
 
     def _configure(self, args: dict[str, str]) -> frozenset[str]:
         """Finish reading the configuration, and return the kinds of output to keep memory for."""

@@ -9,11 +9,11 @@ from google.protobuf import json_format
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import Settings, kind_for
 from triton_letterbox.decode.factory import MOST_THREADS, usable_cores
-from triton_letterbox.deploy import backends, hazards, install
+from triton_letterbox.deploy import hazards, install
 from triton_letterbox.deploy.doctor.finding import Finding, fail, ok, warn
 from triton_letterbox.deploy.server import needs_shell_quoting
 from triton_letterbox.gpu import cuda
-from triton_letterbox.modelspec import config, pbtxt, stored, templates
+from triton_letterbox.modelspec import backends, config, pbtxt, stored, templates
 from triton_letterbox.modelspec.flags import ServerFlags
 from triton_letterbox.modelspec.stored import StoredModel
 from triton_letterbox.triton import workarounds

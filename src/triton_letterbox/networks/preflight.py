@@ -1,0 +1,20 @@
+"""Finding out, before a server starts or a repository is written, that an ONNX file will work."""
+
+from triton_letterbox.core.selection import selection_of
+from triton_letterbox.networks import onnx_file, trial_run
+from triton_letterbox.networks.inference import Described
+from triton_letterbox.networks.session import CUDA
+
+
+def require_runnable(described: Described) -> None:
+    """Load the file on the CPU and try it. Raises SetupError or ValueError, with the fix."""
+    file, settings, spec = described.file, described.settings, described.spec
+    selection_of(settings, described.names)
+    # A graph may promise any batch and have a size of 1 built in. A large batch would take long.
+    counts = [1, 2][: spec.batch] if not spec.sizes else [1] * (spec.sizes == (1,))
+    try:
+        trial_run.outputs(file, settings, *counts)
+    except trial_run.NotOnTheCpu:
+        providers = onnx_file.require("onnxruntime").get_available_providers()
+        if settings.device == "cpu" or CUDA not in providers:
+            raise
