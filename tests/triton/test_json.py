@@ -104,6 +104,7 @@ def test_parameters_are_passed_on(served, keys, count):
         ({"confidence": 50}, "confidence must be a number from 0 to 1"),
         ({"classes": "cat"}, "classes has 'cat'"),
         ({"conf": 0.5}, "unknown key 'conf'"),
+        ({"maxDetections": 1}, "unknown key 'maxDetections'"),
     ],
 )
 def test_a_mistake_gets_400_and_a_reason(served, keys, start):

@@ -4,6 +4,7 @@ Triton's /generate flattens every tensor, and drops the brackets around a lone v
 is one text, whose form does not depend on how many objects were found.
 """
 
+import difflib
 import json
 import logging
 import re
@@ -27,7 +28,8 @@ from triton_letterbox.triton.watchdog import EXIT_S, Watchdog
 
 log = logging.getLogger(__name__)
 
-_AT_ONCE = 32  # the calls that Triton's Python backend makes at a time for one instance
+# Triton has 32 threads for an instance's calls, and needs some of them to send its responses.
+_AT_ONCE = 24
 _MOST_WAITING = 256
 _TRITONS_OWN = ("id",)  # /generate also makes a parameter of this key
 _ABOUT_THE_IMAGE = re.compile(r"(?:^|: )image 0: ((\w+): .*)", re.DOTALL)
@@ -86,6 +88,8 @@ class JsonModel:
             response = pb_utils.InferenceResponse([tensor])
         except _Refusal as refusal:
             response = _error(*refusal.args)
+        except pb_utils.TritonModelException as error:  # such as no room in /dev/shm
+            response = _error(*_refusal(str(error)).args)
         except (ValueError, ImageError) as error:
             response = _error(str(error), "INVALID_ARG")
         except Exception:
@@ -125,8 +129,9 @@ def _passed_on(parameters: str) -> dict[str, str]:
     Raises ValueError for a key that is mistyped. Forwarded headers look different, and are ignored.
     """
     given = json.loads(parameters or "{}")
-    for name in given:
-        if name not in (*PER_REQUEST, *_TRITONS_OWN) and name.isidentifier() and name.islower():
+    for name in sorted(given.keys() - {*PER_REQUEST, *_TRITONS_OWN}):
+        is_like_ours = name.isidentifier() and name.islower()
+        if is_like_ours or difflib.get_close_matches(name.lower(), PER_REQUEST, cutoff=0.8):
             keys = ", ".join((json_model.INPUT, *PER_REQUEST))
             raise ValueError(f"unknown key {name!r}; the keys are {keys}")
     return {name: str(given[name]) for name in PER_REQUEST if name in given}
