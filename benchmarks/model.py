@@ -46,7 +46,7 @@ def _network_alone(run: Run) -> Iterator[Callable[[], float]]:
     with gpu.selected(), stream.cupy_stream:
         shapes = session.input_shapes(described, run.batch)
         inputs = {n: gpu.cupy.ones(s, described.file.inputs[n].dtype) for n, s in shapes.items()}
-        graph = gpu_session.as_graph(described.file, gpu, stream, inputs, described.spec.input)
+        graph = gpu_session.as_graph(described, gpu, stream, inputs)
         if not graph:
             raise RuntimeError(
                 "the model cannot be a CUDA graph, so it has no rate to compare with"

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support import HAS_GPU, alone_on_a_gpu, half, jpeg
+from tests.support import HAS_GPU, alone_on_a_gpu, half, jpeg, onnx_models
 from tests.support.served.harness import command
 from triton_letterbox.deploy.server import safe_flags
 from triton_letterbox.modelspec import repository
@@ -70,3 +70,19 @@ def test_bad_images_are_named_and_left_out(photos, tmp_path):
 def test_shared_memory_counts_the_bytes_after_a_picture(tmp_path):
     (tmp_path / "motion.jpg").write_bytes(jpeg() + b"a video " * 2**20)
     assert totals(command("plan", tmp_path))["Shared"] > 2 * 32 * 8
+
+
+def test_it_counts_the_network_of_an_onnx_file(tmp_path, photos):
+    def network(*options, size=(640, 640)):
+        path = onnx_models.yolo(tmp_path / "model.onnx", size=size, dtype="float16")
+        done = command("plan", photos, "--model", path, *options)
+        assert done.returncode == 0, done.stderr
+        assert f"--cuda-memory-pool-byte-size=0:{64 << 20}" in done.stdout or "cpu" in options
+        return line(done, r"The network, in \d instances \(estimated\)")
+
+    one = network("--instances", 1)
+    # The network's first step makes an FP32 copy of each of the 1 + 4 + 8 + 16 + 32 images.
+    assert one > 61 * 3 * 640 * 640 * 4 / 2**20
+    assert network("--instances", 2) == pytest.approx(2 * one, abs=1)
+    assert network("--instances", 1, "--detector-batch-sizes", "1,4") < one / 2
+    assert network("--instances", 1, "--device", "cpu") < one / 2

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import onnx_models
-from triton_letterbox.networks import batch_sizes, runtime
+from triton_letterbox.networks import batch_sizes, footprint
 from triton_letterbox.networks.inference import describe
 
 MB = 1 << 20
@@ -52,7 +52,7 @@ def test_a_heavy_network_gets_smaller_batches(most, tensor_bytes, sizes):
 )
 def test_the_sizes_follow_the_file_and_the_settings(tmp_path, export, settings, copies):
     described = describe(onnx_models.yolo(tmp_path / "model.onnx", **export), settings)
-    assert runtime.gpu_sizes(described, 32) == copies
+    assert footprint.gpu_sizes(described, 32) == copies
 
 
 def test_tensor_memory_is_the_most_that_is_alive_at_once(tmp_path):
@@ -63,4 +63,4 @@ def test_tensor_memory_is_the_most_that_is_alive_at_once(tmp_path):
     graph.output("logits", means, [6])
     chosen = {"preset": "ultralytics", "width": 100, "height": 50, "detector_format": "raw"}
     described = describe(graph.save(tmp_path / "model.onnx"), chosen)
-    assert runtime.tensor_bytes(described) == pytest.approx(2 * 6 * 100 * 50 * 4, abs=100)
+    assert footprint.tensor_bytes(described) == pytest.approx(2 * 6 * 100 * 50 * 4, abs=100)

@@ -25,6 +25,11 @@ EXPORTS = {
     "nms for 6": {"nms": True, "batch": 6},
     "end to end": {"end2end": True},
 }
+SETTINGS = {
+    "usual": {},
+    "sizes": {"detector_batch_sizes": "3,8"},
+    "fused": {"fuse_convolutions": True},
+}
 
 
 def picture(number):
@@ -69,6 +74,20 @@ def test_each_image_gets_its_own_result_in_a_batch_of_any_count(tmp_path, device
         for count in 1, 2, 7, 19, 32, 45, 3:
             numbers = [None if n % 11 == 5 else count + n for n in range(count)]
             check(detector(files_for(numbers)), numbers)
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_a_convolution_gives_the_same_under_any_way_to_run_it(tmp_path, device, settings):
+    graph, rng = onnx_models.Graph(CANVAS), np.random.default_rng(0)
+    weights, bias = rng.random((8, 3, 1, 1), np.float32), rng.random(8, np.float32)
+    features = graph.node("Conv", "images", weights, bias)
+    graph.output("features", graph.node("ReduceMean", features, axes=[2, 3], keepdims=0), [8])
+    chosen = {"preset": "ultralytics", "detector_format": "raw", **SETTINGS[settings]}
+    frames = [picture(number) for number in range(13)]
+    with Detector(graph.save(tmp_path / "model.onnx"), device=device, **chosen) as detector:
+        got = [each["features"] for each in detector(frames).outputs]
+    expected = [weights[..., 0, 0] @ (frame[0, 0] / 255) + bias for frame in frames]
+    np.testing.assert_allclose(got, expected, atol=2e-3)
 
 
 def test_no_session_is_opened_or_resized_after_the_start(model, device, monkeypatch):
@@ -133,6 +152,9 @@ def test_outputs_whose_shapes_depend_on_the_values(tmp_path, device):
     graph = onnx_models.Graph(CANVAS, batch=1)
     is_lit = graph.node("Greater", graph.node("Reshape", graph.means, np.array([3])), np.float32(0))
     graph.output("lit", graph.node("NonZero", is_lit), ["count"], np.int64)
+    # Unequal parts make ONNX Runtime lend the GPU a host buffer, which it must get back at close.
+    pair = graph.node("Concat", graph.means, graph.means, axis=1)
+    graph.output("nine", graph.node("Concat", graph.means, pair, axis=1), [9])
     chosen = {"preset": "ultralytics", "detector_format": "raw", "device": device}
     frames = [np.full((8, 8, 3), colour, np.uint8) for colour in ((9, 0, 9), (0, 0, 0), (0, 9, 0))]
     with Detector(graph.save(tmp_path / "model.onnx"), **chosen) as detector:

@@ -22,6 +22,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import psutil
 import urllib3
 from google.protobuf import text_format
@@ -152,11 +153,18 @@ def _letterbox_takes(name, value):
     return True
 
 
+def _is_of_detect(name):
+    """`Letterbox` refuses a setting that only `detect` has, and says so."""
+    with pytest.raises(ValueError) as refusal:
+        triton_letterbox.Letterbox(**{name: None, "no_such_setting": None})
+    return "--detector" in str(refusal.value)
+
+
 def settings(record, folder):
     """Try each recorded value as an option of `init`, and as an argument of `Letterbox`."""
-    options, of_letterbox, found = _help("init")[1], _help("plan")[1], {}
+    options, found = _help("init")[1], {}
     for name, recorded in record["settings"].items():
-        is_of_detect = f"--{name}" not in of_letterbox
+        is_of_detect = _is_of_detect(name)
         facts = found[name] = {"accepts": []}
         if default := options.get(f"--{name}", {}).get("default"):
             facts |= {"order": default.split(",")} if name == "decoders" else {"default": default}

@@ -12,7 +12,7 @@ from triton_letterbox.cli import inputs
 from triton_letterbox.cli.options import add_settings, chosen_settings, count
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.resizing import pixel_bytes
-from triton_letterbox.core.settings import MB, Settings
+from triton_letterbox.core.settings import MB, DetectSettings, Settings
 from triton_letterbox.decode.cpu import decoder as cpu
 from triton_letterbox.decode.factory import thread_count
 from triton_letterbox.decode.images import EncodedImage
@@ -20,6 +20,9 @@ from triton_letterbox.decode.nvimgcodec.remote import MAX_FILE_BYTES
 from triton_letterbox.deploy import server
 from triton_letterbox.gpu import cuda
 from triton_letterbox.modelspec import templates
+from triton_letterbox.networks import footprint
+from triton_letterbox.networks.inference import Described, describe
+from triton_letterbox.networks.runtime import cpu_spec
 from triton_letterbox.pipeline import context_size, forecast, memory_split
 from triton_letterbox.pipeline.plan import plan_letterbox
 from triton_letterbox.render.uploads import kept_bytes
@@ -46,18 +49,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="files, folders or shards with the largest images to expect (default: any images)",
     )
     inputs.add_key(parser)
-    for option, default, meaning in (
-        ("--instances", templates.INSTANCES, "the count in instance_group"),
-        ("--max-batch-size", templates.MAX_BATCH_SIZE, "as in config.pbtxt"),
-    ):
-        parser.add_argument(
-            option,
-            metavar="N",
-            type=count,
-            default=default,
-            help=f"{meaning} (default: {default})",
-        )
-    add_settings(parser)
+    parser.add_argument("--model", metavar="FILE", help="an ONNX file, to count its memory too")
+    parser.add_argument(
+        "--instances",
+        metavar="N",
+        type=count,
+        help=f"the count in instance_group (default: {templates.INSTANCES}, or "
+        f"{templates.ONNX_INSTANCES} with --model)",
+    )
+    parser.add_argument(
+        "--max-batch-size",
+        metavar="N",
+        type=count,
+        default=templates.MAX_BATCH_SIZE,
+        help="as in config.pbtxt (default: %(default)s)",
+    )
+    add_settings(parser, DetectSettings)
 
 
 class Images(NamedTuple):
@@ -99,10 +106,13 @@ def _context_bytes(settings: Settings) -> tuple[int, str]:
 
 def _kinds(settings: Settings) -> frozenset[str]:
     """Return the kinds of `OutputBuffers` behind the outputs that `init` declares."""
-    return frozenset({"images", "bgr"} if settings.preset == "dali" else {"images"})
+    has_bgr = settings.preset == "dali" and not isinstance(settings, DetectSettings)
+    return frozenset({"images", "bgr"} if has_bgr else {"images"})
 
 
 def _pool_bytes(settings: Settings, batch: int) -> int:
+    if isinstance(settings, DetectSettings):  # no tensor leaves an instance that has the network
+        return server.pool_bytes(0)
     per_value = 4 + ("bgr" in _kinds(settings))
     return server.pool_bytes(per_value * 3 * settings.width * settings.height * batch)
 
@@ -133,7 +143,7 @@ def _for_the_gpu(settings: Settings, images: Images, instances: int, batch: int)
         },
         _HOST: {
             f"{workers} nvImageCodec workers": workers * (_NVIMGCODEC_WORKER_BYTES + files),
-            "Numba, in each instance": instances * _NUMBA_BYTES * uses_numba,
+            f"Numba, in {instances} instances": instances * _NUMBA_BYTES * uses_numba,
         },
     }
 
@@ -147,7 +157,7 @@ def _for_the_host(settings: Settings, images: Images, instances: int, batch: int
     picture = pixel_bytes(settings) * settings.width * settings.height
     waiting = min(batch, cpu.max_in_flight(settings, each)) * picture
     outputs = instances * memory_split.output_bytes(settings, batch, _kinds(settings))
-    longest = images.longest_file
+    longest, sends_tensors = images.longest_file, not isinstance(settings, DetectSettings)
     return {
         _HOST: {
             "Pictures being decoded": decoding * (workers > 0),
@@ -157,22 +167,48 @@ def _for_the_host(settings: Settings, images: Images, instances: int, batch: int
         },
         _SHARED: {
             f"Batches of files of {longest:,} bytes": instances * (batch * longest + 2 * MB),
-            "Outputs that are sent to clients or to the host": outputs,
+            "Outputs that are sent to clients or to the host": outputs * sends_tensors,
         },
     }
 
 
+def _for_the_network(described: Described, instances: int, batch: int) -> Sections:
+    name = f"The network, in {instances} instances (estimated)"
+    if described.settings.device == "cpu":
+        at_once = cpu_spec(described).size_for(min(cpu_spec(described).batch or batch, batch))
+        return {_HOST: {name: instances * footprint.cpu_bytes(described, at_once)}}
+    return {
+        _GPU: {name: instances * footprint.gpu_bytes(described, batch)},
+        _HOST: {f"ONNX Runtime, in {instances} instances": instances * footprint.HOST_BYTES},
+    }
+
+
+def _describe(options: argparse.Namespace) -> Described | None:
+    """Describe the ONNX file that the options name, if they do, with the settings of `serve`."""
+    chosen = chosen_settings(options)
+    if not (path := options.model or chosen.get("detector")):
+        return None
+    return describe(path, templates.memory_for(templates.ONNX_INSTANCES) | chosen)
+
+
 def main(options: argparse.Namespace) -> int:
-    settings = Settings.parse(chosen_settings(options))
+    described = _describe(options)
+    settings = described.settings if described else Settings.parse(chosen_settings(options))
+    instances = options.instances or (
+        templates.ONNX_INSTANCES if described else templates.INSTANCES
+    )
     images = _read(options, settings) if options.images else Images([], settings.max_bytes)
-    case = settings, images, options.instances, options.max_batch_size
+    case = settings, images, instances, options.max_batch_size
     on_gpu = settings.device != "cpu"
     sections = _for_the_gpu(*case) if on_gpu else {}
     for title, parts in _for_the_host(*case).items():
         sections[title] = parts | sections.get(title, {})
+    network = _for_the_network(described, instances, options.max_batch_size) if described else {}
+    for title, parts in network.items():
+        sections[title] |= parts
     kind = f"these {len(images.good):,} images" if images.good else "any images"
     print(
-        f"At most, for {options.instances} instances on {'one GPU' if on_gpu else 'the CPU'} and "
+        f"At most, for {instances} instances on {'one GPU' if on_gpu else 'the CPU'} and "
         f"batches of {options.max_batch_size} from {kind}:"
     )
     for title, parts in sections.items():

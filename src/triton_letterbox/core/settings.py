@@ -229,6 +229,9 @@ class DetectSettings(Settings):
     detector_batch_sizes: tuple[int, ...] | None = setting(
         None, optional(parsers.batch_sizes), "pad each batch for it to the next of these sizes"
     )
+    fuse_convolutions: bool = setting(
+        False, flag, "for an ONNX file on a GPU: compile faster kernels, in a much longer start"
+    )
     confidence: float = setting(
         None, real(0, 1), "keep boxes whose score is above this; 0.25 for most formats"
     )

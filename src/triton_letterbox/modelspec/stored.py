@@ -118,7 +118,10 @@ def _image_bytes(model: StoredModel) -> int:
         for name, (_, dims) in pbtxt.tensors(model.config.output).items()
         if (kind := config.PICTURES.get(name))
     }
-    return 4 * sizes.get("images", values * ("detector" in stored)) + sizes.get("bgr", 0)
+    calls_a_model = (
+        "detector" in stored and not (model.version_folder / stored["detector"]).is_file()
+    )
+    return 4 * sizes.get("images", values * calls_a_model) + sizes.get("bgr", 0)
 
 
 def largest_batch_bytes(among: Iterable[StoredModel], gpu: int) -> int:

@@ -10,6 +10,7 @@ from triton_letterbox.core.errors import SetupError
 from triton_letterbox.gpu.cuda import Gpu
 from triton_letterbox.gpu.driver import Stream
 from triton_letterbox.networks import session
+from triton_letterbox.networks.inference import Described
 from triton_letterbox.networks.onnx_file import OnnxFile, require
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ Arrays = Mapping[str, Any]
 
 def _run_options(**entries: str) -> Any:
     options = require("onnxruntime").RunOptions()
-    for name, value in {"disable_synchronize_execution_providers": "1", **entries}.items():
+    for name, value in entries.items():
         options.add_run_config_entry(name, value)
     return options
 
@@ -39,14 +40,14 @@ class GpuSession:
 
     def __init__(
         self,
-        file: OnnxFile,
+        described: Described,
         gpu: Gpu,
         stream: Stream,
         shapes: session.Shapes,
         as_graph: bool = False,
     ) -> None:
         """It is for inputs of these `shapes`, or if there are none, for any."""
-        self._file, self._gpu, self._stream = file, gpu, stream
+        self._file, self._gpu, self._stream = described.file, gpu, stream
         options = {
             "device_id": str(gpu.index),
             "user_compute_stream": str(stream.cupy_stream.ptr),
@@ -54,8 +55,11 @@ class GpuSession:
             "cudnn_conv_algo_search": "HEURISTIC" if shapes else "DEFAULT",
             "enable_cuda_graph": str(int(as_graph)),
         }
-        self._session = session.on_gpu(file, shapes, options)
-        self._options = _run_options()
+        if described.settings.fuse_convolutions:
+            options |= {"prefer_nhwc": "1", "fuse_conv_bias": "1"}
+        self._session = session.on_gpu(self._file, shapes, options)
+        # With this option, a plain run would never free its host buffers, and abort at the end.
+        self._queued = _run_options(disable_synchronize_execution_providers="1")
         self.outputs: Arrays | None = None
 
     def _bound(self, inputs: Arrays, outputs: Arrays | None = None) -> Any:
@@ -73,7 +77,7 @@ class GpuSession:
     def run(self, inputs: Arrays, options: Any = None) -> dict[str, Any]:
         """Run the network on contiguous CuPy arrays, and return new arrays that are finished."""
         binding, results = self._bound(inputs), {}
-        self._session.run_with_iobinding(binding, options or self._options)
+        self._session.run_with_iobinding(binding, options)
         values = binding.get_outputs()
         for (name, declared), value in zip(self._file.outputs.items(), values, strict=True):
             results[name] = array = self._gpu.cupy.empty(value.shape(), declared.dtype)
@@ -104,7 +108,7 @@ class GpuSession:
 
     def replay(self) -> None:
         """Queue the graph, which fills `outputs` from the inputs that it was recorded with."""
-        self._session.run_with_iobinding(self._binding, self._options)
+        self._session.run_with_iobinding(self._binding, self._queued)
 
 
 def _agree(expected: Any, got: Any) -> bool:
@@ -115,19 +119,22 @@ def _agree(expected: Any, got: Any) -> bool:
     return bool(np.allclose(got, expected, rtol=0, atol=_TOLERANCE * largest, equal_nan=True))
 
 
-def as_graph(
-    file: OnnxFile, gpu: Gpu, stream: Stream, inputs: Arrays, image_input: str
-) -> GpuSession | None:
+def may_be_a_graph(file: OnnxFile) -> bool:
+    """Return whether none of a network's operators rules a CUDA graph out."""
+    return file.operators.isdisjoint(_NOT_IN_A_GRAPH)
+
+
+def as_graph(described: Described, gpu: Gpu, stream: Stream, inputs: Arrays) -> GpuSession | None:
     """Return a session that replays a CUDA graph on `inputs`, or None if the network cannot be one.
 
     A graph launches all of a network's kernels at once, which halves a small batch's time.
     """
-    if file.operators & _NOT_IN_A_GRAPH:
+    if not may_be_a_graph(described.file):
         return None
     try:
         shapes = {name: array.shape for name, array in inputs.items()}
-        opened = GpuSession(file, gpu, stream, shapes, as_graph=True)
-        if opened.capture(inputs, image_input):
+        opened = GpuSession(described, gpu, stream, shapes, as_graph=True)
+        if opened.capture(inputs, described.spec.input):
             return opened
         reason = "its outputs differ in one"
     except SetupError:
@@ -135,7 +142,7 @@ def as_graph(
     except Exception as error:  # any real fault shows again in the session without a graph
         reason = str(error)
         _abandon_capture(gpu, stream)
-    log.info("%r runs without a CUDA graph: %s", file.path.name, reason)
+    log.info("%r runs without a CUDA graph: %s", described.spec.name, reason)
     return None
 
 

@@ -71,20 +71,20 @@ class NetworkThread:
 
         Under `stride` the canvas changes, so there is one session for any shape.
         """
-        file, gpu, stream = self._described.file, self._gpu, self._stream
-        for name, shape in input_shapes(self._described, sizes[-1]).items():
-            self._inputs[name] = gpu.cupy.ones(shape, file.inputs[name].dtype)
-        if self._described.settings.stride:
-            self._sessions = dict.fromkeys(sizes, GpuSession(file, gpu, stream, {}))
+        described, gpu, stream = self._described, self._gpu, self._stream
+        for name, shape in input_shapes(described, sizes[-1]).items():
+            self._inputs[name] = gpu.cupy.ones(shape, described.file.inputs[name].dtype)
+        if described.settings.stride:
+            self._sessions = dict.fromkeys(sizes, GpuSession(described, gpu, stream, {}))
             self._sessions[sizes[0]].run(self._first(sizes[0]))
             return
         are_graphs = True
         for size in sizes:
-            inputs, image_input = self._first(size), self._described.spec.input
-            opened = are_graphs and gpu_session.as_graph(file, gpu, stream, inputs, image_input)
+            inputs = self._first(size)
+            opened = are_graphs and gpu_session.as_graph(described, gpu, stream, inputs)
             if not opened:
                 are_graphs = False
-                opened = GpuSession(file, gpu, stream, input_shapes(self._described, size))
+                opened = GpuSession(described, gpu, stream, input_shapes(described, size))
                 opened.run(inputs)
             self._sessions[size] = opened
         if are_graphs:

@@ -12,40 +12,28 @@ import numpy as np
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.decode.factory import usable_cores
 from triton_letterbox.gpu import cuda
-from triton_letterbox.networks import batch_sizes, session, tensor_memory
+from triton_letterbox.networks import batch_sizes, footprint, session
 from triton_letterbox.networks.inference import Described
-from triton_letterbox.networks.interface import DetectorError
+from triton_letterbox.networks.interface import DetectorError, DetectorSpec
 from triton_letterbox.networks.network_thread import NetworkThread
 from triton_letterbox.networks.session import require_gpu_runtime
 from triton_letterbox.postprocess import wants_gpu_outputs
 from triton_letterbox.postprocess.candidates import to_host
 
-__all__ = ["OnnxNetwork", "gpu_sizes", "open_network", "require_gpu_runtime"]
+__all__ = ["OnnxNetwork", "cpu_spec", "open_network", "require_gpu_runtime"]
 
 _CPU_BATCH = 4  # a larger batch is no faster on the CPU, and takes more memory
-# One image leaves most of a GPU idle, so copies of a network that takes only one run side by side.
-_COPIES_FOR_ONE_IMAGE = 4
-_LIGHT_BYTES = 256 << 20  # the weights and tensors of a network that is worth those copies
 
 _OUT_OF_MEMORY = ("failed to allocate", "out of memory", "bad_alloc")
 _OPENING = threading.Lock()  # ONNX Runtime records one CUDA graph at a time
 
 
-def tensor_bytes(described: Described) -> int:
-    """Return about the most memory that the tensors of one image take inside the network."""
-    size = described.spec.size_for(1)
-    return (
-        tensor_memory.peak_bytes(described.file.path, session.input_shapes(described, size)) // size
-    )
-
-
-def gpu_sizes(described: Described, most: int) -> list[tuple[int, ...]]:
-    """Return the batch sizes of each copy of the network on a GPU, for batches of up to `most`."""
-    spec, each = described.spec, tensor_bytes(described)
-    sizes = spec.sizes or described.settings.detector_batch_sizes
-    sizes = sizes or batch_sizes.usual_sizes(min(most, spec.batch or most), each)
-    is_light = sizes == (1,) and most > 1 and described.file.weight_bytes + each <= _LIGHT_BYTES
-    return [sizes] * (_COPIES_FOR_ONE_IMAGE if is_light else 1)
+def cpu_spec(described: Described) -> DetectorSpec:
+    """Return how to call a network on the CPU, where a change of batch size costs nothing."""
+    spec, settings = described.spec, described.settings
+    sizes = spec.sizes or settings.detector_batch_sizes or ()
+    most = sizes[-1] if sizes else settings.detector_batch_size or _CPU_BATCH
+    return spec._replace(batch=min(spec.batch or most, most), sizes=sizes)
 
 
 class CpuNetwork:
@@ -60,10 +48,8 @@ class CpuNetwork:
     gpu = None
 
     def __init__(self, described: Described, threads: int) -> None:
-        self._file, spec, settings = described.file, described.spec, described.settings
-        sizes = spec.sizes or settings.detector_batch_sizes or ()
-        most = sizes[-1] if sizes else settings.detector_batch_size or _CPU_BATCH
-        self.spec = spec._replace(batch=min(spec.batch or most, most), sizes=sizes)
+        self._file = described.file
+        self.spec = spec = cpu_spec(described)
         self.summary = f"{spec.name!r} runs on the CPU, in {threads} threads"
         with session.failures_of(spec.name):
             self._session = session.on_cpu(self._file, threads)
@@ -88,7 +74,7 @@ class GpuNetwork:
     """
 
     def __init__(self, described: Described, gpu: cuda.Gpu, most: int) -> None:
-        self._gpu, spec, copies = gpu, described.spec, gpu_sizes(described, most)
+        self._gpu, spec, copies = gpu, described.spec, footprint.gpu_sizes(described, most)
         self._sizes, self._rows = copies[0], most
         self._most = min(spec.batch or self._sizes[-1], self._sizes[-1])
         self.gpu = gpu if wants_gpu_outputs(described.settings.detector_format) else None

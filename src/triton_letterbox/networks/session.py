@@ -33,6 +33,8 @@ def require_gpu_runtime() -> None:
 @functools.cache
 def _load_cuda_libraries() -> str:
     """Load cuDNN and cuBLAS from NVIDIA's wheels, and return what was said of any failure."""
+    # At each session, it would warn that its CUDA provider is not a plug-in.
+    require("onnxruntime").set_default_logger_severity(_ERRORS_ONLY)
     with contextlib.redirect_stdout(io.StringIO()) as said:
         require("onnxruntime").preload_dlls()
     return " ".join(said.getvalue().split())
