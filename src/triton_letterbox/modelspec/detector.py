@@ -76,6 +76,8 @@ def steady_size(found: Declared, settings: DetectSettings, most: int) -> int | N
     """
     if not found.replans or found.is_exact or settings.stride or settings.device == "cpu":
         return None
+    if not (found.inputs or found.batch):  # It may take only one image.
+        return None
     limits = found.batch, found.claims.batch, settings.detector_batch_size, most
     size = found.batch if found.merges else min(filter(None, limits))
     return None if size == 1 else size

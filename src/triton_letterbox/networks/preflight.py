@@ -1,5 +1,8 @@
 """Finding out, before a server starts or a repository is written, that an ONNX file will work."""
 
+import numpy as np
+
+from triton_letterbox import postprocess
 from triton_letterbox.core.selection import selection_of
 from triton_letterbox.networks import onnx_file, trial_run
 from triton_letterbox.networks.inference import Described
@@ -9,12 +12,27 @@ from triton_letterbox.networks.session import CUDA
 def require_runnable(described: Described) -> None:
     """Load the file on the CPU and try it. Raises SetupError or ValueError, with the fix."""
     file, settings, spec = described.file, described.settings, described.spec
-    selection_of(settings, described.names)
+    selection = selection_of(settings, described.names)
+    postprocess.require_settings(settings)
     # A graph may promise any batch and have a size of 1 built in. A large batch would take long.
     counts = [1, 2][: spec.batch] if not spec.sizes else [1] * (spec.sizes == (1,))
     try:
-        trial_run.outputs(file, settings, *counts)
+        outputs = trial_run.outputs(file, settings, *counts)
     except trial_run.NotOnTheCpu:
         providers = onnx_file.require("onnxruntime").get_available_providers()
         if settings.device == "cpu" or CUDA not in providers:
             raise
+        return
+    if not outputs:
+        return
+    outputs |= {name: outputs[name][None] for name in spec.unbatched}
+    canvas = settings.width, settings.height
+    sources = postprocess.Sources(
+        np.zeros((1, 2), np.float32), np.ones((1, 2), np.float32), np.array([canvas], np.int32)
+    )
+    try:
+        postprocess.read(outputs, canvas, sources, settings, [selection], described.names)
+    except ValueError as error:
+        raise ValueError(
+            f"{str(file.path)!r} does not fit its --detector-format: {error}"
+        ) from None
