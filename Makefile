@@ -41,7 +41,7 @@ demo: $(VENV)/installed
 
 detr: .venv-detr/installed
 	$(<D)/bin/python examples/detr/run.py --images="$$IMAGES"
-	$(<D)/bin/python examples/detr/check.py --images="$$IMAGES" --most=3
+	$(<D)/bin/python examples/detr/check.py --most=3
 
 perf: $(VENV)/installed-perf
 	$(if $(IMAGES),,$(BIN)/python examples/demo.py)
@@ -143,5 +143,5 @@ $(VENV)/installed-dali: $(VENV)/installed-perf
 # One install, so that pip picks a PyTorch for the same CUDA as the GPU extra.
 .venv-detr/installed: pyproject.toml examples/detr/requirements.txt
 	$(new_venv)
-	$(pip_install) --editable '.[server$(GPU_EXTRA:%=$(comma)%)]' -r examples/detr/requirements.txt
+	$(pip_install) --editable '.[server,onnx$(GPU_EXTRA:%=-%)]' -r examples/detr/requirements.txt
 	touch $@
