@@ -15,11 +15,14 @@ ARG CUDA
 # In a virtual environment, pip can use the image's packages but cannot uninstall them. It must not
 # see DALI's folder on PYTHONPATH, or it would take DALI's older codecs for ours. numpy keeps the
 # version that the image was built for. Triton's Python backend uses the first python3 on the PATH.
+# ONNX Runtime comes without its extra, whose cuDNN and cuBLAS are 1 GB or more and are in the image.
 ENV PATH=/opt/triton-letterbox/bin:${PATH}
 RUN --mount=type=bind,target=/source \
     unset PYTHONPATH \
+    && runtime=$([ "${CUDA}" = 12 ] && echo '>=1.23,<1.27' || echo '>=1.28') \
     && python3 -m venv --system-site-packages --without-pip /opt/triton-letterbox \
     && /opt/triton-letterbox/bin/python3 -m pip install --no-cache-dir "/source[cu${CUDA}]" \
+        "onnx>=1.17" "onnxruntime-gpu${runtime}" \
         "numpy==$(python3 -c 'import numpy; print(numpy.__version__)')"
 
 COPY --chown=1000:1000 model_repository /models

@@ -13,7 +13,7 @@ services:
     # `serve` gives Triton the flags that keep GPU outputs right: --pinned-memory-pool-byte-size=0,
     # and a CUDA pool that is sized for these models. Settings go here too, as in --width=320.
     command: [triton-letterbox, serve, --model-repository=/models, --host=0.0.0.0]
-    # To serve your own models:
+    # To serve your own models, as `init /path/to/models --detector MODEL.onnx` writes them:
     # volumes: [/path/to/models:/models:ro]
     ports:
       # Triton lets in whoever reaches it, so these are for this machine alone.

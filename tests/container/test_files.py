@@ -61,6 +61,11 @@ def test_the_manifests_agree_with_each_other():
     assert CONTAINER["image"] == COMPOSE["image"] == FILES["kustomization"]["images"][0]["name"]
 
 
+def test_the_image_has_the_onnx_runtime_of_the_extras():
+    extras = re.findall(r'onnxruntime-gpu\[.*?\](.*?)"', (ROOT / "pyproject.toml").read_text())
+    assert re.findall("echo '(.*?)'", (ROOT / "docker/Dockerfile").read_text()) == extras != []
+
+
 def test_cuda_picks_nvidias_image_unless_another_is_named():
     text = (ROOT / "docker/Dockerfile").read_text()
     assert re.findall("^ARG (.*=.*)", text, re.M) == ["CUDA=12", "BASE_IMAGE=cuda${CUDA}"]

@@ -8,11 +8,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from PIL import Image
 
 from tests.container import stand_in
 from tests.container.buildah import Buildah, Container, folder_in_memory
 from tests.container.test_files import COMPOSE, CONTAINER, KUBERNETES
-from tests.support import ROOT
+from tests.support import ROOT, onnx_models
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -122,6 +123,15 @@ def test_start_answer_health_check_and_stop(built):
     assert running.process.returncode == 0
     needed = set(re.findall(r"nv_\w+", (KUBERNETES / "prometheus-adapter.yaml").read_text()))
     assert needed and needed <= set(re.findall(r"^nv_\w+", metrics, re.M))
+
+
+def test_an_onnx_file_is_served(built):
+    onnx_models.yolo(built.ours.root / "tmp/tiny.onnx")
+    Image.new("RGB", (64, 64), "red").save(built.ours.root / "tmp/red.png")
+    words = "run", "/tmp/red.png", "--model=/tmp/tiny.onnx", "--out=/tmp/found"
+    built.ours.run("triton-letterbox", *words)
+    line = json.loads((built.ours.root / "tmp/found/results.jsonl").read_text())
+    assert (line["labels"], line["boxes"]) == (["red"], onnx_models.boxes()[:1].tolist())
 
 
 def test_the_health_check_fails_without_a_server(built):
