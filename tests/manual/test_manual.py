@@ -96,9 +96,8 @@ def test_python_examples(code, triton, users_folder):
 @pytest.mark.parametrize("name", [setting.name for setting in fields(DetectSettings)])
 def test_each_setting_is_listed_with_its_default(name):
     page = "reference" if hasattr(Settings(), name) else "detect"
-    (default,) = re.findall(
-        rf"^\| [^|]*`{name}`[^|]* \| ([^|]*) \|", (ROOT / f"docs/{page}.md").read_text(), re.M
-    )
+    section = (ROOT / f"docs/{page}.md").read_text().split("\n## Settings\n")[1].split("\n## ")[0]
+    (default,) = re.findall(rf"^\| [^|]*`{name}`[^|]* \| ([^|]*) \|", section, re.M)
     real = DetectSettings(detector="required").text(name)
     assert ("the preset's" if name in Preset._fields else real) in default
 
