@@ -152,7 +152,7 @@ def test_rfdetr(path):
 
 def test_a_file_without_metadata_names_every_missing_option_at_once(path):
     with pytest.raises(
-        ValueError, match="give --preset.* --width and --height.* --detector-format"
+        ValueError, match=r"give --preset.* --width and --height.* --detector-format"
     ):
         describe(yolo(path, metadata={}), {})
     chosen = {"preset": "ultralytics", "width": 64, "height": 64}

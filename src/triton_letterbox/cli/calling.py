@@ -55,6 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def resolve_model(options: argparse.Namespace) -> None:
     """If --model is an ONNX file, make that the `detector`, and `detect` the model to call."""
     given = options.model_repository
+    if isinstance(options.detector, Path):  # It has been done.
+        return
     if options.url:  # Only the server knows its models' names, and none has a slash.
         if "/" in options.model:
             raise ValueError("with --url, --model is the name of a model there, such as detect")

@@ -1,5 +1,6 @@
 """Finding and checking the ONNX file that a `detect` model keeps in its version folder."""
 
+import os
 from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
@@ -19,6 +20,10 @@ def own_network(settings: DetectSettings, given: Collection[str], folder: Path) 
     if not path.is_file():
         if "/" in settings.detector:
             raise ValueError(f"the detector {str(path)!r} is not there")
+        if (folder / os.fsdecode(settings.detector.encode())).is_file():
+            raise ValueError(
+                f"Triton's Python cannot open {settings.detector!r}: rename it in ASCII"
+            )
         return None
     names = [each.name for each in fields(settings) if each.name not in ("detector", "labels")]
     if "preprocessor" in given:
