@@ -28,7 +28,7 @@ IMAGES = {"images": (FP32, [3, 256, 320])}
         (["--detector=finder", "--ensemble", "--iou=0.5"], "leave out iou"),
         (["--detector=masked"], "give --detector-format detr or detr_sigmoid"),
         (["--detector=masked", "--detector-format=detr"], "needs anchor=top_left or fit=stretch"),
-        (["--detector=nhwc"], "takes 'images' as TYPE_FP32 [-1, -1, 3], but"),
+        (["--detector=nhwc", "--layout=nchw"], "takes 'images' as TYPE_FP32 [-1, -1, 3], but"),
         (["--detector=flat"], "as [1, 256, 320], with no batch dimension"),
         (["--detector=absent", "--detector-format=raw"], "must be in its config.pbtxt"),
     ],

@@ -16,7 +16,7 @@ def test_text_and_values_mean_the_same():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"widht": 3}, "unknown setting 'widht'; the settings are preset, width, height"),
+        ({"widht": 3}, "unknown setting 'widht'; the settings are preset, preprocessor, width"),
         ({"dtype": "int8"}, "dtype must be one of fp32, fp16, uint8, not 'int8'"),
         ({"preset": None}, "preset must be one of ultralytics"),
         ({"width": 0}, "width must be a whole number from 1 to 16384, not 0"),
@@ -31,7 +31,7 @@ def test_text_and_values_mean_the_same():
         ({"decode_timeout_s": 0}, "decode_timeout_s must be a number of seconds"),
         ({"gpu_memory_mb": "2GB"}, "gpu_memory_mb must be a whole number from 16 up"),
         ({"decoders": "cpu,cpu"}, "without repeats"),
-        ({"fit": "cover"}, "fit must be one of contain, stretch, crop, not 'cover'"),
+        ({"fit": "cover"}, "fit must be one of contain, stretch, crop, squash, not 'cover'"),
         ({"enlarge": "maybe"}, "enlarge must be true or false"),
         ({"mean": "1,2"}, "mean must be one number or three"),
         ({"mean": "nan"}, "mean must be"),

@@ -8,12 +8,12 @@ from PIL import Image
 
 from letterbox_client import Client, ServerError
 from tests.core.test_preprocessor import BIT, saved
-from tests.support import emulation, encode, jpeg, on_host, scene
+from tests.support import emulation, encode, jpeg, on_host, onnx_models, scene
 from tests.support.served.detectors import FP32, add_detect, add_detector
 from tests.support.served.harness import add_model, command, serving
 from tests.triton.test_canvases import PREVIEW
 from tests.triton.test_faults import make_faulty, placed
-from triton_letterbox import Letterbox
+from triton_letterbox import Detector, Letterbox
 from triton_letterbox.core import colours
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.deploy.doctor import models as doctor
@@ -78,6 +78,21 @@ def test_detect_takes_the_layout_from_its_detector(models):
         found = client.detect(FILES[::2])
     expected = in_process(FILES[::2], width=96, height=64, fit="stretch", layout="nhwc")
     np.testing.assert_array_equal([x["corners"] for x in found.outputs], expected[:, -1, -2:, :2])
+
+
+def test_an_nhwc_onnx_file_with_a_preprocessor_in_process_and_served(models, tmp_path):
+    path = onnx_models.classifier(tmp_path / "onnx/a.onnx", (224, 224), layout="nhwc")
+    chosen = {"preprocessor": saved(tmp_path, BIT), "detector_format": "raw", "device": "cpu"}
+    with Detector(path, **chosen) as detector:
+        local = detector(FILES[::2])
+    options = (f"--{name}={value}" for name, value in chosen.items())
+    done = command("init", models, "--detector", path, *options)
+    assert done.returncode == 0, done.stderr
+    with serving(models) as triton, Client(triton.address.url("grpc"), model="detect") as client:
+        served = client.detect(FILES[::2])
+    means = in_process(FILES[::2], preprocessor=chosen["preprocessor"]).mean(axis=(2, 3))
+    for found in local, served:
+        np.testing.assert_allclose([x["logits"] for x in found.outputs], means, atol=1e-3)
 
 
 def test_init_and_serve_write_a_preprocessor_as_plain_values(models, tmp_path):

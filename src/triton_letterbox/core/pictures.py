@@ -1,6 +1,6 @@
 """Decoded pixels on their way from a decoder to a renderer."""
 
-from typing import Literal, NamedTuple, NewType
+from typing import Any, Literal, NamedTuple, NewType
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ class HostPicture(NamedTuple):
     unless `filter=float_linear` has resized them.
     """
 
-    pixels: NDArray[np.uint8]
+    pixels: NDArray[Any]
     is_resized: bool = False
 
 

@@ -108,7 +108,7 @@ def _image_bytes(model: StoredModel) -> int:
     """Return the bytes that a model hands Triton for one image, at 4 for each tensor value."""
     stored = pbtxt.parameters(model.config)
     try:
-        given = {k: stored[k] for k in ("preprocessor", "width", "height") if k in stored}
+        given = {k: v for k, v in stored.items() if k in {"preprocessor", "width", "height"}}
         canvas = config.settings_from(given, Settings, model.version_folder)
     except ValueError:
         canvas = Settings()

@@ -53,5 +53,5 @@ def pack_picture(picture: HostPicture | StoredPicture) -> Fields:
 def unpack_picture(fields: Fields) -> HostPicture | StoredPicture:
     """Return the picture, which keeps the memory that it arrived in."""
     is_stored, data, shape, dtype, others = fields
-    array = np.frombuffer(data, dtype).reshape(shape)
+    array: NDArray[Any] = np.frombuffer(data, dtype).reshape(shape)
     return StoredPicture(array, *others) if is_stored else HostPicture(array, *others)
