@@ -14,7 +14,7 @@ from tests.cli.test_run import lines
 from tests.cli.test_serve import ANY_PORTS, serve
 from tests.release.stored import V1
 from tests.support import ROOT, encode, onnx_models
-from tests.support.served.detectors import add_detector
+from tests.support.served.detectors import add_detector, with_rectangle
 from tests.support.served.harness import command, serving
 from triton_letterbox import cli
 from triton_letterbox.core.errors import SetupError
@@ -133,7 +133,8 @@ def test_a_model_whose_name_ends_in_onnx_is_still_a_model(call):
     onnx_models.yolo(Path("x.onnx"))
     assert call("init", "models", "--detector=x.onnx", "--name=x")[0] == 0
     assert [path.name for path in Path("models/x/1").iterdir()] == ["model.py"]
-    done = command("run", "photos/1.png", "--model=x", "--model-repository=models", "--out=o")
+    Path("a.jpg").write_bytes(with_rectangle((200, 100), [20, 40, 60, 80])[0])
+    done = command("run", "a.jpg", "--model=x", "--model-repository=models", "--out=o")
     assert done.returncode == 0 and Path("models/x.onnx/1/calls.jsonl").exists()
 
 
