@@ -68,6 +68,7 @@ def untrained(model, imgsz):
         for suffix, calibrate in (("cv2", _spread(0.7)), ("cv3", _scores), ("cv4", _spread(1)))
         for name in (suffix, f"one2one_{suffix}")
         for branch in getattr(head, name, None) or ()
+        if isinstance(branch[-1], torch.nn.Conv2d)  # YOLO26's key points have a layer more
     ]
     if hasattr(head, "linear"):
         hooks.append(head.linear.register_forward_hook(_spread(2)))
