@@ -16,7 +16,7 @@ from PIL import Image
 from letterbox_client import Client
 from tests.cli.test_run import write
 from tests.cli.test_serve import serve
-from tests.support import ROOT, assert_row, jpeg
+from tests.support import ROOT, assert_row, jpeg, onnx_models
 from tests.support.served.harness import command, needs_perf_analyzer
 from triton_letterbox.core.presets import PRESETS, Preset
 from triton_letterbox.core.settings import DetectSettings, Settings
@@ -44,6 +44,9 @@ def users_folder(tmp_path, monkeypatch):
     video = cv2.VideoWriter("clip.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 25, (320, 200))
     video.write(cv2.imread("photo.jpg"))
     video.release()
+    graph = onnx_models.Graph()  # It finds one object in any picture.
+    graph.output("output0", graph.linear([[8, 8, 24, 40, 0.9, 0]] + [[0] * 6] * 299), [300, 6])
+    graph.save(Path("yolo11n.onnx"), onnx_models.ultralytics_metadata(end2end=True))
 
 
 @pytest.mark.parametrize("words", OUR_COMMANDS, ids=str)
