@@ -112,7 +112,8 @@ def _through_triton(run: Run, confidences: dict[str, float], rows: Rows, latenci
     for count in run.instances or (templates.ONNX_INSTANCES,):
         with tempfile.TemporaryDirectory() as scratch:
             models, analyzer = Path(scratch, "models"), perf_analyzer.find(Path(scratch))
-            config = repository.write_detect(models, {"detector": _model(run)}) / "config.pbtxt"
+            described = describe(_model(run), templates.memory_for(count))
+            config = repository.write_onnx(models, described) / "config.pbtxt"
             config.write_text(re.sub(r"count: \d+", f"count: {count}", config.read_text()))
             with served.serving(models) as url:
                 for name, files in run.batches().items():

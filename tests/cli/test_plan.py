@@ -81,8 +81,8 @@ def test_it_counts_the_network_of_an_onnx_file(tmp_path, photos):
         return line(done, r"The network, in \d instances \(estimated\)")
 
     one = network("--instances", 1)
-    # The network's first step makes an FP32 copy of each of the 1 + 4 + 8 + 16 + 32 images.
-    assert one > 61 * 3 * 640 * 640 * 4 / 2**20
+    # The network's first step makes an FP32 copy of each of the 1 + 4 + 8 + 16 + 16 images.
+    assert one > 45 * 3 * 640 * 640 * 4 / 2**20
     assert network("--instances", 2) == pytest.approx(2 * one, abs=1)
-    assert network("--instances", 1, "--detector-batch-sizes", "1,4") < one / 2
+    assert network("--instances", 1, "--detector-batch-sizes", "1,4") < one
     assert network("--instances", 1, "--device", "cpu") < one / 2

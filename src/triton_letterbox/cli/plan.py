@@ -54,8 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--instances",
         metavar="N",
         type=count,
-        help=f"the count in instance_group (default: {templates.INSTANCES}, or "
-        f"{templates.ONNX_INSTANCES} with --model)",
+        help=f"the count in instance_group, which with --model is {templates.ONNX_INSTANCES} "
+        f"unless given (default: {templates.INSTANCES})",
     )
     parser.add_argument(
         "--max-batch-size",

@@ -11,7 +11,7 @@ from triton_letterbox.gpu.cuda import Gpu
 from triton_letterbox.gpu.driver import Stream
 from triton_letterbox.networks import session
 from triton_letterbox.networks.inference import Described
-from triton_letterbox.networks.onnx_file import OnnxFile, require
+from triton_letterbox.networks.onnx_file import require
 
 log = logging.getLogger(__name__)
 
@@ -119,9 +119,9 @@ def _agree(expected: Any, got: Any) -> bool:
     return bool(np.allclose(got, expected, rtol=0, atol=_TOLERANCE * largest, equal_nan=True))
 
 
-def may_be_a_graph(file: OnnxFile) -> bool:
-    """Return whether none of a network's operators rules a CUDA graph out."""
-    return file.operators.isdisjoint(_NOT_IN_A_GRAPH)
+def may_be_a_graph(described: Described) -> bool:
+    """Return whether neither a network's operators nor a changing canvas rule a CUDA graph out."""
+    return described.file.operators.isdisjoint(_NOT_IN_A_GRAPH) and not described.settings.stride
 
 
 def as_graph(described: Described, gpu: Gpu, stream: Stream, inputs: Arrays) -> GpuSession | None:
@@ -129,7 +129,7 @@ def as_graph(described: Described, gpu: Gpu, stream: Stream, inputs: Arrays) -> 
 
     A graph launches all of a network's kernels at once, which halves a small batch's time.
     """
-    if not may_be_a_graph(described.file):
+    if not may_be_a_graph(described):
         return None
     try:
         shapes = {name: array.shape for name, array in inputs.items()}

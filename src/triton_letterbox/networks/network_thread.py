@@ -1,8 +1,8 @@
-"""A thread and a CUDA stream that run a network, with a session for each batch size."""
+"""A thread and a CUDA stream that run a network at one batch size."""
 
 import queue
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -19,18 +19,19 @@ T = TypeVar("T")
 
 
 class NetworkThread:
-    """Runs a network for any caller, since ONNX Runtime keeps its graphs and handles by thread.
+    """Runs a session for any caller, since ONNX Runtime keeps its graphs and handles by thread.
 
     Call `open`, `replay` and `run` only through `submit`. A ThreadPoolExecutor would not do,
     because it refuses work once the main thread has returned.
 
     Attributes:
-        graph_outputs: if every session is a CUDA graph, the outputs of the largest. Otherwise None.
+        size: the batch size, to which every call is padded.
+        graph_outputs: if the session is a CUDA graph, the arrays that it fills. Otherwise None.
     """
 
-    def __init__(self, described: Described, gpu: Gpu) -> None:
-        self._described, self._gpu = described, gpu
-        self._sessions: dict[int, GpuSession] = {}
+    def __init__(self, described: Described, gpu: Gpu, size: int) -> None:
+        self._described, self._gpu, self.size = described, gpu, size
+        self._session: GpuSession | None = None
         self._inputs: dict[str, Any] = {}
         self.graph_outputs: Arrays | None = None
         with gpu.selected():
@@ -52,9 +53,7 @@ class NetworkThread:
             with cupy.cuda.using_allocator(pool.malloc):
                 while self._do(self._jobs.get()):
                     pass
-            self._sessions.clear()
-            self._inputs.clear()
-            self.graph_outputs = None
+            self._session, self._inputs, self.graph_outputs = None, {}, None
 
     @staticmethod
     def _do(item: Any) -> bool:
@@ -66,71 +65,57 @@ class NetworkThread:
                 future.set_exception(error)
         return item is not None
 
-    def open(self, sizes: tuple[int, ...]) -> None:
-        """Open a session for each batch size, and run it, so that no later call waits for that.
-
-        Under `stride` the canvas changes, so there is one session for any shape.
-        """
+    def open(self, tries_a_graph: bool) -> None:
+        """Open the session and run it, so that no later call waits for that."""
         described, gpu, stream = self._described, self._gpu, self._stream
-        for name, shape in input_shapes(described, sizes[-1]).items():
+        shapes = input_shapes(described, self.size)
+        for name, shape in shapes.items():
             self._inputs[name] = gpu.cupy.ones(shape, described.file.inputs[name].dtype)
-        if described.settings.stride:
-            self._sessions = dict.fromkeys(sizes, GpuSession(described, gpu, stream, {}))
-            self._sessions[sizes[0]].run(self._first(sizes[0]))
+        if tries_a_graph and (graph := gpu_session.as_graph(described, gpu, stream, self._inputs)):
+            self._session, self.graph_outputs = graph, graph.outputs
             return
-        are_graphs = True
-        for size in sizes:
-            inputs = self._first(size)
-            opened = are_graphs and gpu_session.as_graph(described, gpu, stream, inputs)
-            if not opened:
-                are_graphs = False
-                opened = GpuSession(described, gpu, stream, input_shapes(described, size))
-                opened.run(inputs)
-            self._sessions[size] = opened
-        if are_graphs:
-            self.graph_outputs = self._sessions[sizes[-1]].outputs
+        self._session = GpuSession(
+            described, gpu, stream, {} if described.settings.stride else shapes
+        )
+        self._session.run(self._inputs)
 
-    def _first(self, size: int) -> dict[str, Any]:
-        return {name: array[:size] for name, array in self._inputs.items()}
-
-    def _fill(self, inputs: Arrays, size: int) -> dict[str, Any]:
-        """Queue the copying of a call's inputs, and return them padded to a batch of `size`.
+    def _fill(self, inputs: Arrays) -> dict[str, Any]:
+        """Queue the copying of a call's inputs, and return them padded to the session's size.
 
         The padding is whatever an earlier call left there.
         """
         padded = {}
         for name, given in inputs.items():
             buffer = self._inputs[name]
-            whole = buffer.reshape(-1)[: size * given.size // len(given)]
-            padded[name] = whole.reshape(size, *given.shape[1:])
+            whole = buffer.reshape(-1)[: self.size * given.size // len(given)]
+            padded[name] = whole.reshape(self.size, *given.shape[1:])
             if isinstance(given, np.ndarray) or given.dtype != buffer.dtype:
                 padded[name][: len(given)] = self._gpu.cupy.asarray(given)
             else:
                 self._stream.copy(buffer.data.ptr, given.data.ptr, given.nbytes)
         return padded
 
-    def replay(self, inputs: Arrays, size: int, outputs: Mapping[str, Any]) -> Any:
-        """Queue the graph for `size`, to fill `outputs`. Returns an event that follows it."""
-        session = self._sessions[size]
-        assert session.outputs
-        self._fill(inputs, size)
-        session.replay()
+    def replay(self, inputs: Arrays, outputs: Arrays) -> Any:
+        """Queue the graph, to fill the rows of `outputs`. Returns an event that follows it."""
+        assert self._session and self.graph_outputs
+        self._fill(inputs)
+        self._session.replay()
         for name, target in outputs.items():
-            self._stream.copy(target.data.ptr, session.outputs[name].data.ptr, target.nbytes)
+            self._stream.copy(target.data.ptr, self.graph_outputs[name].data.ptr, target.nbytes)
         return self._stream.cupy_stream.record(self._gpu.cupy.cuda.Event(disable_timing=True))
 
-    def run(self, inputs: Arrays, size: int) -> dict[str, Any]:
-        """Run the session for `size`, and return its finished outputs, the padding's included."""
-        session, padded = self._sessions[size], self._fill(inputs, size)
-        if not session.outputs:
-            return session.run(padded)
-        session.replay()
-        outputs = {name: array.copy() for name, array in session.outputs.items()}
-        self._stream.wait()
+    def run(self, inputs: Arrays) -> dict[str, Any]:
+        """Run the session, and return its finished outputs, the padding's included."""
+        assert self._session
+        if not self.graph_outputs:
+            return self._session.run(self._fill(inputs))
+        empty_like = self._gpu.cupy.empty_like
+        outputs = {name: empty_like(array) for name, array in self.graph_outputs.items()}
+        self.replay(inputs, outputs).synchronize()
         return outputs
 
     def close(self) -> None:
-        """Finish the jobs, and free the sessions."""
+        """Finish the jobs, and free the session."""
         self._jobs.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()

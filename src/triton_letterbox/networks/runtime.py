@@ -70,35 +70,32 @@ class GpuNetwork:
     """An ONNX file on a GPU, with the attributes of `CpuNetwork`. It pads its batches itself.
 
     ONNX Runtime plans every convolution again whenever the batch size changes, which takes over a
-    second. So each of a few sizes has a session of its own.
+    second. So each of a few sizes has a session of its own, and the parts of a batch run side by
+    side on their streams.
     """
 
     def __init__(self, described: Described, gpu: cuda.Gpu, most: int) -> None:
-        self._gpu, spec, copies = gpu, described.spec, footprint.gpu_sizes(described, most)
-        self._sizes, self._rows = copies[0], most
-        self._most = min(spec.batch or self._sizes[-1], self._sizes[-1])
+        spec, sizes = described.spec, footprint.gpu_sizes(described, most)
+        self._gpu, self._sizes, self._rows = gpu, sizes, most
+        self._most = min(spec.batch or sizes[-1], sizes[-1])
         self.gpu = gpu if wants_gpu_outputs(described.settings.detector_format) else None
-        self._threads = [NetworkThread(described, gpu) for _ in copies]
-        self._turns = itertools.cycle(self._threads)
-        self.close = weakref.finalize(self, _close_all, self._threads)
+        threads = [NetworkThread(described, gpu, size) for size in sizes]
+        self._turns = {n: itertools.cycle([t for t in threads if t.size == n]) for n in sizes}
+        self.close = weakref.finalize(self, _close_all, threads)
+        are_graphs = True
         try:
             with _OPENING, session.failures_of(spec.name):
-                for thread in self._threads:
-                    thread.submit(thread.open, self._sizes).result()
+                for thread in threads:
+                    thread.submit(thread.open, are_graphs).result()
+                    are_graphs = thread.graph_outputs is not None
         except BaseException:
             self.close()
             raise
-        largest = self._threads[0].graph_outputs or {}
-        # Graphs whose outputs have a row for each image can share the outputs of a whole batch.
-        self._row_outputs = {name: (each.shape[1:], each.dtype) for name, each in largest.items()}
-        if not all(thread.graph_outputs for thread in self._threads) or any(
-            each.shape[:1] != self._sizes[-1:] for each in largest.values()
-        ):
-            self._row_outputs = {}
+        self._row_outputs = _row_outputs(threads)
         self.spec = spec._replace(batch=most if self._row_outputs else self._most, sizes=())
         self.summary = (
-            f"{spec.name!r} runs on GPU {gpu.index}, in batches of "
-            f"{', '.join(map(str, self._sizes))}{', as CUDA graphs' * bool(largest)}"
+            f"{spec.name!r} runs on GPU {gpu.index}, in batches of {', '.join(map(str, sizes))}"
+            + ", as CUDA graphs" * are_graphs
         )
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,20 +117,34 @@ class GpuNetwork:
                 {name: array[start : start + taken] for name, array in each.items()}
                 for each in (inputs, outputs)
             )
-            thread, start = next(self._turns), start + taken
-            jobs.append(thread.submit(thread.replay, given, size, filled))
+            thread, start = next(self._turns[size]), start + taken
+            jobs.append(thread.submit(thread.replay, given, filled))
         wait(jobs)
         for job in jobs:
             cupy.cuda.get_current_stream().wait_event(job.result())
         return outputs
 
     def _run(self, inputs: Mapping[str, Any], count: int) -> dict[str, Any]:
-        size, thread = next(size for size in self._sizes if size >= count), next(self._turns)
-        outputs = thread.submit(thread.run, inputs, size).result()
+        thread = next(self._turns[next(size for size in self._sizes if size >= count)])
+        outputs = thread.submit(thread.run, inputs).result()
         return {
-            name: array[:count] if array.shape[:1] == (size,) else array
+            name: array[:count] if array.shape[:1] == (thread.size,) else array
             for name, array in outputs.items()
         }
+
+
+def _row_outputs(threads: list[NetworkThread]) -> dict[str, tuple[tuple[int, ...], Any]]:
+    """Return the shape and dtype of one image's outputs, if every session's graph agrees on them.
+
+    Only then can several sessions fill the outputs of one batch.
+    """
+    first = threads[0].graph_outputs or {}
+    rows = {name: (array.shape[1:], array.dtype) for name, array in first.items()}
+    for thread in threads:
+        shapes = {name: array.shape for name, array in (thread.graph_outputs or {}).items()}
+        if shapes != {name: (thread.size, *shape) for name, (shape, _) in rows.items()}:
+            return {}
+    return rows
 
 
 def _close_all(threads: list[NetworkThread]) -> None:

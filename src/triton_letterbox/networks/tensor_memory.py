@@ -4,11 +4,18 @@ import math
 from collections.abc import Mapping, Sequence
 from graphlib import TopologicalSorter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from triton_letterbox.networks.onnx_file import require
 
 _LARGEST_CONSTANT = 64  # values in a tensor that may be a shape, and that inference needs
+
+
+class TensorBytes(NamedTuple):
+    """The most bytes of a network's tensors that are alive at once, and those of its outputs."""
+
+    peak: int
+    outputs: int
 
 
 def _sort_nodes(graph: Any) -> None:
@@ -37,8 +44,8 @@ def _with_shapes(path: Path, shapes: Mapping[str, Sequence[int]]) -> Any:
     return onnx.shape_inference.infer_shapes(model, data_prop=True).graph
 
 
-def peak_bytes(path: Path, shapes: Mapping[str, Sequence[int]]) -> int:
-    """Return the most bytes of tensors that are alive at once, for inputs of these shapes.
+def measure(path: Path, shapes: Mapping[str, Sequence[int]]) -> TensorBytes:
+    """Return the memory of a network's tensors, for inputs of these shapes.
 
     It leaves out the weights, and any tensor whose shape ONNX's own inference cannot tell.
     """
@@ -58,4 +65,4 @@ def peak_bytes(path: Path, shapes: Mapping[str, Sequence[int]]) -> int:
             peak = max(peak, alive)
             ended = (name for name in varying.intersection(node.input) if last_use[name] == index)
             alive -= sum(sizes.get(name, 0) for name in ended)
-    return peak
+    return TensorBytes(peak, sum(sizes.get(tensor.name, 0) for tensor in graph.output))

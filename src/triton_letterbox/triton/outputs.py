@@ -100,6 +100,8 @@ class GpuOutputs:
     def as_input(self, name: str, images: Any) -> Any:
         if self.lends_gpu_memory:
             return _lent(name, images)
+        if images.size > self._pinned["images"][1].size:  # it is padded to more than a batch
+            return pb_utils.Tensor(name, images.get())
         on_host = self._pinned["images"][1].reshape(-1)[: images.size]
         return _copied(name, images, on_host.reshape(images.shape))
 
