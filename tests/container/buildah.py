@@ -29,7 +29,7 @@ def folder_in_memory():
     """Give a temporary folder on a tmpfs. vfs copies every layer, which takes a disk minutes."""
     assert os.geteuid() == 0, "building an image without an engine needs root"
     with tempfile.TemporaryDirectory(prefix="buildah-") as folder:
-        output("mount", "--types=tmpfs", "--options=size=8g,mode=755", "tmpfs", folder)
+        output("mount", "--types=tmpfs", "--options=size=12g,mode=755", "tmpfs", folder)
         try:
             yield Path(folder)
         finally:
