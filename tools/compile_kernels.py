@@ -33,6 +33,7 @@ def main() -> None:
     sources["progressive JPEG"] = progressive.source()
     sources["cuda_png"] = png.source()
     sources["reading results"] = postprocess.source()
+    sources["tracing masks"] = postprocess.trace_source()
     for name, source in {**sources, "cuda_jpeg": kernels.source()}.items():
         for architecture in sys.argv[1:] or ARCHITECTURES:
             program = nvrtc.createProgram(source, "kernels.cu", [], [])

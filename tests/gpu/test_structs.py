@@ -31,6 +31,7 @@ SHARED = {
     "progressive": (progressive_kernels.source, [indexed.FRAME, indexed.SCAN, indexed.BATCH]),
     "cuda_png": (png_kernels.source, [png.FILE, PNG_STATUS, png.BATCH]),
     "postprocess": (postprocess.source, [postprocess.SIFT, postprocess.COMBINE]),
+    "masks": (postprocess.trace_source, [postprocess.SPAN, postprocess.TRACE]),
 }
 ALL = [struct for _, structs in SHARED.values() for struct in structs]
 

@@ -6,7 +6,7 @@ from tests.postprocess.outputs import read_images
 from triton_letterbox import postprocess
 from triton_letterbox.core import geometry
 from triton_letterbox.core.settings import Settings
-from triton_letterbox.postprocess import masks
+from triton_letterbox.postprocess import gpu_masks
 
 WIDTH, HEIGHT = CANVAS = 96, 64
 WHOLE = -20, -20, WIDTH + 20, HEIGHT + 20
@@ -78,7 +78,7 @@ def test_a_logit_of_exactly_zero_is_background(xp, size):
     assert np.array_equal(found.masks[0], enlarged(np.float32(logits[0]), at) > 0)
 
 
-@pytest.mark.parametrize("value", [-1, 0, np.nan])
+@pytest.mark.parametrize("value", [-1, 0, np.nan, 3e38])
 def test_a_detection_with_an_empty_mask_is_dropped(xp, value):
     logits = np.ones((3, HEIGHT // 4, WIDTH // 4))
     logits[1, :, :12] = value
@@ -88,8 +88,49 @@ def test_a_detection_with_an_empty_mask_is_dropped(xp, value):
     assert np.asarray(found.masks).sum() == 36 * 64
 
 
-def test_masks_made_in_several_parts_are_the_same(xp, monkeypatch):
+def random_logits(random, cells):
+    """Noise, small whole numbers that tie, a smooth blob, a full mask and an empty one."""
+    noise = random.normal(size=cells)
+    smooth = cv2.resize(random.normal(size=(3, 3)), cells[::-1], interpolation=cv2.INTER_CUBIC)
+    return [noise, np.rint(noise), smooth, np.ones(cells), -np.ones(cells), noise - 2, noise + 2]
+
+
+@pytest.mark.parametrize("cells", [(16, 24), (21, 32), (64, 96), (1, 1)], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"fit": "stretch"}, {"fit": "crop"}], ids=str)
+def test_the_gpu_writes_the_text_that_numpy_does(cupy, cells, settings):
+    random = np.random.default_rng(0)
+    # The widths give a thread of the kernel no column, one, or several.
+    for size in (96, 64), (1, 1), (2, 900), (900, 2), (256, 171), (257, 300), (1030, 701):
+        logits = random_logits(random, cells) * 3
+        some = np.sort(random.uniform(-10, np.add(CANVAS, 10), (14, 2, 2)), axis=1).reshape(-1, 4)
+        some[7:, 1::2] = WHOLE[1::2]  # runs go on from one column into the next
+        arguments = logits, [*[WHOLE] * 7, *some], size
+        expected, _ = segment(np, *arguments, **settings)
+        found, _ = segment(cupy, *arguments, **settings)
+        assert 3 in expected.classes
+        assert found.classes.tolist() == expected.classes.tolist()
+        assert found.masks.rle == expected.masks.rle
+
+
+def test_the_gpu_traces_a_source_of_more_pixels_than_32_bits_count(cupy):
+    arguments = random_logits(np.random.default_rng(0), (4, 6)), [WHOLE] * 7, (3000, 1_500_000)
+    expected, _ = segment(np, *arguments, fit="stretch")
+    assert len(expected.masks) >= 4
+    assert segment(cupy, *arguments, fit="stretch")[0].masks.rle == expected.masks.rle
+
+
+@pytest.mark.parametrize(
+    ("limit", "size", "count"),
+    [("_SCRATCH_AT_ONCE", 25_000, 6), ("_SCRATCH_AT_ONCE", 1, 10), ("_TEXT_AT_ONCE", 1, 6)],
+)
+def test_masks_traced_in_pieces_are_the_same(cupy, waits, monkeypatch, limit, size, count):
     logits = np.random.default_rng(0).normal(size=(5, HEIGHT // 4, WIDTH // 4))
-    at_once, _ = segment(xp, logits, [WHOLE] * 5, (200, 150))
-    monkeypatch.setattr(masks, "_CELLS_AT_ONCE", 500)
-    assert segment(xp, logits, [WHOLE] * 5, (200, 150))[0].masks.rle == at_once.masks.rle
+    expected, _ = segment(np, logits, [WHOLE] * 5, (200, 150))
+    monkeypatch.setattr(gpu_masks, limit, size)
+    assert segment(cupy, logits, [WHOLE] * 5, (200, 150))[0].masks.rle == expected.masks.rle
+    assert len(waits) == count
+
+
+def test_a_batch_of_nothing_but_empty_masks_has_no_detections(xp):
+    found, _ = segment(xp, -np.ones((2, HEIGHT // 4, WIDTH // 4)), [WHOLE] * 2, CANVAS)
+    assert (found.masks.shape, len(found.boxes)) == ((0, HEIGHT, WIDTH), 0)

@@ -7,26 +7,11 @@ import numpy as np
 import pytest
 
 from tests.postprocess.outputs import GRID, read_images, same_sources
-from tests.support import emulation
-from triton_letterbox.gpu import cuda, driver
+from triton_letterbox.gpu import cuda
 from triton_letterbox.postprocess import sifting
 
 EACH = [{}, {"confidence": 0}, {"confidence": 0.5, "classes": [1, 4]}, {"iou": 0.1}]
 EXTRAS = {"yolo": 0, "yolov5": 0, "yolox": 0, "yolo_segment": 3, "yolo_pose": 6, "yolo_obb": 1}
-
-
-@pytest.fixture(params=emulation.EMULATED_AND_REAL)
-def cupy(request):
-    with emulation.gpu(request.param), cuda.Gpu(0).selected():
-        yield cuda.load_cupy()
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    """A list that grows with each wait for a stream."""
-    seen, wait = [], driver.Stream.wait
-    monkeypatch.setattr(driver.Stream, "wait", lambda stream: seen.append(wait(stream)))
-    return seen
 
 
 def crowded(format, dtype, seed=0):
@@ -59,12 +44,12 @@ def results(xp, format, outputs):
 
 @pytest.mark.parametrize("format", EXTRAS)
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
-def test_the_gpu_gives_what_numpy_does_after_one_wait(cupy, waits, format, dtype):
+def test_the_gpu_gives_what_numpy_does_after_few_waits(cupy, waits, format, dtype):
     outputs = crowded(format, dtype)
     expected = results(np, format, outputs)
     assert all(len(scores) > 10 for _, scores, *_ in expected)
     assert results(cupy, format, outputs) == expected
-    assert len(waits) == 1 + (format == "yolo_segment")
+    assert len(waits) == 1 + 2 * (format == "yolo_segment")
 
 
 def test_a_list_that_overflows_is_made_again(cupy, waits, monkeypatch):
@@ -93,14 +78,15 @@ def test_a_tensor_of_doubles_is_read_too(cupy):
     assert results(cupy, "yolo", outputs) == results(np, "yolo", outputs)
 
 
-def test_threads_read_at_once_on_their_own_streams(cupy):
-    gpu, batches = cuda.Gpu(0), [crowded("yolo", np.float16, seed) for seed in range(8)]
+@pytest.mark.parametrize("format", ["yolo", "yolo_segment"])
+def test_threads_read_at_once_on_their_own_streams(cupy, format):
+    gpu, batches = cuda.Gpu(0), [crowded(format, np.float16, seed) for seed in range(8)]
 
     def on_the_gpu(outputs):
         with gpu.selected():
             stream = cupy.cuda.Stream(non_blocking=True)
             with stream if stream.ptr else contextlib.nullcontext():  # the emulation has only one
-                return results(cupy, "yolo", outputs)
+                return results(cupy, format, outputs)
 
     with ThreadPoolExecutor(4) as pool:
-        assert [*pool.map(on_the_gpu, batches)] == [results(np, "yolo", each) for each in batches]
+        assert [*pool.map(on_the_gpu, batches)] == [results(np, format, each) for each in batches]

@@ -51,11 +51,9 @@ def read(
         rles = None
         if settings.detector_format == "yolo_segment":
             _, prototypes = shapes.with_prototypes(outputs)
-            every = masks.masks_of(found, columns["boxes"], prototypes, canvas, sources)
+            kept, rles = masks.masks_of(found, columns["boxes"], prototypes, canvas, sources)
             # As in Ultralytics, a detection without a mask is none.
-            kept = np.flatnonzero([each is not None for each in every])
             found, columns = found.take(kept), {"boxes": columns["boxes"][kept]}
-            rles = [each for each in every if each is not None]
     classes = found.classes.astype(np.int32)
     labels = [names[each] if each in names else str(each) for each in classes.tolist()]
     boxes, results = columns.pop("boxes"), []
