@@ -1,7 +1,8 @@
 # Each target sets up what it needs, in virtual environments inside this folder.
 
 .PHONY: demo detr perf docker-build docker-run test test-quick test-gpu test-sanitizer \
-	test-dali test-deploy test-install lint format kernels bench chart clean
+	test-dali test-deploy test-install test-reference lint format kernels bench bench-model \
+	chart clean
 
 PYTHON ?= $(shell for python in python3 python3.12 python3.11 python3.10; do \
 	$$python -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' 2>/dev/null \
@@ -21,6 +22,7 @@ CUDA ?= 12
 compose = docker compose --file docker/compose.yaml
 
 comma := ,
+ONNX_EXTRA := onnx$(GPU_EXTRA:%=-%)
 VENV := .venv$(GPU_EXTRA:%=-%)
 BIN := $(VENV)/bin
 needs_gpu = $(if $(GPU_EXTRA),,$(error `make $(MAKECMDGOALS)` needs a GPU))
@@ -72,6 +74,9 @@ test-sanitizer: $(VENV)/installed-dev
 test-dali: .venv-cuda/installed
 	$(<D)/bin/pytest tests/pipeline/test_dali.py
 
+test-reference: .venv-reference/installed
+	OMP_NUM_THREADS=1 $(<D)/bin/pytest -n auto tests/reference
+
 test-deploy: $(VENV)/installed-deploy
 	$(BIN)/pytest tests/container
 
@@ -94,11 +99,17 @@ test-install: $(VENV)/installed
 bench: $(VENV)/installed-dali
 	$(BIN)/python -m benchmarks -- "$${IMAGES:?name a folder of photographs with IMAGES=}"
 
+bench-model: .venv-reference/installed
+	$(needs_gpu)
+	$(<D)/bin/python -m benchmarks --parts model predict --model="$$($(<D)/bin/python \
+		-m tests.reference.exports yolo11n imgsz=640 dynamic=True quantize=16 simplify=True)" \
+		-- "$${IMAGES:?name a folder of photographs with IMAGES=}"
+
 chart: $(VENV)/installed-plot
 	$(BIN)/python tools/chart.py
 
 clean:
-	rm -rf .venv .venv-cu12 .venv-cu13 .venv-cuda .venv-detr demo dist
+	rm -rf .venv .venv-cu12 .venv-cu13 .venv-cuda .venv-detr .venv-reference demo dist
 
 $(VENV)/installed: pyproject.toml
 	$(new_venv)
@@ -118,7 +129,7 @@ $(VENV)/installed-perf: $(VENV)/installed-plot
 # Without a GPU, nvImageCodec comes without CUDA, for the tests that call its CPU decoders.
 # The copy of numpy 2 is for the test in which the model refuses it.
 $(VENV)/installed-dev: $(VENV)/installed-perf tests/client/datasets/requirements.txt
-	$(install) --editable '.[server,dev]' -r tests/client/datasets/requirements.txt \
+	$(install) --editable '.[server,dev,$(ONNX_EXTRA)]' -r tests/client/datasets/requirements.txt \
 		$(if $(GPU_EXTRA),,'nvidia-nvimgcodec-cu13>=0.9,<0.10')
 	$(install) --upgrade --no-deps --target $(VENV)/numpy2 'numpy>=2'
 	touch $@
@@ -140,8 +151,16 @@ $(VENV)/installed-dali: $(VENV)/installed-perf
 	$(install) --editable '.[cu13,dev]' 'nvidia-dali-cuda130>=2.4'
 	touch $@
 
+# Ultralytics, Transformers, timm and PyTorch take about 6 GB, so they are kept apart.
+.venv-reference/installed: pyproject.toml tests/reference/requirements.txt
+	$(new_venv)
+	$(get_installer)
+	$(install) --editable '.[server,dev,$(ONNX_EXTRA)]' -r tests/reference/requirements.txt
+	$(install) --upgrade --no-deps --target $(@D)/perf_analyzer tritonclient==2.51.0
+	touch $@
+
 # One install, so that pip picks a PyTorch for the same CUDA as the GPU extra.
 .venv-detr/installed: pyproject.toml examples/detr/requirements.txt
 	$(new_venv)
-	$(pip_install) --editable '.[server,onnx$(GPU_EXTRA:%=-%)]' -r examples/detr/requirements.txt
+	$(pip_install) --editable '.[server,$(ONNX_EXTRA)]' -r examples/detr/requirements.txt
 	touch $@

@@ -53,7 +53,10 @@ def users_folder(tmp_path, monkeypatch):
 def test_the_readmes_commands(words, users_folder):
     if words[0] == "serve":
         with serve(*words[1:]) as (_, _, url), Client(url) as client:
-            assert_row(client([jpeg()]), 0, jpeg())
+            if words[1:]:
+                assert len(client.detect([jpeg()]).boxes[0]) == 1
+            else:
+                assert_row(client([jpeg()]), 0, jpeg())
     else:
         done = command(*words)
         assert done.returncode == 0 and done.stdout, done.stdout + done.stderr
