@@ -64,6 +64,17 @@ def test_a_dropped_oriented_box_still_drops_others(xp, monkeypatch, pairs):
     assert turned(xp, chain).oriented_boxes[0][:, 0].tolist() == [20, 200]
 
 
+def test_comparing_neighbours_first_drops_the_same_oriented_boxes(monkeypatch):
+    random = np.random.default_rng(0)
+    objects = random.uniform((20, 20, 15, 15, 0), (230, 110, 50, 50, 3), (6, 5))
+    boxes = objects.repeat(15, axis=0) + random.normal(size=(90, 5)) * (3, 3, 2, 2, 0.1)
+    options = {"classes": random.integers(0, 2, 90).tolist(), "max_detections": 90}
+    quick = turned(np, boxes, **options).oriented_boxes[0]
+    monkeypatch.setattr(oriented, "_NEIGHBOUR_ROUNDS", 0)
+    assert 6 <= len(quick) < 45
+    assert np.array_equal(quick, turned(np, boxes, **options).oriented_boxes[0])
+
+
 CHANCES = np.float32([[0.1, 0.05, 0.4, 0.2, 0, 0.25], [0, 1, 0, 0, 0, 0]])
 
 

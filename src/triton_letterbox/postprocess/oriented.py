@@ -6,7 +6,9 @@ from numpy.typing import NDArray
 from triton_letterbox.postprocess.candidates import Candidates
 from triton_letterbox.postprocess.nms import Rules
 
-_PAIRS_AT_ONCE = 1 << 16
+_PAIRS_AT_ONCE = 1 << 13
+# These affect only the speed. Boxes often stand in rows or columns, and seldom along this slant.
+_NEIGHBOUR_ROUNDS, _SLANT, _GROUP_SPACING = 3, 0.618, 1e6
 _EPSILON, _FARTHEST = np.float32(1e-7), 100  # the bounds of a distance, as in Ultralytics
 
 
@@ -18,20 +20,34 @@ def suppress(ranked: Candidates, rules: Rules) -> NDArray[np.intp]:
     assert ranked.extras is not None
     order, groups = rules.groups(ranked)
     centres = ranked.boxes[:, :2].T + rules.offsets(ranked)
-    table = np.vstack([centres, _covariances(ranked.boxes, ranked.extras[:, 0])])[:, order]
+    table = np.vstack([centres, _covariances(ranked.boxes, ranked.extras[:, 0])]).take(order, 1)
     iou = rules.iou[ranked.images[order]]
-    firsts = groups.searchsorted(groups)
-    rivals = np.arange(len(order)) - firsts  # how many boxes of its group are better than each
-    ends = rivals.cumsum()
     kept = np.ones(len(order), bool)
-    cuts = ends.searchsorted(np.arange(_PAIRS_AT_ONCE, ends[-1], _PAIRS_AT_ONCE))
-    for some in np.split(np.arange(len(order)), np.unique(cuts)):
-        counts = rivals[some]
-        worse = some.repeat(counts)
-        better = np.arange(len(worse)) + (firsts[some] + counts - counts.cumsum()).repeat(counts)
+
+    def compare(better: NDArray[np.intp], worse: NDArray[np.intp]) -> None:
         overlap = _overlap(table.take(better, axis=1), table.take(worse, axis=1))
-        kept[order[worse[overlap > iou[worse]]]] = False
-    return kept.nonzero()[0]
+        kept[worse[overlap > iou[worse]]] = False
+
+    # Most duplicates are found cheaply, beside a better box when a group is sorted along a slant.
+    along = ranked.boxes[order, 0] + ranked.boxes[order, 1] * _SLANT
+    left = (groups * _GROUP_SPACING + along).argsort()
+    for _ in range(_NEIGHBOUR_ROUNDS):
+        (pairs,) = (groups[left[:-1]] == groups[left[1:]]).nonzero()
+        one, other = left[pairs], left[pairs + 1]
+        compare(np.minimum(one, other), np.maximum(one, other))
+        left = left[kept[left]]
+
+    # Those that are left meet every better box of their group.
+    firsts = groups.searchsorted(groups[left])
+    rivals = left - firsts
+    ends = rivals.cumsum()
+    cuts = ends.searchsorted(np.arange(_PAIRS_AT_ONCE, ends[-1], _PAIRS_AT_ONCE))
+    for some in np.split(np.arange(len(left)), np.unique(cuts)):
+        counts = rivals[some]
+        worse = left[some].repeat(counts)
+        better = np.arange(len(worse)) + (firsts[some] + counts - counts.cumsum()).repeat(counts)
+        compare(better, worse)
+    return np.sort(order[kept])
 
 
 def _covariances(boxes: NDArray[np.float32], angles: NDArray[np.float32]) -> NDArray[np.float32]:
