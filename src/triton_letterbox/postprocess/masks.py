@@ -7,6 +7,7 @@ enlarged only across, and each change of sign down a column is then traced to it
 NumPy's arrays are traced here, and CuPy's by the kernels in trace.cu, with the same result.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,8 @@ from triton_letterbox.postprocess import gpu_masks, kernels
 from triton_letterbox.postprocess.candidates import Candidates, to_host
 from triton_letterbox.postprocess.reading import Sources
 from triton_letterbox.postprocess.spans import Span, spans_of
+
+_MASKS_AT_ONCE = 64
 
 
 def masks_of(
@@ -45,15 +48,32 @@ def _trace(
     prototypes: Any, images: NDArray[np.intp], coefficients: NDArray[np.float32], spans: Span
 ) -> Iterator[str]:
     """Yield the RLE of each mask, or "" for an empty one. The masks come by image."""
-    prototypes, current = to_host(prototypes), None
-    for index, image in enumerate(images.tolist()):
+    logits = _logits(to_host(prototypes), images, coefficients, spans)
+    across, down = (map(Span, *(field[:, axis].tolist() for field in spans)) for axis in range(2))
+    masks = zip(logits, across, down, strict=True)
+    # Making several masks' logits in a row keeps the prototypes in the processor's cache.
+    while some := [*itertools.islice(masks, _MASKS_AT_ONCE)]:
+        yield from itertools.starmap(_rle, some)
+
+
+def _logits(
+    prototypes: NDArray[Any],
+    images: NDArray[np.intp],
+    coefficients: NDArray[np.float32],
+    spans: Span,
+) -> Iterator[NDArray[np.float32]]:
+    """Yield each mask's weighted sum of the prototypes, in the cells that its box samples."""
+    windows, current = np.column_stack([images, spans.first_cell, spans.stop_cell]).tolist(), None
+    for (image, left, top, right, bottom), weights in zip(windows, coefficients, strict=True):
         if image != current:
             current, planes = image, prototypes[image].astype(np.float64)
-        across, down = map(Span._make, zip(*(each[index].tolist() for each in spans), strict=True))
-        window = planes[:, down.first_cell : down.stop_cell, across.first_cell : across.stop_cell]
-        logits = np.einsum("c,chw->hw", coefficients[index].astype(np.float64), window)
-        edges, pixels = _edges(logits.astype(np.float32), across, down), across.pixels * down.pixels
-        yield encode(edges[: len(edges) - (edges[-1] == pixels)], pixels) if len(edges) else ""
+        window = planes[:, top:bottom, left:right]
+        yield np.einsum("c,chw->hw", weights.astype(np.float64), window).astype(np.float32)
+
+
+def _rle(logits: NDArray[np.float32], across: Span, down: Span) -> str:
+    edges, pixels = _edges(logits, across, down), across.pixels * down.pixels
+    return encode(edges[: len(edges) - (edges[-1] == pixels)], pixels) if len(edges) else ""
 
 
 def _between(lines: NDArray[np.float32], before: NDArray[np.intp], weights: NDArray[Any]) -> Any:

@@ -38,8 +38,8 @@ class Span(NamedTuple):
     pixels: Any
     start: Any
     stop: Any
-    first_cell: Any = 0
-    stop_cell: Any = 0
+    first_cell: Any
+    stop_cell: Any
 
     def positions(self, pixels: NDArray[Any]) -> Any:
         """Return where these pixels of the source lie on the grid."""
@@ -52,9 +52,9 @@ class Span(NamedTuple):
         cells = position.astype(np.intp)
         return cells, (position - cells).astype(np.float32)
 
-    def take(self, index: Any) -> "Span":
-        """Return the spans at an index of the arrays."""
-        return Span._make(field[index] for field in self)
+    def take(self, indices: NDArray[np.intp]) -> "Span":
+        """Return the spans of the boxes at `indices`."""
+        return Span._make(field.take(indices, axis=0) for field in self)
 
 
 def spans_of(
@@ -72,15 +72,16 @@ def spans_of(
 
 
 def _whole_images(canvas: Size, cells: Size, sources: Sources) -> Span:
-    """Return the spans [N, 2] of all that is on the canvas of each image, without their cells."""
+    """Return the spans [N, 2] of all that is on the canvas of each image, with all the cells."""
     shift, pixels = sources.shift.astype(np.float64), sources.source_size.astype(np.intp)
     extent = sources.scale.astype(np.float64) * pixels
     # An extent is a whole number of pixels, but for the float32 rounding of its scale.
     extent = np.where(abs(extent - np.rint(extent)) < 0.01, np.rint(extent), extent)
     cell = max(canvas[0] // cells[0], 1)
     whole_numbers = np.rint(np.hstack([shift, extent])).astype(np.intp)
-    factor = cell // np.gcd(np.gcd.reduce(whole_numbers, axis=1, keepdims=True), cell)
-    lines, step = factor * cells, extent / pixels
+    factor = cell // np.gcd(np.gcd.reduce(whole_numbers, axis=1), cell).repeat(2).reshape(-1, 2)
+    counts = np.full_like(pixels, cells)
+    lines, step = factor * counts, extent / pixels
     density = lines / canvas
     lowest = np.minimum(np.maximum(np.rint(shift * density), 0), lines - 1)
     highest = np.maximum(np.minimum(np.rint((shift + extent) * density), lines) - 1, lowest)
@@ -91,8 +92,8 @@ def _whole_images(canvas: Size, cells: Size, sources: Sources) -> Span:
     guess -= _centres(shift, step, guess - 1) >= edges
     guess += _centres(shift, step, guess) < edges
     start, stop = np.minimum(np.maximum(guess, 0), pixels)
-    fields = shift, step, density, lowest, highest, factor, np.array(cells), pixels, start, stop
-    return Span._make(np.broadcast_arrays(*Span(*fields)))
+    grid = shift, step, density, lowest, highest, factor
+    return Span(*grid, counts, pixels, start, stop, np.zeros_like(counts), counts)
 
 
 def _centres(shift: Any, step: Any, pixels: NDArray[Any]) -> Any:
