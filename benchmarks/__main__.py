@@ -14,6 +14,7 @@ from typing import NamedTuple
 from benchmarks import (
     baseline,
     detect,
+    exports,
     library,
     memory,
     model,
@@ -62,6 +63,7 @@ _PARTS = {
     "detect": Part(detect.beside_the_ensemble, _SERVED),
     "model": Part(model.beside_the_network, model.WORKLOADS, needs_gpu=True),
     "predict": Part(model.with_ultralytics, model.WORKLOADS, needs_gpu=True),
+    "exports": Part(exports.side_by_side, ("coco",), needs_gpu=True),
     "outputs": Part(detect.with_and_without_the_flag, _SERVED, needs_gpu=True),
     "baseline": Part(baseline.in_process, (*workloads.BASELINE, *workloads.PNG_OF_CROPS)),
     "baseline-served": Part(baseline.through_triton, _SERVED),
@@ -85,7 +87,19 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, default=0.5, help="of each window (default: 0.5)")
     parser.add_argument("--cpu", action="store_true", help="run both on the CPU")
     parser.add_argument("--baseline", type=Path, help="another checkout, for the parts baseline*")
-    parser.add_argument("--model", type=Path, help="an ONNX file, for the parts model and predict")
+    parser.add_argument(
+        "--model",
+        type=Path,
+        action="append",
+        help="an ONNX file, for the parts model and predict, or one of several for exports",
+    )
+    parser.add_argument(
+        "--set",
+        metavar="NAME=VALUE",
+        action="append",
+        default=[],
+        help="a setting, for the parts library, model and exports",
+    )
     parser.add_argument(
         "--instances", nargs="+", type=int, default=[], help="to serve it with (default: init's)"
     )
@@ -106,7 +120,7 @@ def _options() -> argparse.Namespace:
     has_baseline = options.baseline and (options.baseline / "src/triton_letterbox").is_dir()
     if not has_baseline and any(part.startswith("baseline") for part in options.parts):
         parser.error("name another checkout of this project with --baseline")
-    if not options.model and {"model", "predict"} & set(options.parts):
+    if not options.model and {"model", "predict", "exports"} & set(options.parts):
         parser.error("name an ONNX file with --model")
     if not options.cpu and not cuda.gpu_count():
         parser.error("there is no GPU: add --cpu to compare on the CPU")
@@ -151,10 +165,11 @@ def main() -> None:
             options.batch,
             options.seconds,
             not options.cpu,
+            settings=dict(each.split("=", 1) for each in options.set),
             baseline=options.baseline,
             cores=tuple(options.cores),
             with_dali=not options.no_dali,
-            model=options.model,
+            models=tuple(options.model or ()),
             instances=tuple(options.instances),
         )
         try:

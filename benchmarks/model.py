@@ -15,12 +15,14 @@ import numpy as np
 from benchmarks import served, timing
 from benchmarks.report import Cell, Run, Table, show_progress
 from triton_letterbox import Detector
+from triton_letterbox.core.settings import MB
 from triton_letterbox.deploy import perf_analyzer
 from triton_letterbox.gpu import cuda
 from triton_letterbox.gpu.driver import Stream
 from triton_letterbox.modelspec import repository, templates
 from triton_letterbox.networks import gpu_session, session
 from triton_letterbox.networks.inference import describe
+from triton_letterbox.pipeline.context_size import Nvml
 
 WORKLOADS = ("coco", "1080p", "mixed-coco")
 BOXES = 20  # for an image, on average
@@ -32,15 +34,10 @@ _ALONE = "The network alone"
 Rows = dict[str, dict[str, Cell]]
 
 
-def _model(run: Run) -> Path:
-    assert run.model
-    return run.model
-
-
 @contextmanager
 def _network_alone(run: Run) -> Iterator[Callable[[], float]]:
     """Yield a function that times the network's CUDA graph on a tensor that is already in place."""
-    described, gpu = describe(_model(run), {}), cuda.Gpu(None)
+    described, gpu = describe(run.models[0], run.settings), cuda.Gpu(None)
     with gpu.selected():
         stream = Stream(gpu.cupy)
     with gpu.selected(), stream.cupy_stream:
@@ -64,7 +61,7 @@ def _network_alone(run: Run) -> Iterator[Callable[[], float]]:
     yield lambda: statistics.median(rate() for _ in range(timing.WINDOWS))
 
 
-def _confidence(detector: Detector, files: list[bytes]) -> float:
+def confidence_for(detector: Detector, files: list[bytes]) -> float:
     """Return the threshold at which these files have BOXES boxes each, on average."""
     scores = np.sort(np.concatenate(detector(files, confidence=0.001).scores))[::-1]
     return float(scores[min(BOXES * len(files), len(scores) - 1)])
@@ -83,9 +80,9 @@ def _slowest_new_size_ms(detector: Detector, files: list[bytes], confidence: flo
 def _in_process(run: Run, rows: Rows) -> dict[str, float]:
     """Add the rates of `Detector` to `rows`, and return each workload's confidence."""
     confidences, windows = {}, [run.window_s] * timing.WINDOWS
-    with Detector(_model(run), device="cuda") as detector:
+    with Detector(run.models[0], device="cuda", **run.settings) as detector:
         for name, files in run.batches().items():
-            confidences[name] = confidence = _confidence(detector, files)
+            confidences[name] = confidence = confidence_for(detector, files)
             found = detector(files, confidence=confidence)
             if any(found.errors):
                 raise RuntimeError(f"{name} has the errors {found.errors}")
@@ -109,12 +106,14 @@ def _in_process(run: Run, rows: Rows) -> dict[str, float]:
 
 def _through_triton(run: Run, confidences: dict[str, float], rows: Rows, latencies: Rows) -> None:
     """Serve what `init` writes, with each count of instances, one image to a request."""
+    nvml = Nvml(cuda.uuid_of(0))
     for count in run.instances or (templates.ONNX_INSTANCES,):
         with tempfile.TemporaryDirectory() as scratch:
             models, analyzer = Path(scratch, "models"), perf_analyzer.find(Path(scratch))
-            described = describe(_model(run), templates.memory_for(count))
+            described = describe(run.models[0], {**templates.memory_for(count), **run.settings})
             config = repository.write_onnx(models, described) / "config.pbtxt"
             config.write_text(re.sub(r"count: \d+", f"count: {count}", config.read_text()))
+            before = nvml.used()
             with served.serving(models) as url:
                 for name, files in run.batches().items():
                     inputs = Path(scratch, f"{name}.json")
@@ -130,6 +129,8 @@ def _through_triton(run: Run, confidences: dict[str, float], rows: Rows, latenci
                         latencies.setdefault(label, {}).update(row)
                         show_progress(label, row)
                     rows.setdefault(f"Served, {count} instances", {})[name] = rate
+                    memory = rows.setdefault(f"GPU memory of {count} instances, MB", {})
+                    memory[name] = (nvml.used() - before) / MB
 
 
 def _shares(rows: Rows, alone: float) -> Rows:
@@ -160,11 +161,11 @@ def with_ultralytics(run: Run) -> list[Table]:
     import cv2
     from ultralytics import YOLO
 
-    with Detector(_model(run), device="cuda") as detector:
-        confidences = {name: _confidence(detector, f) for name, f in run.batches().items()}
+    with Detector(run.models[0], device="cuda") as detector:
+        confidences = {name: confidence_for(detector, f) for name, f in run.batches().items()}
     rows: Rows = {}
     for count in run.batch, 1:
-        yolo = YOLO(_model(run), task="detect")
+        yolo = YOLO(run.models[0], task="detect")
 
         def predict(files: list[bytes], confidence: float, yolo: Any = yolo) -> None:
             images = [cv2.imdecode(np.frombuffer(f, np.uint8), cv2.IMREAD_COLOR) for f in files]

@@ -16,12 +16,12 @@ class Run(NamedTuple):
     batch: int
     window_s: float
     on_gpu: bool
-    settings: Mapping[str, Any] = {}  # of the preprocessing
+    settings: Mapping[str, Any] = {}  # in place of the defaults
     baseline: Path | None = None  # another checkout to compare with
     cores: tuple[int, ...] = ()  # the numbers of cores that the part `traffic` gives each side
     with_dali: bool = True  # in the part `traffic`
-    model: Path | None = None  # an ONNX file
-    instances: tuple[int, ...] = ()  # the counts to serve it with, in place of the default
+    models: tuple[Path, ...] = ()  # ONNX files
+    instances: tuple[int, ...] = ()  # the counts to serve the first with, in place of the default
 
     def batch_from(self, files: list[bytes]) -> list[bytes]:
         """Return one batch of a workload. A batch of one is its file of median size."""
