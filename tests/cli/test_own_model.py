@@ -1,5 +1,6 @@
 """The commands with a user's own ONNX file, and with an export in the repository."""
 
+import base64
 import json
 import shutil
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import urllib3
 
 from letterbox_client import Client
 from tests.cli.test_run import lines
@@ -152,6 +154,31 @@ def test_options_put_another_network_and_names_into_a_stored_model(call):
     assert Path("models/detect/config.pbtxt").read_text() == before
 
 
+@pytest.mark.parametrize(("stored_as", "served_as"), [("yolo", "raw"), ("raw", "yolo")])
+def test_an_option_changes_a_stored_format_to_or_from_raw(tmp_path, call, stored_as, served_as):
+    onnx_models.yolo(Path("a.onnx"))
+    call("init", "models", "--detector=a.onnx", f"--detector-format={stored_as}")
+    view = launch.models_to_serve(Path("models"), {"detector_format": served_as}, tmp_path / "view")
+    with serving(view) as triton, urllib3.connection_from_url(triton.address.url("http")) as http:
+        body = {"image": base64.b64encode(COLOURS[1]).decode()}
+        answer = http.request("POST", "/v2/models/detect_json/generate", json=body).json()
+    result = json.loads(answer["result"])
+    if served_as == "raw":
+        assert [row[1] for row in result["outputs"]["output0"][4:]] == [0, 1, 0]
+    else:
+        (found,) = result["detections"]
+        assert found == {"label": "green", "class": 1, "score": 1, "box": BOXES[1].tolist()}
+
+
+def test_a_config_that_is_edited_to_raw_must_declare_the_networks_outputs(call):
+    onnx_models.yolo(Path("a.onnx"))
+    call("init", "models", "--detector=a.onnx")
+    config = Path("models/detect/config.pbtxt")
+    config.write_text(config.read_text().replace('"yolo"', '"raw"'))
+    done = command("run", "photos", "--model=detect", "--model-repository=models", "--out=found")
+    assert done.returncode == 2 and "output0: declare those in place of boxes" in done.stderr
+
+
 def test_labels_and_a_preprocessor_are_found_from_the_shells_folder(tmp_path, call):
     onnx_models.yolo(Path("a.onnx"))
     call("init", "models", "--detector=a.onnx")
@@ -223,7 +250,7 @@ def test_a_gpu_that_the_runtime_cannot_use_is_never_passed_over(
     [
         ([], "ok", "no ONNX Runtime"),
         (["onnxruntime"], "warn", "cannot use the GPU"),
-        (["onnxruntime", "onnxruntime-gpu"], "FAIL", "overwritten each other"),
+        (["onnxruntime", "onnxruntime-gpu"], "warn", "overwritten each other"),
     ],
 )
 def test_doctor_on_onnx_runtime(monkeypatch, only_the_cpu_package, installed, level, fact):

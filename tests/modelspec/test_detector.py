@@ -1,6 +1,9 @@
 """How `init` and `detect` call a detector in the repository, given its config and metadata."""
 
+import sys
+
 import pytest
+from onnx import helper
 
 from tests.support import onnx_models
 from tests.support.onnx_models import ultralytics_metadata
@@ -54,6 +57,7 @@ def init(models, **chosen):
         (ONNX, {"nms": True, "dynamic": False}, (1, ())),
         (ONNX, {"dynamic": False, "batch": 8}, (8, (8,))),
         ('backend: "tensorrt"', {"nms": True, "batch": 8}, (8, ())),
+        ('backend: "tensorrt" ' + BATCHED, {"nms": True, "batch": 2}, (2, (8,))),
         (ONNX + BATCHED, {"nms": True, "batch": 2}, (2, ())),
         (ONNX + MERGED, {"nms": True, "batch": 2}, (2, (8,))),
         (ONNX + tensors("-1,"), {"nms": True, "batch": 2}, (2, ())),
@@ -83,10 +87,36 @@ def test_the_setting_gives_the_sizes_if_the_detector_takes_them(models):
         calls(add(models, tensors("6,")), detector_batch_sizes=4)
 
 
-def test_the_onnx_file_stands_in_for_a_missing_config(models):
-    onnx_models.yolo(models / "yolo/1/model.onnx", "pose", nms=True, batch=2)
+@pytest.mark.parametrize("name", ["model.onnx", "model.onnx/model.onnx"])
+def test_the_onnx_file_stands_in_for_a_missing_config(models, name):
+    onnx_models.yolo(models / "yolo/1" / name, "pose", nms=True, batch=2)
     assert calls(models / "yolo") == (2, (4,))
     assert init(models)["keypoint_shape"] == "2,3"
+
+
+def test_an_onnx_file_that_cannot_be_checked_for_nms_is_warned_of(models, monkeypatch, caplog):
+    onnx_models.yolo(models / "yolo/1/model.onnx", nms=True)
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    assert calls(add(models, nms=True)) == (1, (4,)) and not caplog.text
+    calls(add(models))
+    assert "without the package onnx" in caplog.text
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+def test_init_warns_of_dynamic_quantisation_in_batches(models, caplog, batch):
+    graph = onnx_models.Graph()
+    graph.nodes.append(helper.make_node("DynamicQuantizeLinear", [graph.means], ["a", "b", "c"]))
+    graph.output("output0", "a", [3])
+    graph.save(add(models, f"{ONNX} max_batch_size: {batch}") / "1/model.onnx")
+    init(models)
+    assert ("is quantised dynamically" in caplog.text) == (batch > 1)
+
+
+def test_init_warns_of_labels_for_another_number_of_classes(models, tmp_path, caplog):
+    add(models, nms=False)
+    (tmp_path / "names.txt").write_text("background\nx\ny\nz\n")
+    init(models, labels=str(tmp_path / "names.txt"))
+    assert "'yolo' has 3 classes, but the labels are for 4" in caplog.text
 
 
 @pytest.mark.parametrize(

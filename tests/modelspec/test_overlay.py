@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.served.detectors import add_detector
 from triton_letterbox.core.errors import SetupError
-from triton_letterbox.modelspec import overlay, pbtxt, repository
+from triton_letterbox.modelspec import config, overlay, pbtxt, repository
 
 CONFIG = b"""backend: "python"
 max_batch_size: 8
@@ -127,3 +127,19 @@ def test_a_network_that_is_named_detect_is_left_alone(models, tmp_path):
     (models / "detect/config.pbtxt").write_text('backend: "onnxruntime"')
     overlay.write(models, {"device": "cpu"}, tmp_path / "view")
     assert (tmp_path / "view/detect/config.pbtxt").read_text() == 'backend: "onnxruntime"'
+
+
+def test_a_preset_that_stored_parameters_override_is_warned_of(models, tmp_path, caplog):
+    repository.write(models, {"fit": "stretch", "fill": "114", "anchor": "top_left"})
+    overlay.write(models, {"width": "64"}, tmp_path / "other")
+    assert not caplog.text
+    overlay.write(models, {"preset": "yolox", "filter": "bicubic"}, tmp_path / "view")
+    assert "overrides the preset yolox with fit=stretch: remove" in caplog.text
+
+
+def test_a_format_for_a_detector_in_the_repository_brings_its_outputs(models, tmp_path):
+    add_detector(models)
+    repository.write_detect(models, {"detector": "finder"})
+    overlay.write(models, {"detector_format": "raw"}, tmp_path / "view")
+    outputs = pbtxt.tensors(pbtxt.read(tmp_path / "view/detect").output)
+    assert outputs == {"output0": ("TYPE_FP32", [8, -1])} | config.FACTS

@@ -8,6 +8,7 @@ from onnx import helper
 
 from tests.support import onnx_models
 from tests.support.onnx_models import NAMES, Graph, classifier, detr, ultralytics_metadata, yolo
+from triton_letterbox import Detector
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.networks import preflight, trial_run
 from triton_letterbox.networks.inference import describe
@@ -75,6 +76,19 @@ def test_an_nms_export_without_metadata_is_limited_by_its_graph(path, operators,
     graph.nodes += [helper.make_node(each, [], []) for each in operators]
     graph.output("output0", graph.linear(np.zeros((300, 6))), [300, 6])
     assert describe(graph.save(path), PLAIN | {"detector_format": "yolo"}).spec.batch == batch
+
+
+def test_a_dynamically_quantised_model_gives_each_image_its_own_result(path):
+    graph = Graph()
+    parts = ["levels", "step", "zero"]
+    graph.nodes.append(helper.make_node("DynamicQuantizeLinear", [graph.means], parts))
+    graph.output("y", graph.node("DequantizeLinear", *parts), [3])
+    dark, white = (np.full((64, 64, 3), rgb, np.uint8) for rgb in ((1, 2, 3), 255))
+    settings = PLAIN | {"detector_format": "raw", "mean": 0.5, "std": 255, "device": "cpu"}
+    with Detector(graph.save(path), **settings) as detector:
+        alone, beside = (detector(images).outputs[0]["y"] for images in ([dark], [dark, white]))
+    np.testing.assert_allclose(alone * 255, [0.5, 1.5, 2.5], atol=0.01)
+    np.testing.assert_array_equal(alone, beside)
 
 
 def test_a_preset_replaces_all_of_the_inferred_preprocessing(path):
@@ -233,6 +247,26 @@ def test_the_number_of_classes_tells_the_two_kinds_of_detr(path, classes, format
     preflight.require_runnable(described)
 
 
+def test_classes_with_a_gap_do_not_tell_the_kind_of_detr(path):
+    processor = {"image_processor_type": "DetrImageProcessor"}
+    configs(path.parent, processor, id2label=dict.fromkeys((1, 2, 3), "a"))
+    with pytest.raises(ValueError, match="perhaps detr or detr_sigmoid"):
+        describe(detr(path), {})
+
+
+def test_a_model_of_many_labels_keeps_its_sigmoid_under_other_names(path, tmp_path):
+    configs(tmp_path, problem_type="multi_label_classification")
+    (tmp_path / "names.txt").write_text("x\ny\nz\n")
+    chosen = {"detector_format": "classify", "labels": tmp_path / "names.txt"}
+    has(describe(classifier(path, input="pixel_values"), chosen), score_activation="sigmoid")
+
+
+def test_a_regression_is_raw(path):
+    configs(path.parent, problem_type="regression")
+    described = describe(classifier(path, input="pixel_values"), {})
+    assert (described.settings.detector_format, described.names) == ("raw", {})
+
+
 def test_an_encoder_is_raw(path):
     configs(path.parent)
     described = describe(classifier(path, input="pixel_values", output="pooler_output"), {})
@@ -286,6 +320,44 @@ def test_complete_settings_need_no_run(path, monkeypatch):
 def test_a_file_of_labels_wins(path, tmp_path):
     (tmp_path / "names.txt").write_text("x\ny\nz\n")
     assert describe(yolo(path), {"labels": tmp_path / "names.txt"}).names == dict(enumerate("xyz"))
+
+
+@pytest.mark.parametrize(
+    ("write", "format", "count"),
+    [
+        (yolo, "yolo", 3),
+        (lambda path: yolo(path, metadata={}), "yolo", 3),
+        (lambda path: yolo(path, metadata={}, dynamic=False), "yolo", 3),
+        (classifier, "classify", 3),
+        (detr, "detr", 3),
+        (detr, "detr_sigmoid", 4),
+    ],
+)
+def test_labels_for_more_or_fewer_classes_are_warned_of(path, caplog, write, format, count):
+    labels = write(path).with_name("names.txt")
+    chosen = PLAIN | {"detector_format": format, "labels": labels, "width": 64, "height": 64}
+    for length in count - 1, count, count + 1:
+        caplog.clear()
+        labels.write_text("\n".join("vwxyz"[:length]))
+        describe(path, chosen)
+        warning = f"has {count} classes, but the labels are for {length}"
+        assert (warning in caplog.text) if length != count else not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("export", "chosen", "warning"),
+    [
+        ({}, {"iou": 0.3, "agnostic_nms": True}, None),
+        ({"nms": True}, {"confidence": 0.3}, None),
+        ({"nms": True}, {"iou": 0.3}, "iou cannot apply"),
+        ({"end2end": True}, {"agnostic_nms": True}, "agnostic_nms cannot apply"),
+        ({}, {"detector_format": "raw"}, None),
+        ({}, {"detector_format": "raw", "classes": "red"}, "classes cannot apply"),
+    ],
+)
+def test_a_setting_that_can_have_no_effect_is_warned_of(path, caplog, export, chosen, warning):
+    preflight.require_runnable(describe(yolo(path, **export), chosen))
+    assert [each.partition(":")[0] for each in caplog.messages] == [warning] * bool(warning)
 
 
 @pytest.mark.parametrize(

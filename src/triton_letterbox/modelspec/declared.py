@@ -1,6 +1,7 @@
 """What a detector in the repository takes and gives, as far as its files say."""
 
 import contextlib
+import logging
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,10 @@ from triton_letterbox.networks.claims import Claims
 from triton_letterbox.networks.interface import MASK, SIZES, Tensors
 from triton_letterbox.networks.onnx_file import OnnxFile
 
-_ONNX_BACKEND = "onnxruntime"
+log = logging.getLogger(__name__)
+
+_ONNX_BACKEND, _TENSORRT = "onnxruntime", "tensorrt"
+_ONNX_FILE = "model.onnx"
 _DEFAULT_MAX_BATCH_SIZE = 4  # what Triton gives a model whose configuration it completes
 _DEFAULT_FLAG = re.compile(rf"(?:{_ONNX_BACKEND},)?default-max-batch-size=([0-9]+)")
 
@@ -37,6 +41,7 @@ class Declared:
         claims: what Ultralytics' metadata says of it.
         replans: whether Triton's ONNX backend may run it on a GPU, where every change of the batch
             size takes over a second.
+        mixes_images: whether its ONNX file shows that the images of a batch affect each other.
     """
 
     inputs: Tensors = field(default_factory=dict)
@@ -48,6 +53,7 @@ class Declared:
     unbatched: Collection[str] = ()
     claims: Claims = field(default_factory=Claims)
     replans: bool = False
+    mixes_images: bool = False
 
     def image_input(self) -> str | None:
         return next((name for name in self.inputs if name not in (SIZES, MASK)), None)
@@ -85,29 +91,46 @@ def read(folder: Path, flags: ServerFlags | None = None) -> Declared:
     except ValueError as error:
         raise ValueError(f"the detector {folder.name!r} cannot be used: {error}") from None
     if config.input and config.output:
-        found = _as_written(folder.name, config)
+        found = _as_written(model)
     else:
         found = _as_completed(model, file, metadata if claims.source else {}, flags)
     groups = config.instance_group
     may_use_gpu = not groups or any(group.kind != group.KIND_CPU for group in groups)
-    return replace(found, claims=claims, replans=backend == _ONNX_BACKEND and may_use_gpu)
+    return replace(
+        found,
+        claims=claims,
+        replans=backend == _ONNX_BACKEND and may_use_gpu,
+        mixes_images=bool(file and file.is_dynamically_quantised),
+    )
 
 
 def _onnx_file(model: StoredModel) -> OnnxFile | None:
     """Return the model's ONNX file, or None without the package onnx. Triton reports a bad file."""
+    path = model.version_folder / (model.config.default_model_filename or _ONNX_FILE)
+    try:
+        onnx_file.require("onnx")
+    except SetupError:
+        if path.exists() and "metadata" not in model.config.parameters:
+            log.warning(
+                "without the package onnx, nothing is read from the file of %r: if it was exported "
+                "with nms=True, install that package, or a batch's further images get no boxes",
+                model.name,
+            )
     with contextlib.suppress(SetupError):
-        name = model.config.default_model_filename or "model.onnx"
-        return onnx_file.read(model.version_folder / name)
+        # Triton also takes a folder of that name, for a model with external weights.
+        return onnx_file.read(path / _ONNX_FILE if path.is_dir() else path)
     return None
 
 
-def _as_written(name: str, config: Any) -> Declared:
+def _as_written(model: StoredModel) -> Declared:
+    config = model.config
     inputs = pbtxt.tensors(each for each in config.input if not each.optional or each.name == MASK)
     outputs = pbtxt.tensors(config.output)
     if most := config.max_batch_size:
-        merges = config.HasField("dynamic_batching")
+        # TensorRT's backend adds a dynamic batcher even to a configuration that is complete.
+        merges = config.HasField("dynamic_batching") or backends.backend_of(model) == _TENSORRT
         return Declared(inputs, outputs, most, batches=True, merges=merges)
-    return _without_batching(name, inputs, outputs)
+    return _without_batching(model.name, inputs, outputs)
 
 
 def _without_batching(name: str, inputs: Tensors, outputs: Tensors) -> Declared:
@@ -133,7 +156,7 @@ def _as_completed(
     If every tensor's first dimension is free, that backend sets a max_batch_size where there is
     none, and adds a dynamic batcher. TensorRT's takes the size from the engine.
     """
-    config, written = model.config, _as_written(model.name, model.config)
+    config, written = model.config, _as_written(model)
     exported, is_dynamic = ultralytics.exported_batch(metadata) if metadata else (None, None)
     if file:
         inputs, outputs = (
@@ -151,7 +174,7 @@ def _as_completed(
         return replace(written, batch=written.batch or exported)
     matches = (_DEFAULT_FLAG.fullmatch(value) for value in flags.values("--backend-config"))
     default = [_DEFAULT_MAX_BATCH_SIZE, *(int(match[1]) for match in matches if match)][-1]
-    if backends.backend_of(model) == "tensorrt":
+    if backends.backend_of(model) == _TENSORRT:
         default = exported or 0
     most = config.max_batch_size or default
     return replace(written, batch=most or None, batches=most > 0, merges=most > 1)

@@ -38,14 +38,12 @@ instance_group [ {{ count: 1 kind: KIND_CPU }} ]
 
 parameters {{ key: "model" value {{ string_value: {model} }} }}
 """
-_RAW = 'parameters { key: "raw" value { string_value: "true" } }\n'
 
 
-def files_beside(detect: Path, is_raw: bool) -> dict[Path, str]:
+def files_beside(detect: Path) -> dict[Path, str]:
     """Return the text of each file of the JSON model for the model in the folder `detect`."""
     folder = detect.with_name(detect.name + SUFFIX)
     text = _CONFIG.format(
         input=INPUT, text=TEXT_OUTPUT, bytes=BYTES_OUTPUT, model=quoted(detect.name)
     )
-    text += _RAW * is_raw
     return {folder / "config.pbtxt": text, folder / "1" / "model.py": _MODEL_PY}

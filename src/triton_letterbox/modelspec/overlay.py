@@ -1,5 +1,6 @@
 """Serving a stored repository with other settings, through a folder of links to it."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,24 @@ from triton_letterbox.core.labels import read_labels
 from triton_letterbox.core.presets import Preset
 from triton_letterbox.core.selection import PER_REQUEST
 from triton_letterbox.core.settings import DetectSettings, Settings, kind_for
-from triton_letterbox.modelspec import config, onnx_detector, pbtxt, repository, stored, templates
+from triton_letterbox.modelspec import (
+    config,
+    declared,
+    detector,
+    onnx_detector,
+    pbtxt,
+    repository,
+    stored,
+    templates,
+)
+from triton_letterbox.modelspec.flags import ServerFlags
 from triton_letterbox.modelspec.onnx_detector import Files
 from triton_letterbox.modelspec.pbtxt import ConfigFile
 from triton_letterbox.modelspec.text_layout import Editor
-from triton_letterbox.networks.inference import Described
+from triton_letterbox.networks.inference import Described, describe
 from triton_letterbox.networks.interface import Tensors
+
+log = logging.getLogger(__name__)
 
 _OF_THE_NETWORK = (
     *("preset", "preprocessor", *Preset._fields, "stride", "background"),
@@ -57,8 +70,8 @@ def _set_outputs(file: ConfigFile, editor: Editor, before: Tensors, after: Tenso
 
 def _add_results(file: ConfigFile, editor: Editor, settings: DetectSettings) -> None:
     """Declare the results that a model lacks, such as `labels` in one from the first release."""
-    declared = {output.name for output in file.model.output}
-    missing = {n: each for n, each in config.detect_outputs(settings).items() if n not in declared}
+    has = {output.name for output in file.model.output}
+    missing = {n: each for n, each in config.detect_outputs(settings).items() if n not in has}
     if missing:
         editor.add(file.layout, f"output [\n{pbtxt.tensor_lines(missing)}\n]")
 
@@ -82,6 +95,19 @@ def _set_device(file: ConfigFile, editor: Editor, settings: Settings) -> None:
     editor.replace(kept, templates.placement(settings), "kind", "gpus")
 
 
+def _warn_of_the_preset(file: ConfigFile, chosen: Mapping[str, Any], settings: Settings) -> None:
+    """Warn if stored parameters override a chosen preset, as all that `init` infers would."""
+    pure = Settings.parse({n: chosen[n] for n in ("preset", "channel_order") if n in chosen})
+    stays = (n for n in Preset._fields if n not in chosen and settings.text(n) != pure.text(n))
+    if "preset" in chosen and (kept := [f"{n}={settings.text(n)}" for n in stays]):
+        log.warning(
+            "%r overrides the preset %s with %s: remove those there, or give them as options too",
+            str(file.path),
+            settings.preset,
+            " ".join(kept),
+        )
+
+
 def with_settings(
     file: ConfigFile, chosen: Mapping[str, Any], folder: Path, outputs: Tensors | None = None
 ) -> bytes:
@@ -95,6 +121,7 @@ def with_settings(
     replaces = "preprocessor" in chosen and "preprocessor" in parameters
     chosen = preprocessor.expanded(chosen) | ({"preprocessor": None} if replaces else {})
     settings = config.settings_from({**parameters, **chosen}, kind, folder)
+    _warn_of_the_preset(file, chosen, settings)
     try:
         before = config.outputs(config.settings_from(parameters, kind, folder))
     except ValueError:  # the chosen settings replace a bad one
@@ -127,6 +154,28 @@ def _with_network(
     settings = config.settings_from(parameters | own, DetectSettings, version)
     assert isinstance(settings, DetectSettings)
     return own, files, onnx_detector.own_outputs(network) | config.detect_outputs(settings)
+
+
+def _outputs_for_format(model: stored.StoredModel, chosen: Mapping[str, Any]) -> Tensors | None:
+    """Return a detect model's outputs under a chosen format, or None if its own suit that."""
+    parameters, version = pbtxt.parameters(model.config), model.version_folder
+    if "detector_format" not in chosen:
+        return None
+    changed = parameters | preprocessor.expanded(chosen)
+    settings = config.settings_from(changed, DetectSettings, version)
+    assert isinstance(settings, DetectSettings)
+    has, own = pbtxt.tensors(model.config.output), Tensors()
+    was_raw = parameters.get("detector_format", "").strip().lower() == "raw"
+    if was_raw == settings.is_raw and (was_raw or has.keys() <= config.outputs(settings).keys()):
+        return None
+    if settings.is_raw and (path := version / settings.detector).is_file():
+        names = *_OF_THE_NETWORK, "width", "height", "layout", "detector_format"
+        own = onnx_detector.own_outputs(describe(path, {n: getattr(settings, n) for n in names}))
+    elif settings.is_raw:
+        found = declared.read(model.folder.parent / settings.detector, ServerFlags())
+        own = detector.own_outputs(found.outputs, settings.detector)
+    facts = {name: has[name] for name in config.FACTS if name in has}
+    return own | config.detect_outputs(settings) | facts
 
 
 def _targets(source: Path, only: str | None, config_name: str) -> list[str]:
@@ -180,6 +229,7 @@ def write(
                 elif labels := DetectSettings.parse_one("labels", chosen.get("labels")):
                     setting, more = onnx_detector.labels_in(version, read_labels(Path(labels)))
                     own, added = {**own, **setting}, added | more
+            outputs = outputs or _outputs_for_format(model, own)
         text = with_settings(file, own, model.version_folder, outputs)
         copy = target / file.path.relative_to(source)
         if not copy.resolve().is_relative_to(target.resolve()):

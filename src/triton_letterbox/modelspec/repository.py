@@ -109,6 +109,12 @@ def _declared(repository: Path, chosen: Mapping[str, Any], *names: str) -> Decla
     if folder.name in names:
         raise ValueError(f"the detector is named {folder.name!r} too: give another --name")
     found = declared.read(folder, ServerFlags())
+    if found.mixes_images and found.batch != 1:
+        log.warning(
+            "the detector %r is quantised dynamically, so an image's result depends on the others "
+            "in its batch: give it a max_batch_size of 1",
+            folder.name,
+        )
     if pbtxt.path_of(folder).exists():
         file = pbtxt.load(folder)
         for each in file.unknown:
@@ -137,7 +143,7 @@ def _detect_files(folder: Path, chosen: Mapping[str, Any], own: Tensors, instanc
     text = templates.config_text(chosen, instances, own | config.detect_outputs(settings))
     files = _model(folder, settings, text)
     if not pbtxt.path_of(folder).exists():  # a stored repository gains no model
-        files |= json_model.files_beside(folder, settings.is_raw)
+        files |= json_model.files_beside(folder)
     return files
 
 
@@ -182,6 +188,7 @@ def write_detect(
     names, files = found.claims.names, Files()
     if settings.labels:
         names = read_labels(Path(settings.labels))
+        found.claims.warn_of_labels(f"the detector {settings.detector!r}", names)
         labels, files = onnx_detector.labels_in(folder / "1", names)
         chosen |= labels
     settings = DetectSettings.parse(chosen)

@@ -41,6 +41,21 @@ class Claims:
             pixels = {k: v[::-1] if k in ("mean", "std") else v for k, v in pixels.items()}
         return {k: v for k, v in {**pixels, **self.settings}.items() if k not in chosen}
 
+    def warn_of_labels(self, who: str, labels: Names, count: int | None = None) -> None:
+        """Warn if a user's `labels` do not end with the model's last class, as they may be shifted.
+
+        `count` is the number of its classes, for a model that has no names of its own.
+        """
+        count = max(self.names) + 1 if self.names else count
+        if count and labels and max(labels) + 1 != count:
+            log.warning(
+                "%s has %d classes, but the labels are for %d: check that they are this model's, "
+                "and whether class 0 is the background",
+                who,
+                count,
+                max(labels) + 1,
+            )
+
     def require_usable(self, who: str, chosen: Mapping[str, Any]) -> None:
         """Raise ValueError if the completed settings `chosen` cannot work with the model `who`."""
         if self.unreadable and "detector_format" not in chosen:

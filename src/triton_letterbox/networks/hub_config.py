@@ -52,18 +52,18 @@ def read(config: Path, chosen: Mapping[str, Any], output_shapes: Callable[[], Sh
     shapes contradict the config.
     """
     path = (config if config.is_dir() else config.parent) / "config.json"
-    if not path.is_file() or {"detector_format", "labels"} <= chosen.keys():
+    if not path.is_file():
         return Claims()
+    is_all_given = {"detector_format", "labels"} <= chosen.keys()
     try:
         model = read_json(path)
-        names = _names(model)
+        names = {} if is_all_given else _names(model)
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(f"{str(path)!r} cannot be read: {error}") from None
-    count = max(names) + 1 if names else model.get("num_classes") or model.get("num_labels")
-    format = _format(model, count, output_shapes())
-    settings = {"detector_format": format} if format else {}
-    if format == "classify" and model.get("problem_type") == "multi_label_classification":
-        settings["score_activation"] = "sigmoid"
+    is_multi_label = model.get("problem_type") == "multi_label_classification"
+    settings = {"score_activation": "sigmoid"} if is_multi_label else {}
+    format = None if is_all_given else _format(model, names, output_shapes())
+    settings |= {"detector_format": format} if format else {}
     return Claims(repr(str(path)), {}, settings, {} if format == "raw" else names)
 
 
@@ -73,9 +73,12 @@ def _names(model: Mapping[str, Any]) -> Names:
     return {int(number): str(name) for number, name in pairs}
 
 
-def _format(model: Mapping[str, Any], count: int | None, shapes: Shapes) -> str | None:
-    """Return the format, if the outputs and the config's `count` of classes show it together."""
+def _format(model: Mapping[str, Any], names: Names, shapes: Shapes) -> str | None:
+    """Return the format, if the outputs and the config's number of classes show it together."""
+    count = max(names) + 1 if names else model.get("num_classes") or model.get("num_labels")
     if count and {"logits", "pred_boxes"} <= shapes.keys():
+        if names and len(names) != count:  # A last score may then be a class, or "no object".
+            return None
         width = shapes["logits"][-1]
         if format := {count + 1: "detr", count: "detr_sigmoid"}.get(width):  # type: ignore[arg-type]
             return format
@@ -83,8 +86,8 @@ def _format(model: Mapping[str, Any], count: int | None, shapes: Shapes) -> str 
         return "raw"
     elif [len(shape) for shape in shapes.values()] == [2]:
         ((_, width),) = shapes.values()
-        if width == count:
-            return "classify"
+        if width == count:  # A regression's outputs are no scores.
+            return "raw" if model.get("problem_type") == "regression" else "classify"
         if width in (model.get("num_features"), model.get("hidden_size")):
             return "raw"
         if not count:

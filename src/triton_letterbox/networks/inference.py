@@ -86,6 +86,8 @@ def describe(path: str | os.PathLike[str], chosen: Mapping[str, Any]) -> Describ
     spec, sources["batch"] = _spec(file, name, settings, claims)
     require_a_usable_mask(who, spec.other_inputs, settings)
     names = read_labels(Path(settings.labels)) if settings.labels else claims.names
+    if settings.labels and not settings.is_raw:
+        claims.warn_of_labels(who, names, _class_count(file, settings.detector_format))
     sources["names"] = repr(settings.labels) if settings.labels else claims.source * bool(names)
     lines = report.lines(str(file.path), settings, spec, names, sources, claims.note)
     return Described(file, chosen, settings, spec, names, lines, names == own.names)
@@ -207,6 +209,20 @@ def _format(file: OnnxFile, name: str, chosen: Mapping[str, Any]) -> tuple[str |
     return None, f"{choices}; or raw for {', '.join(tensors)} as they are"
 
 
+def _class_count(file: OnnxFile, format: str) -> int | None:
+    """Return how many classes the declared shapes of a file's outputs show, if they do."""
+    match format, [tensor.dims for tensor in file.outputs.values()]:
+        case "classify", [[count, *_]] if count > 0:
+            return count
+        case "yolo", [[values, anchors]] if values > 4 and not 0 < anchors <= values:
+            return values - 4
+        case "yolov5" | "yolox", [[_, values]] if values > 6:  # Final rows have 6 values too.
+            return values - 5
+        case "detr" | "detr_sigmoid", [[_, scores], [_, 4]] | [[_, 4], [_, scores]] if scores > 0:
+            return scores - (format == "detr")
+    return None
+
+
 def _spec(
     file: OnnxFile, name: str, settings: DetectSettings, claims: Claims
 ) -> tuple[DetectorSpec, str]:
@@ -224,6 +240,7 @@ def _spec(
         report.SHAPES: limit,
         f"nms=True in {claims.source}": claims.batch,
         "the NMS in its graph": None if claims.batch else _images_with_nms(file, settings),
+        "its dynamic quantisation, which mixes a batch": int(file.is_dynamically_quantised),
         report.GIVEN: settings.detector_batch_size,
     }
     source = min((each for each in limits if limits[each]), key=limits.get, default="")  # type: ignore[arg-type]

@@ -78,6 +78,11 @@ class OnnxFile(NamedTuple):
     nms_nodes: int = 0
     data_files: tuple[Path, ...] = ()
 
+    @property
+    def is_dynamically_quantised(self) -> bool:
+        """Whether it takes scales from a whole batch, so that its images affect each other."""
+        return any(operator.startswith("DynamicQuantize") for operator in self.operators)
+
 
 def require(package: str) -> Any:
     """Import `onnx` or `onnxruntime`. Raises SetupError, naming the extra, if it is missing."""

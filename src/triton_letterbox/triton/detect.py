@@ -21,7 +21,7 @@ from triton_letterbox.pipeline.trial import try_network
 from triton_letterbox.triton.detections import DetectionTensors
 from triton_letterbox.triton.model import Call, LetterboxModel
 from triton_letterbox.triton.network import ModelNetwork
-from triton_letterbox.triton.onnx_model import own_network
+from triton_letterbox.triton.onnx_model import own_network, require_outputs
 from triton_letterbox.triton.request_batch import RequestBatch
 
 log = logging.getLogger(__name__)
@@ -58,11 +58,14 @@ class DetectModel(LetterboxModel):
         self._described = own_network(settings, given, version)
         if self._described:
             self._names = self._described.names
+            if settings.is_raw:
+                require_outputs(self._described, self._config.outputs.keys() - config.FACTS.keys())
         else:
             found = declared.read(own.parent / settings.detector)
             self._detector = detector.check(found, settings)
             labels = settings.labels
             self._names = read_labels(version / labels) if labels else found.claims.names
+            found.claims.warn_of_labels(f"the detector {settings.detector!r}", self._names)
         return _IMAGES
 
     def _may_lend_gpu(self) -> bool:

@@ -24,6 +24,7 @@ from triton_letterbox.modelspec import config, json_model
 from triton_letterbox.modelspec.templates import USUAL_INPUT
 from triton_letterbox.triton import regions, workarounds
 from triton_letterbox.triton.logs import log_to_triton
+from triton_letterbox.triton.responses import error_response
 from triton_letterbox.triton.watchdog import EXIT_S, Watchdog
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ class JsonModel:
                 raise SetupError("the parameter 'model' must name a detect model")
         except SetupError as error:
             raise pb_utils.TritonModelException(str(error)) from None
-        self._model, self._is_raw = texts["model"], texts.get("raw") == "true"
+        self._model = texts["model"]
         self._places = threading.Semaphore(_AT_ONCE + _MOST_WAITING)
         self._pool = ThreadPoolExecutor(_AT_ONCE, "letterbox-json")
         self._watchdog = Watchdog()
@@ -67,7 +68,7 @@ class JsonModel:
         for request in requests:
             sender = request.get_response_sender()
             if not self._places.acquire(blocking=False):
-                _send(sender, _error("Exceeds maximum queue size", "UNAVAILABLE"))
+                _send(sender, error_response("Exceeds maximum queue size", "UNAVAILABLE"))
                 continue
             image = pb_utils.get_input_tensor_by_name(request, json_model.INPUT).as_numpy().item()
             asked = image, request.parameters(), request.requested_output_names()
@@ -87,14 +88,14 @@ class JsonModel:
                 tensor = pb_utils.Tensor(json_model.BYTES_OUTPUT, line)
             response = pb_utils.InferenceResponse([tensor])
         except _Refusal as refusal:
-            response = _error(*refusal.args)
+            response = error_response(*refusal.args)
         except pb_utils.TritonModelException as error:  # such as no room in /dev/shm
-            response = _error(*_refusal(str(error)).args)
+            response = error_response(*_refusal(str(error)).args)
         except (ValueError, ImageError) as error:
-            response = _error(str(error), "INVALID_ARG")
+            response = error_response(str(error), "INVALID_ARG")
         except Exception:
             log.exception("a request failed")
-            response = _error("internal error: see the server's log", "INTERNAL")
+            response = error_response("internal error: see the server's log", "INTERNAL")
         self._places.release()
         _send(sender, response)
 
@@ -110,7 +111,7 @@ class JsonModel:
         if response.has_error():
             raise _refusal(response.error().message())
         arrays = {tensor.name(): tensor.as_numpy()[0] for tensor in response.output_tensors()}
-        if not self._is_raw:
+        if _are_detections(arrays):
             return {"detections": result_json.as_objects(result_tensors.found_in(arrays))}
         values = {name: result_json.plain(array) for name, array in arrays.items()}
         outputs = {name: values[name] for name in values if name not in config.FACTS}
@@ -121,6 +122,15 @@ class JsonModel:
         signal.alarm(EXIT_S)
         self._pool.shutdown()
         self._watchdog.stop()
+
+
+def _are_detections(arrays: dict[str, Any]) -> bool:
+    """Return whether an answer is not of the format raw, which may change at any reload.
+
+    A network's own outputs may have the names of ours, but come with `shift`, and hold no text.
+    """
+    has_names = "labels" in arrays and arrays["labels"].dtype.hasobject
+    return {"scores", "classes", "count"} <= arrays.keys() and (has_names or "shift" not in arrays)
 
 
 def _passed_on(parameters: str) -> dict[str, str]:
@@ -145,11 +155,6 @@ def _refusal(message: str) -> _Refusal:
         return _Refusal(about[0], "INVALID_ARG")
     may_pass = workarounds.is_transient(message) or "out_of_memory" in message
     return _Refusal(message, "UNAVAILABLE" if may_pass else "INTERNAL")
-
-
-def _error(message: str, code: str) -> Any:
-    error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
-    return pb_utils.InferenceResponse(error=error)
 
 
 def _send(sender: Any, response: Any) -> None:

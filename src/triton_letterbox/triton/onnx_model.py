@@ -37,3 +37,13 @@ def own_network(settings: DetectSettings, given: Collection[str], folder: Path) 
             f"--detector` writes: {', '.join(f'{name}={implied.text(name)}' for name in others)}"
         )
     return described
+
+
+def require_outputs(described: Described, names: Collection[str]) -> None:
+    """Raise ValueError unless the network has these outputs, which `raw` would fill with zeros."""
+    own = described.file.outputs
+    if unknown := sorted(name for name in names if name not in own):
+        raise ValueError(
+            f"the format raw returns the outputs of {described.spec.name!r}, which are "
+            f"{', '.join(own)}: declare those in place of {', '.join(unknown)}"
+        )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from triton_letterbox.core.errors import SetupError
-from triton_letterbox.deploy.doctor.finding import Finding, fail, from_error, ok, warn
+from triton_letterbox.deploy.doctor.finding import Finding, from_error, ok, warn
 from triton_letterbox.deploy.doctor.packages import version_of
 from triton_letterbox.gpu import cuda
 from triton_letterbox.networks import onnx_file
@@ -20,7 +20,7 @@ def check() -> Iterator[Finding]:
         yield ok("no ONNX Runtime, so serving an ONNX file needs an extra such as `onnx`")
         return
     if len(installed) > 1:
-        yield fail(f"{' and '.join(installed)} have overwritten each other's files", _REINSTALL)
+        yield warn(f"{' and '.join(installed)} have overwritten each other's files", _REINSTALL)
         return
     try:
         onnx_file.require("onnx")
