@@ -83,7 +83,7 @@ def _peak_mb(models: Path, files: list[bytes], nvml: Nvml) -> float:
 
 
 def against_nvml(run: Run) -> list[Table]:
-    nvml, rows = Nvml(cuda.uuid_of(0) if cuda.gpu_count() else ""), {}
+    nvml, rows = Nvml(cuda.uuid_of(0)), {}
     for name, (files, count, settings) in _cases(run).items():
         with tempfile.TemporaryDirectory() as scratch:
             for index, file in enumerate(files):

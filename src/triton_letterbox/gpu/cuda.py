@@ -77,7 +77,8 @@ def uuid_of(index: int) -> str:
     """Return the GPU's UUID in hexadecimal, which is the same in every process."""
     driver = ctypes.CDLL(DRIVER)
     device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
-    if driver.cuDeviceGet(ctypes.byref(device), index) or driver.cuDeviceGetUuid_v2(uuid, device):
+    status = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), index)
+    if status or driver.cuDeviceGetUuid_v2(uuid, device):
         raise SetupError(f"the driver does not identify GPU {index}")
     return uuid.raw.hex()
 
