@@ -123,6 +123,7 @@ def test_a_size_that_varies_needs_a_canvas(tmp_path):
         ({"pretrained_cfg": TIMM | {"input_size": [1, 96, 96]}}, "input_size must be 3 channels"),
         ({"pretrained_cfg": TIMM | {"interpolation": "nearest"}}, "interpolation must be one of"),
         ({"pretrained_cfg": TIMM | {"crop_pct": 1.15}}, "crop_pct must be a number from 0.1 to 1"),
+        ({"pretrained_cfg": TIMM, "model_args": {"in_chans": 1}}, "in_chans must be 3, not 1"),
         ({"pretrained_cfg": "resnet18"}, "pretrained_cfg must be a JSON object"),
         ([], "it must hold a JSON object"),
     ],
@@ -135,6 +136,25 @@ def test_what_cannot_be_followed_is_an_error(config, message, tmp_path):
 def test_keys_that_change_no_pixel_are_passed_over(tmp_path):
     idle = {"processor_class": "X", "_valid_processor_keys": [], "do_thumbnail": False, "x": None}
     assert parsed(saved(tmp_path, BIT | idle)) == parsed(saved(tmp_path, BIT))
+
+
+def test_a_null_switches_a_step_off_as_in_transformers(tmp_path):
+    nulls = dict.fromkeys(["do_normalize", "do_center_crop"])
+    settings = parsed(saved(tmp_path, BIT | nulls | {"size": [64, 96]}))
+    assert (settings.width, settings.fit) == (96, "stretch")
+    assert (settings.mean, settings.std) == ((0, 0, 0), (255, 255, 255))
+
+
+def test_a_key_that_the_class_does_not_read_has_no_effect(tmp_path):
+    config = DETR | {"size": [64, 64], "do_center_crop": True, "crop_size": 48}
+    assert parsed(saved(tmp_path, config)).width == 64
+
+
+def test_the_size_that_a_timm_model_was_built_for(tmp_path):
+    root = {"pretrained_cfg": TIMM | {"fixed_input_size": True}, "model_args": {"img_size": 96}}
+    assert parsed(saved(tmp_path, root)).width == 96
+    root["model_args"]["dynamic_img_size"] = True
+    assert parsed(saved(tmp_path, root)).width == 160
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

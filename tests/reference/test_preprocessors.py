@@ -59,7 +59,7 @@ def assert_equals_transformers(folder, files, where="cpu", told=None, **chosen):
 
 
 def assert_equals_timm(folder, files, where="cpu"):
-    config = json.loads((folder / "config.json").read_text())["pretrained_cfg"]
+    config, _, _ = timm.models._hub.load_model_config_from_path(folder)
     transform = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=config))
     for image, file in zip(ours(where, files, preprocessor=folder), files, strict=True):
         np.testing.assert_array_equal(image, transform(opened(file).convert("RGB")).numpy())
@@ -121,6 +121,12 @@ def test_the_class_of_each_model_type():
         ("Bit", {"size": {"shortest_edge": 73}, "crop_size": {"height": 51, "width": 51}}),
         ("DeiT", {"size": 101, "crop_size": 64}),
         ("ConvNext", {"size": 96, "crop_pct": 0.9}),
+        ("ViT", {"size": 64, "do_normalize": None, "do_rescale": None}),
+        ("DeiT", {"size": 64, "do_center_crop": None}),
+        ("CLIP", {"default_to_square": True, "crop_size": 48}),
+        ("RTDetr", {"size": [64, 64], "do_center_crop": True, "crop_size": 48}),
+        ("Yolos", {"size": [64, 64], "do_center_crop": True, "crop_size": 48}),
+        ("Beit", {"size": 48, "do_pad": True, "pad_size": 64}),
         (
             "RTDetr",
             {
@@ -148,7 +154,24 @@ def test_other_keys(name, config, tmp_path):
     ids=str,
 )
 def test_other_keys_of_timm(config, tmp_path):
-    assert_equals_timm(saved(tmp_path, "config.json", {"pretrained_cfg": config}), FEW)
+    root = {"architecture": "resnet18", "pretrained_cfg": config}
+    assert_equals_timm(saved(tmp_path, "config.json", root), FEW)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"img_size": 96},
+        {"img_size": [64, 96]},
+        {"img_size": 96, "dynamic_img_size": True},
+        {"img_size": 96, "strict_img_size": False},
+    ],
+    ids=str,
+)
+def test_the_arguments_of_a_timm_model(arguments, tmp_path):
+    config = {"input_size": [3, 48, 48], "fixed_input_size": True, "crop_mode": "squash"}
+    root = {"architecture": "vit_tiny_patch16_224", "model_args": arguments}
+    assert_equals_timm(saved(tmp_path, "config.json", root | {"pretrained_cfg": config}), FEW[:3])
 
 
 def test_imagenet_with_rescale_first_has_torchvisions_floats():

@@ -68,7 +68,11 @@ def _class_of(config: Config, folder: Path) -> str:
 def _with_defaults(config: Config, name: str) -> dict[str, Any]:
     """Complete a config from its class. Raises ValueError for a key that may change pixels."""
     defaults = processors.COMMON | processors.DEFAULTS[name]
-    given = {key: value for key, value in config.items() if value is not None}
+    switches = [key for key, value in defaults.items() if isinstance(value, bool)]
+    used = {key: config[key] for key in config if key not in processors.UNREAD.get(name, set())}
+    given = {key: value for key, value in used.items() if value is not None}
+    # To Transformers, a switch that is null is off, and does not take the class's default.
+    given |= {key: False for key in switches if key in used and used[key] is None}
     if "pad_and_return_pixel_mask" in given:  # DETR's older name
         given.setdefault("do_pad", given.pop("pad_and_return_pixel_mask"))
     for key, value in given.items():
@@ -78,7 +82,6 @@ def _with_defaults(config: Config, name: str) -> dict[str, Any]:
                 f"its key {key!r} may change the pixels, and is not supported: {_INSTEAD}"
             )
     complete = defaults | {key: given[key] for key in given.keys() & defaults.keys()}
-    switches = (key for key, value in defaults.items() if isinstance(value, bool))
     return complete | {key: parsed(complete, key, _switch) for key in switches}
 
 

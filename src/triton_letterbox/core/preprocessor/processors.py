@@ -28,13 +28,13 @@ COMMON: dict[str, Any] = {
 }
 _CLIP = _SHORT_SIDE | {
     "do_convert_rgb": True,
-    "size": 224,
+    "size": {"shortest_edge": 224},
     "resample": 3,
     "do_center_crop": True,
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
-_MOBILENET = _SHORT_SIDE | {"size": 256, "do_center_crop": True}
+_MOBILENET = _SHORT_SIDE | {"size": {"shortest_edge": 256}, "do_center_crop": True}
 _DETR = _SHORT_SIDE | _IMAGENET | {"size": 800, "max_size": 1333, "do_pad": True}
 
 # By the class's name without "ImageProcessor": its differences from COMMON.
@@ -43,9 +43,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "Bit": _CLIP,
     "CLIP": _CLIP,
     "ConditionalDetr": _DETR,
-    "ConvNext": _SHORT_SIDE | {"size": 384, "resample": 3, "crop_pct": 0.875},
+    "ConvNext": _SHORT_SIDE | {"size": {"shortest_edge": 384}, "resample": 3, "crop_pct": 0.875},
     "DeformableDetr": _DETR,
-    "DeiT": {"size": 256, "resample": 3, "do_center_crop": True},
+    "DeiT": {"size": [256, 256], "resample": 3, "do_center_crop": True},
     "Detr": _DETR,
     "MobileNetV1": _MOBILENET,
     "MobileNetV2": _MOBILENET,
@@ -54,6 +54,14 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "ViT": {},
     "Yolos": _DETR,
 }
+
+# The keys of COMMON that a class's own code passes over, whatever its config says.
+UNREAD: dict[str, set[str]] = {
+    "Beit": {"do_pad"},
+    "ConvNext": {"do_pad"},
+    "MobileNetV2": {"do_pad"},
+    "RTDetr": {"do_center_crop"},
+} | {name: {"do_center_crop", "default_to_square"} for name in DEFAULTS if DEFAULTS[name] is _DETR}
 
 # The class for the `model_type` in a model's config.json, where the processor's config names none.
 BY_MODEL_TYPE = {
