@@ -8,12 +8,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
 from tests.support import encode, gpu_memory, half, jpeg, onnx_models
 from triton_letterbox import Detector
 from triton_letterbox.networks import gpu_session, onnx_file, session
+from triton_letterbox.pipeline.engine import Engine
 
 CANVAS = (64, 64)
 EXPORTS = {
@@ -161,6 +163,30 @@ def test_outputs_whose_shapes_depend_on_the_values(tmp_path, device):
         assert [each["lit"].tolist() for each in detector(frames).outputs] == [[0, 2], [], [1]]
 
 
+def test_an_output_with_no_named_batch_from_a_network_for_one_image(tmp_path, device):
+    graph = onnx_models.Graph(CANVAS, batch=1)
+    graph.output("means", graph.means, [3])
+    path = graph.save(tmp_path / "model.onnx")
+    stored = onnx.load(path)
+    stored.graph.output[0].type.tensor_type.shape.dim[0].dim_param = "unk__1"
+    onnx.save(stored, path)
+    with Detector(path, device=device, preset="ultralytics", detector_format="raw") as detector:
+        found = detector([np.full((8, 8, 3), level, np.uint8) for level in (255, 51, 0)])
+    np.testing.assert_allclose([each["means"].mean() for each in found.outputs], [1, 0.2, 0], 1e-4)
+
+
+def test_an_input_that_only_the_cpu_reads_is_the_current_one(tmp_path, device):
+    graph = onnx_models.Graph((640, 640), batch=1)
+    del graph.nodes[:]
+    graph.nodes.append(onnx.helper.make_node("DynamicQuantizeLinear", ["images"], [*"qsz"]))
+    graph.output("step", graph.node("Reshape", "s", np.array([1, 1])), [1])
+    chosen = {"preset": "ultralytics", "detector_format": "raw", "device": device}
+    levels = np.arange(1, 41)
+    with Detector(graph.save(tmp_path / "model.onnx"), **chosen) as detector:
+        found = detector([np.full((8, 8, 3), level, np.uint8) for level in levels])
+    np.testing.assert_allclose([each["step"][0] for each in found.outputs], levels / 255**2, 1e-4)
+
+
 def test_a_mask_is_given_to_a_network_that_takes_one(tmp_path, device):
     graph = onnx_models.Graph(CANVAS, input="pixel_values")
     graph.input("pixel_mask", np.int64, ["batch", *CANVAS])
@@ -243,6 +269,34 @@ def test_a_graph_that_gives_other_outputs_is_not_used(model, monkeypatch):
     )
     with Detector(model, device="cuda") as detector:
         check(detector(files_for(range(9))), range(9))
+
+
+@pytest.mark.gpu
+def test_a_batch_that_finds_the_gpu_full_is_decoded_on_the_cpu(model, monkeypatch):
+    import cupy
+
+    submit = Engine.submit
+
+    def without_room(engine, plan, outputs):
+        if outputs.on_gpu:
+            raise cupy.cuda.memory.OutOfMemoryError(1, 1)
+        return submit(engine, plan, outputs)
+
+    with Detector(model, device="cuda") as detector:
+        monkeypatch.setattr(Engine, "submit", without_room)
+        check(detector(files_for(range(100))), range(100))
+
+
+@pytest.mark.gpu
+def test_a_call_after_the_network_has_closed_at_exit_fails(model):
+    program = f"""
+import atexit
+atexit.register(lambda: detector([numpy.zeros((8, 8, 3), "uint8")]))
+import numpy, triton_letterbox
+detector = triton_letterbox.Detector({str(model)!r}, device="cuda")
+"""
+    command = [sys.executable, "-c", program]
+    assert "Error" in subprocess.run(command, capture_output=True, text=True, timeout=120).stderr
 
 
 @pytest.mark.gpu

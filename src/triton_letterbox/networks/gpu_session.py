@@ -76,6 +76,7 @@ class GpuSession:
 
     def run(self, inputs: Arrays, options: Any = None) -> dict[str, Any]:
         """Run the network on contiguous CuPy arrays, and return new arrays that are finished."""
+        self._stream.wait()  # binding copies an input that only CPU nodes read, on no stream
         binding, results = self._bound(inputs), {}
         self._session.run_with_iobinding(binding, options)
         values = binding.get_outputs()

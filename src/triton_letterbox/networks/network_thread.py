@@ -37,13 +37,17 @@ class NetworkThread:
         with gpu.selected():
             self._stream = Stream(gpu.cupy)
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._lock, self._is_closed = threading.Lock(), False
         self._thread = threading.Thread(target=self._work, name="network", daemon=True)
         self._thread.start()
 
     def submit(self, job: Callable[..., T], *arguments: Any) -> "Future[T]":
         """Have the thread call `job` with these arguments, after the jobs before it."""
         future: Future[T] = Future()
-        self._jobs.put((future, job, arguments))
+        with self._lock:
+            if self._is_closed:
+                raise RuntimeError("the network is closed, as it is when Python exits")
+            self._jobs.put((future, job, arguments))
         return future
 
     def _work(self) -> None:
@@ -116,6 +120,8 @@ class NetworkThread:
 
     def close(self) -> None:
         """Finish the jobs, and free the session."""
-        self._jobs.put(None)
+        with self._lock:
+            self._is_closed = True
+            self._jobs.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()

@@ -4,7 +4,6 @@ import itertools
 import threading
 import weakref
 from collections.abc import Mapping
-from concurrent.futures import wait
 from typing import Any
 
 import numpy as np
@@ -91,7 +90,7 @@ class GpuNetwork:
         except BaseException:
             self.close()
             raise
-        self._row_outputs = _row_outputs(threads)
+        self._row_outputs = {} if spec.unbatched else _row_outputs(threads)
         self.spec = spec._replace(batch=most if self._row_outputs else self._most, sizes=())
         self.summary = (
             f"{spec.name!r} runs on GPU {gpu.index}, in batches of {', '.join(map(str, sizes))}"
@@ -119,7 +118,10 @@ class GpuNetwork:
             )
             thread, start = next(self._turns[size]), start + taken
             jobs.append(thread.submit(thread.replay, given, filled))
-        wait(jobs)
+        events = [job.result() for job in jobs if not job.exception()]
+        if len(events) < len(jobs):  # the other parts must not write into memory that is freed
+            for event in events:
+                event.synchronize()
         for job in jobs:
             cupy.cuda.get_current_stream().wait_event(job.result())
         return outputs

@@ -157,9 +157,12 @@ class Detector:
         engine, network, count = self._engine, self._network, len(sources)
 
         def attempt(on_gpu: bool) -> _Results:
-            with self._slot() if on_gpu else contextlib.nullcontext() as on_the_gpu:
+            # A batch that has moved to the CPU's decoders may still get its outputs on the GPU.
+            needs_slot = on_gpu or (network.gpu and not engine.degraded)
+            with self._slot() if needs_slot else contextlib.nullcontext() as on_the_gpu:
                 plan = engine.plan(sources, [1] * count)  # under `stride`, each has its own canvas
-                with engine.submit(plan, self._rows_of(on_the_gpu, count)) as submission:
+                rows = self._rows_of(on_the_gpu if on_gpu else None, count)
+                with engine.submit(plan, rows) as submission:
                     submission.collect()
                 buffers, metadata = submission.outputs, submission.metadata()
                 results = call_detector(network, network.spec, buffers, metadata, range(count))

@@ -25,6 +25,7 @@ def try_network(engine: Engine, network: OnnxNetwork, buffers: OutputBuffers, na
     postprocess.warm_up(settings, network.gpu)
     pixels = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
     metadata = engine.process(engine.plan([memoryview(simplejpeg.encode_jpeg(pixels))]), buffers)
+    buffers = buffers._replace(frames=metadata.frames)
     results = call_detector(network, network.spec, buffers, metadata, [0])
     try:
         read_results(results, metadata, settings, [selection_of(settings, names)], names)

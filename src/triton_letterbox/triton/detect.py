@@ -140,9 +140,11 @@ class DetectModel(LetterboxModel):
     def _detect(self, call: Call, indices: Collection[int], wanted: set[str]) -> list[Found]:
         """Run the detector on the images of these requests, and return a result for every row."""
         settings, requests = self._settings, call.batch.valid
+        # Until the batch ends, even a cancelled request's rows may still be rendered into.
+        others = () if call.submission.is_finished else requests.keys() - set(indices)
         rows, reserved = (
             {row for index in each for row in requests[index].row_numbers}
-            for each in (indices, call.responses.open.difference(indices))
+            for each in (indices, others)
         )
         selections = [
             request.selection or self._selection
