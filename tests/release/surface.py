@@ -22,8 +22,8 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import pytest
 import psutil
+import pytest
 import urllib3
 from google.protobuf import text_format
 from PIL import Image
@@ -132,6 +132,8 @@ def commands(record, _folder):
         # What is left without the optional options is the required ones and the positionals.
         usage = re.sub(r"\[--?\w(?:[^][]|\[[^]]*])*]", "", usage.split(maxsplit=3)[3])
         positional = re.findall(r"\[.*?]|\S+", re.sub(r"--\w\S* \S+", "", usage))
+        # What follows "--" is known by that mark, so no new argument before it can take its place.
+        positional.sort(key=lambda each: not each.startswith("[-- "))
         found[name] = {
             "positional": positional,
             "required": [*re.findall(r"--\w\S*", usage), *(p for p in positional if p[0] != "[")],

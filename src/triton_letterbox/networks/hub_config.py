@@ -80,7 +80,7 @@ def _format(model: Mapping[str, Any], names: Names, shapes: Shapes) -> str | Non
         if names and len(names) != count:  # A last score may then be a class, or "no object".
             return None
         width = shapes["logits"][-1]
-        if format := {count + 1: "detr", count: "detr_sigmoid"}.get(width):  # type: ignore[arg-type]
+        if format := {count + 1: "detr", count: "detr_sigmoid"}.get(width):
             return format
     elif "logits" not in shapes and _FEATURES & shapes.keys():
         return "raw"
