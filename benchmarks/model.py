@@ -107,13 +107,13 @@ def _in_process(run: Run, rows: Rows) -> dict[str, float]:
 def _through_triton(run: Run, confidences: dict[str, float], rows: Rows, latencies: Rows) -> None:
     """Serve what `init` writes, with each count of instances, one image to a request."""
     nvml = Nvml(cuda.uuid_of(0))
+    before = nvml.used()
     for count in run.instances or (templates.ONNX_INSTANCES,):
         with tempfile.TemporaryDirectory() as scratch:
             models, analyzer = Path(scratch, "models"), perf_analyzer.find(Path(scratch))
             described = describe(run.models[0], {**templates.memory_for(count), **run.settings})
             config = repository.write_onnx(models, described) / "config.pbtxt"
             config.write_text(re.sub(r"count: \d+", f"count: {count}", config.read_text()))
-            before = nvml.used()
             with served.serving(models) as url:
                 for name, files in run.batches().items():
                     inputs = Path(scratch, f"{name}.json")

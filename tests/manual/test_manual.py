@@ -31,7 +31,7 @@ OUR_COMMANDS = [
     # `doctor` inspects every Triton on the machine, and fails on those that other tests break.
     pytest.param(words[1:], marks=[pytest.mark.alone] * (words[1] == "doctor"))
     for words in COMMANDS
-    if words[0] == "triton-letterbox"
+    if words[:1] == ["triton-letterbox"]
 ]
 
 
