@@ -24,6 +24,9 @@ LAYOUTS = {
     "end to end, static": ("yolo26n", {"nms": False}),
     "end to end, dynamic": ("yolo26n", {"nms": False, "dynamic": True}),
 }
+each_task = pytest.mark.parametrize(
+    "task", ["", "-seg", "-pose", "-obb"], ids=lambda task: task[1:] or "detect"
+)
 
 
 @functools.cache
@@ -39,10 +42,10 @@ def files():
 
 def predictions(path, imgsz, **options):
     """`predict` takes the canvas from a static export, but for a dynamic one it must be told."""
-    model = YOLO(path)
+    model, options = YOLO(path), {"device": "cpu", "verbose": False, **options}
     for file in files():
         picture = cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_COLOR)
-        yield model.predict(picture, imgsz=imgsz, retina_masks=True, verbose=False, **options)[0]
+        yield model.predict(picture, imgsz=imgsz, retina_masks=True, **options)[0]
 
 
 def assert_same(found, image, theirs):
@@ -77,9 +80,7 @@ def compare(path, found, **options):
     assert sum(map(len, found.scores)) > len(files())
 
 
-@pytest.mark.parametrize(
-    "task", ["", "-seg", "-pose", "-obb"], ids=lambda task: task[1:] or "detect"
-)
+@each_task
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_results_equal_those_of_predict(layout, task):
     model, options = LAYOUTS[layout]
@@ -95,6 +96,45 @@ def test_results_equal_those_of_predict(layout, task):
         chosen = {"stride": 32, "agnostic_nms": True, "iou": 0.45}
         with Detector(path, device="cpu", confidence=CONFIDENCE, **chosen) as detector:
             compare(path, detector(files()), agnostic_nms=True, iou=0.45)
+
+
+def has_twin(found, other, image, index):
+    """Whether `other` has this detection too, within 0.5% of the picture's size."""
+    near = max(0.005 * found.boxes[image].max(), 0.5)
+    limits = {
+        "classes": 0,
+        "scores": 0.01,
+        "boxes": near,
+        "keypoints": near,
+        "oriented_boxes": near,
+    }
+    is_twin = np.ones(len(other.scores[image]), bool)
+    for name, limit in limits.items():
+        if (ours := getattr(found, name)) is not None:
+            apart = np.abs(getattr(other, name)[image] - ours[image][index])
+            is_twin &= apart.max(axis=tuple(range(1, apart.ndim))) <= limit
+    if found.masks is None:
+        return is_twin.any()
+    mask, others = found.masks[image][index], other.masks[image]
+    return any((mask != others[n]).sum() <= 2 + 0.02 * mask.sum() for n in np.flatnonzero(is_twin))
+
+
+@pytest.mark.gpu
+@each_task
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_gpu_finds_what_the_cpu_does(layout, task, record_property):
+    """A GPU rounds convolutions to TF32, so a few detections at a threshold may come or go."""
+    model, options = LAYOUTS[layout]
+    results = []
+    for device in "cpu", "cuda":
+        path = exports.export(model + task, **options)
+        with Detector(path, device=device, confidence=CONFIDENCE) as detector:
+            results.append(detector(files()))
+    for found, other in results, results[::-1]:
+        places = [(n, index) for n, each in enumerate(found.scores) for index in range(len(each))]
+        twins = sum(has_twin(found, other, *place) for place in places)
+        record_property("twins", (twins, len(places)))
+        assert twins > 0.9 * len(places) > len(files())
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
