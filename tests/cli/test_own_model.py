@@ -93,6 +93,14 @@ def test_run_prints_what_it_inferred_and_takes_labels():
     assert [line["labels"] for line in lines(Path("found"))] == [["rot"], ["grün"], []]
 
 
+def test_run_tells_where_a_model_goes(call):
+    onnx_models.yolo(Path("a.onnx"))
+    done = command("run", "photos", "a.onnx", "--out=found")
+    assert done.returncode == 1 and "give it as --model FILE" in done.stderr
+    status, said = call("run", "photos", "--model=absent.pt", "--out=found")
+    assert status == 2 and "'absent.pt' is no ONNX file" in said
+
+
 def test_scan_keeps_the_models_canvas_and_its_own_stdout():
     onnx_models.yolo(Path("a.onnx"), dynamic=False)
     done = command("scan", "photos", "--model=a.onnx", "--json")
@@ -224,7 +232,7 @@ def test_a_missing_extra_is_told_for_a_file_and_for_a_stored_model(call, monkeyp
     monkeypatch.setitem(sys.modules, package, None)
     for what in "a.onnx", "--model-repository=models":
         status, said = call("serve", what, *ANY_PORTS)
-        assert status == 2 and "triton-letterbox[onnx]" in said
+        assert status == 2 and "'.[server,onnx]'" in said
 
 
 def test_a_gpu_that_the_runtime_cannot_use_is_never_passed_over(

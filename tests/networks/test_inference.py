@@ -52,6 +52,14 @@ def test_each_task_of_ultralytics(path, task, wanted, dynamic):
     preflight.require_runnable(described)
 
 
+def test_the_report_warns_of_sideways_photographs_unless_exif_is_chosen(path):
+    file = yolo(path)
+    assert "--exif true" in describe(file, {"preset": "imagenet"}).report[-1]
+    for value in "true", "false":
+        report = "".join(describe(file, {"preset": "imagenet", "exif": value}).report)
+        assert f"exif={value} (from your settings)" in report and "sideways" not in report
+
+
 def test_the_report_gives_each_facts_source(path):
     assert describe(yolo(path, nms=True, batch=2), {"height": "32", "fill": 0}).report[1:] == [
         "  Format   yolo (from Ultralytics' metadata)",

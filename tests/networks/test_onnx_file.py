@@ -95,5 +95,5 @@ def test_external_data_outside_the_models_folder_is_refused(tmp_path):
 def test_a_missing_package_names_the_extra(tmp_path, monkeypatch):
     path = onnx_models.yolo(tmp_path / "a.onnx")
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(SetupError, match=r"triton-letterbox\[onnx\]"):
+    with pytest.raises(SetupError, match=r"\[server,onnx\]"):
         onnx_file.read(path)

@@ -32,7 +32,7 @@ def add_settings(parser: argparse.ArgumentParser, kind: type[Settings] = Setting
         default = "the preset's" if name in Preset._fields else defaults.text(name)
         group.add_argument(
             *dict.fromkeys((f"--{name.replace('_', '-')}", f"--{name}")),
-            metavar="N" if isinstance(setting.default, int) else "TEXT",
+            metavar={int: "N", bool: "BOOL"}.get(type(setting.default), "TEXT"),
             help=setting.metadata["meaning"] + f" (default: {default})" * (name != "detector"),
         )
 

@@ -1,6 +1,7 @@
 """Preprocess images, or detect in them, and write the results to a folder."""
 
 import argparse
+import logging
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -11,6 +12,8 @@ from triton_letterbox.cli import calling, inputs, results
 from triton_letterbox.cli.labels import Labels
 from triton_letterbox.cli.options import make_folder
 from triton_letterbox.core.selection import PER_REQUEST, as_parameters
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +42,8 @@ def main(options: argparse.Namespace) -> int:
     """Write every image's results to --out. Return 1 if some were bad, and otherwise 0."""
     calling.resolve_model(options)
     labels, overrides = _take_labels(options), _take_overrides(options)
+    if not options.detector and any(each.lower().endswith(".onnx") for each in options.inputs):
+        log.warning("an ONNX file among the inputs is taken for an image: give it as --model FILE")
     out: Path = options.out
     files = Files(options.inputs, excluded=[out / name for name in results.FOLDERS])
     make_folder(out)

@@ -116,5 +116,5 @@ def _why_unknown(name: str, names: Names) -> str:
     by_lower = {each.lower(): each for each in names.values()}
     starting = [each for each in by_lower if each.startswith(f"{name.lower()},")]
     close = starting or difflib.get_close_matches(name.lower(), by_lower, 1)
-    hint = f" (did you mean {by_lower[close[0]]!r}?)" if close else ""
-    return f"which is not the name of a class{hint}"
+    hint = f"did you mean {by_lower[close[0]]!r}?" if close else f"such as {names[min(names)]!r}"
+    return f"which is not the name of a class ({hint})"

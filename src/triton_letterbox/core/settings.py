@@ -242,7 +242,7 @@ class DetectSettings(Settings):
         None, whole(1, 100_000), "the most boxes for an image; 300, or 5 classes for classify"
     )
     classes: str | None = setting(
-        None, optional(parsers.classes), "keep only these classes, by number or by name"
+        None, optional(parsers.classes), "the classes to keep, by number or name; none keeps all"
     )
     agnostic_nms: bool = setting(False, flag, "whether NMS compares boxes across classes")
     labels: str | None = setting(

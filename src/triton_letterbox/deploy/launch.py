@@ -110,7 +110,10 @@ def own_server(
     """
     alone = repository.DETECT if "detector" in chosen else repository.LETTERBOX
     if model != alone and given is None:
-        raise ValueError(f"say where {model!r} is, with --model-repository or --url")
+        raise ValueError(
+            f"{model!r} is no ONNX file: give --model one, or say where a model of that name is, "
+            "with --model-repository or --url"
+        )
     if given and given.is_dir() and not (given / model).is_dir():
         names = ", ".join(sorted(path.name for path in given.iterdir() if path.is_dir()))
         raise ValueError(f"{str(given)!r} has no model {model!r}: --model may be {names}")

@@ -55,7 +55,10 @@ def _reserve_ports(address: Address) -> tuple[Address, contextlib.ExitStack]:
             try:
                 holder.bind((address.host, port))
             except (OSError, OverflowError) as error:
-                raise SetupError(f"cannot listen on {address.host} port {port}: {error}") from None
+                raise SetupError(
+                    f"cannot listen on {address.host} port {port}: {error} (--host, --http-port, "
+                    "--grpc-port and --metrics-port choose where to listen)"
+                ) from None
             ports.append(holder.getsockname()[1])
         return Address(address.host, *ports), held.pop_all()
 

@@ -16,7 +16,7 @@ Shape = tuple[int | str | None, ...]
 
 EXTRAS = (
     "install one of the extras `onnx` (for the CPU), `onnx-cu12` or `onnx-cu13` (for a GPU), as in "
-    "pip install 'triton-letterbox[onnx]'"
+    "pip install '.[server,onnx]' in the project's folder"
 )
 _EXPORT_IT = "export it to ONNX, as with `yolo export format=onnx` or torch.onnx.export"
 _TO_THE_REPOSITORY = "put it in a model repository, and give that model's name as --detector"

@@ -10,6 +10,10 @@ from triton_letterbox.networks.interface import DetectorSpec
 
 GIVEN, SHAPES = "your settings", "its shapes"
 _NAMES_SHOWN = 3
+_SIDEWAYS = (
+    "As in its training, EXIF rotation is ignored, so a phone's photograph may be seen sideways. "
+    "--exif true turns it upright."
+)
 
 
 def lines(
@@ -23,6 +27,7 @@ def lines(
     """Return the report. `sources` tells where each setting came from, and "names" and "batch"."""
     preset = PRESETS[settings.preset]
     pixels = [name for name in Preset._fields if getattr(settings, name) != getattr(preset, name)]
+    pixels += [name for name in Preset._fields if sources.get(name) == GIVEN and name not in pixels]
     if settings.dtype == "uint8":  # which is not normalised
         pixels = [name for name in pixels if name not in ("mean", "std", "rescale_first")]
     pixels = ["preset"] * ("preset" in sources) + pixels or ["preset"]
@@ -46,7 +51,8 @@ def lines(
     for label, (text, keys) in rows.items():
         origins = " and ".join(dict.fromkeys(sources[key] for key in keys if sources.get(key)))
         report.append(f"  {label:<8} {text}" + f" (from {origins})" * bool(origins))
-    return report + [f"  {'Note':<8} {note}"] * bool(note)
+    notes = note, _SIDEWAYS * (not settings.exif and sources.get("exif") != GIVEN)
+    return report + [f"  {'Note':<8} {each}" for each in notes if each]
 
 
 def _classes(names: Names) -> str:
