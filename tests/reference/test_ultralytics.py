@@ -122,8 +122,13 @@ def has_twin(found, other, image, index):
 @pytest.mark.gpu
 @each_task
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_gpu_finds_what_the_cpu_does(layout, task, record_property):
-    """A GPU rounds convolutions to TF32, so a few detections at a threshold may come or go."""
+def test_the_gpu_finds_what_the_cpu_does(layout, task):
+    """A GPU rounds convolutions to TF32, so a few detections at a threshold may come or go.
+
+    An untrained model's masks have many logits near 0. With that rounding imitated on the CPU, 86%
+    to 90% of them keep a twin.
+    """
+    least = 0.8 if task == "-seg" else 0.9
     model, options = LAYOUTS[layout]
     results = []
     for device in "cpu", "cuda":
@@ -133,8 +138,7 @@ def test_the_gpu_finds_what_the_cpu_does(layout, task, record_property):
     for found, other in results, results[::-1]:
         places = [(n, index) for n, each in enumerate(found.scores) for index in range(len(each))]
         twins = sum(has_twin(found, other, *place) for place in places)
-        record_property("twins", (twins, len(places)))
-        assert twins > 0.9 * len(places) > len(files())
+        assert twins > least * len(places) > len(files())
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
