@@ -175,7 +175,8 @@ def _for_the_host(settings: Settings, images: Images, instances: int, batch: int
 def _for_the_network(described: Described, instances: int, batch: int) -> Sections:
     name = f"The network, in {instances} instances (estimated)"
     if described.settings.device == "cpu":
-        at_once = cpu_spec(described).size_for(min(cpu_spec(described).batch or batch, batch))
+        spec = cpu_spec(described)
+        at_once = spec.size_for(min(spec.batch or batch, batch))
         return {_HOST: {name: instances * footprint.cpu_bytes(described, at_once)}}
     return {
         _GPU: {name: instances * footprint.gpu_bytes(described, batch)},

@@ -17,7 +17,7 @@ from triton_letterbox.core.settings import DetectSettings, Settings
 from triton_letterbox.deploy import shared_memory
 from triton_letterbox.deploy.doctor.finding import Finding, fail, from_error, warn
 from triton_letterbox.gpu import cuda
-from triton_letterbox.modelspec import backends, config, declared, onnx_detector, pbtxt, stored
+from triton_letterbox.modelspec import backends, config, declared, pbtxt, stored
 from triton_letterbox.modelspec.flags import ServerFlags
 from triton_letterbox.modelspec.stored import StoredModel
 from triton_letterbox.networks import onnx_file
@@ -81,12 +81,11 @@ def _of_onnx_file(model: StoredModel, path: Path) -> Iterator[Finding]:
     except SetupError as error:
         yield from_error("FAIL", error)
         return
-    groups = model.config.instance_group
-    if cuda.gpu_count() and (not groups or any(group.kind != group.KIND_CPU for group in groups)):
+    if cuda.gpu_count() and model.may_use_gpu:
         try:
             require_gpu_runtime()
         except SetupError as error:
-            is_demanded = any(group.kind == group.KIND_GPU for group in groups)
+            is_demanded = any(group.kind == group.KIND_GPU for group in model.config.instance_group)
             yield from_error("FAIL" if is_demanded else "warn", error)
 
 
@@ -113,7 +112,7 @@ def _of_our_model(model: StoredModel, repositories: set[Path]) -> Iterator[Findi
     yield from _warm_up(model, settings)
     if not isinstance(settings, DetectSettings):
         return
-    if path := onnx_detector.own_file(model):
+    if path := model.own_network:
         yield from _of_onnx_file(model, path)
     elif not any((each / settings.detector).is_dir() for each in repositories):
         fact = f"its detector {settings.detector!r} is not in the repository, so it finds no boxes"

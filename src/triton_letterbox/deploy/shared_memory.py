@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from tritonclient.grpc import model_config_pb2
 
 from triton_letterbox.core.settings import MB
-from triton_letterbox.modelspec import onnx_detector, sizes, stored
+from triton_letterbox.modelspec import sizes, stored
 from triton_letterbox.triton.regions import FOLDER, SPARE_BYTES
 
 _FILE_BYTES = 3 * MB  # a phone's photograph
@@ -20,8 +20,7 @@ def _need(found: stored.StoredModel, gpus: int) -> int:
     for group in model.instance_group or [model_config_pb2.ModelInstanceGroup()]:
         places = stored.gpus_of(group, gpus)
         image = _FILE_BYTES + sizes.bytes_per_image(settings, (o.name for o in model.output))
-        calls_another = "detector" in model.parameters and not onnx_detector.own_file(found)
-        if calls_another and not (places and settings.output_memory != "host"):
+        if found.calls_a_model and not (places and settings.output_memory != "host"):
             image += sizes.tensor_bytes(settings)  # on its way to the detector
         need += (group.count or 1) * (places or 1) * (model.max_batch_size * image + SPARE_BYTES)
     return need

@@ -94,12 +94,10 @@ def read(folder: Path, flags: ServerFlags | None = None) -> Declared:
         found = _as_written(model)
     else:
         found = _as_completed(model, file, metadata if claims.source else {}, flags)
-    groups = config.instance_group
-    may_use_gpu = not groups or any(group.kind != group.KIND_CPU for group in groups)
     return replace(
         found,
         claims=claims,
-        replans=backend == _ONNX_BACKEND and may_use_gpu,
+        replans=backend == _ONNX_BACKEND and model.may_use_gpu,
         mixes_images=bool(file and file.is_dynamically_quantised),
     )
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from triton_letterbox.core import parsers
 from triton_letterbox.core.selection import Names
-from triton_letterbox.modelspec import detector, pbtxt
-from triton_letterbox.modelspec.stored import StoredModel
+from triton_letterbox.modelspec import detector
 from triton_letterbox.networks import onnx_file
 from triton_letterbox.networks.inference import Described
 from triton_letterbox.networks.interface import Tensors
@@ -37,12 +36,6 @@ def file_for(given: str | os.PathLike[str], repository: Path | None) -> Path | N
         return None
     is_other_file = path.is_file() and (onnx_file.is_named_like_a_model(path) or not repository)
     return path if is_other_file or path.suffix.lower() == ".onnx" else None
-
-
-def own_file(model: StoredModel) -> Path | None:
-    """Return the ONNX file of a stored detect model, or None if its detector is another model."""
-    name = pbtxt.parameters(model.config).get("detector", "")
-    return path if (path := model.version_folder / name).is_file() else None
 
 
 def labels_in(version: Path, names: Names) -> tuple[dict[str, str], Files]:

@@ -32,6 +32,23 @@ class StoredModel(NamedTuple):
         """The folder of the last version that Triton loads, where relative paths start."""
         return [self.folder / "1", *self.versions()][-1]
 
+    @property
+    def own_network(self) -> Path | None:
+        """The ONNX file of a detect model, or None if its detector is another model."""
+        path = self.version_folder / pbtxt.parameters(self.config).get("detector", "")
+        return path if path.is_file() else None
+
+    @property
+    def calls_a_model(self) -> bool:
+        """Whether it is a detect model that sends its tensors to another model."""
+        return "detector" in self.config.parameters and not self.own_network
+
+    @property
+    def may_use_gpu(self) -> bool:
+        """Whether its instance groups let Triton place it on a GPU."""
+        groups = self.config.instance_group
+        return not groups or any(group.kind != group.KIND_CPU for group in groups)
+
     def settings(self) -> Settings:
         """Return the settings of a letterbox or detect model. Raises ValueError."""
         parameters = pbtxt.parameters(self.config)
@@ -118,10 +135,7 @@ def _image_bytes(model: StoredModel) -> int:
         for name, (_, dims) in pbtxt.tensors(model.config.output).items()
         if (kind := config.PICTURES.get(name))
     }
-    calls_a_model = (
-        "detector" in stored and not (model.version_folder / stored["detector"]).is_file()
-    )
-    return 4 * sizes.get("images", values * calls_a_model) + sizes.get("bgr", 0)
+    return 4 * sizes.get("images", values * model.calls_a_model) + sizes.get("bgr", 0)
 
 
 def largest_batch_bytes(among: Iterable[StoredModel], gpu: int) -> int:

@@ -11,6 +11,12 @@ from triton_letterbox.core.settings import DetectSettings
 log = logging.getLogger(__name__)
 
 
+def names_in(listed: Any) -> Names:
+    """Return the names of classes from an exporter's list, or from its map by number."""
+    pairs = enumerate(listed) if isinstance(listed, list) else listed.items()
+    return {int(number): str(name) for number, name in pairs}
+
+
 @dataclass(frozen=True)
 class Claims:
     """What an exporter has recorded about a model.

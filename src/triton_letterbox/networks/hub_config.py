@@ -10,7 +10,7 @@ from triton_letterbox.core import preprocessor
 from triton_letterbox.core.preprocessor import timm
 from triton_letterbox.core.preprocessor.values import read_json
 from triton_letterbox.core.selection import Names
-from triton_letterbox.networks.claims import Claims
+from triton_letterbox.networks.claims import Claims, names_in
 from triton_letterbox.networks.onnx_file import OnnxFile, Shape
 
 _TRANSFORMERS_INPUT = "pixel_values"
@@ -57,7 +57,8 @@ def read(config: Path, chosen: Mapping[str, Any], output_shapes: Callable[[], Sh
     is_all_given = {"detector_format", "labels"} <= chosen.keys()
     try:
         model = read_json(path)
-        names = {} if is_all_given else _names(model)
+        listed = model.get("id2label") or model.get("label_names") or {}
+        names = {} if is_all_given else names_in(listed)
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(f"{str(path)!r} cannot be read: {error}") from None
     is_multi_label = model.get("problem_type") == "multi_label_classification"
@@ -65,12 +66,6 @@ def read(config: Path, chosen: Mapping[str, Any], output_shapes: Callable[[], Sh
     format = None if is_all_given else _format(model, names, output_shapes())
     settings |= {"detector_format": format} if format else {}
     return Claims(repr(str(path)), {}, settings, {} if format == "raw" else names)
-
-
-def _names(model: Mapping[str, Any]) -> Names:
-    listed = model.get("id2label") or model.get("label_names") or {}
-    pairs = enumerate(listed) if isinstance(listed, list) else listed.items()
-    return {int(number): str(name) for number, name in pairs}
 
 
 def _format(model: Mapping[str, Any], names: Names, shapes: Shapes) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from triton_letterbox.core.preprocessor.values import in_levels
 from triton_letterbox.core.presets import PRESETS
-from triton_letterbox.networks.claims import Claims
+from triton_letterbox.networks.claims import Claims, names_in
 
 _KEY = "rfdetr_inference"
 _SCHEMA = 1
@@ -40,6 +40,6 @@ def _claims(values: Mapping[str, Any]) -> Claims:
         "RF-DETR's metadata",
         pixels,
         {"width": width, "height": height, "detector_format": format},
-        {int(number): str(name) for number, name in names.items()},
+        names_in(names),
         note=f"its {unread} are returned only under --detector-format raw" if unread else "",
     )

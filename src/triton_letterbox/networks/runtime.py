@@ -19,8 +19,6 @@ from triton_letterbox.networks.session import require_gpu_runtime
 from triton_letterbox.postprocess import wants_gpu_outputs
 from triton_letterbox.postprocess.candidates import to_host
 
-__all__ = ["OnnxNetwork", "cpu_spec", "open_network", "require_gpu_runtime"]
-
 _CPU_BATCH = 4  # a larger batch is no faster on the CPU, and takes more memory
 
 _OUT_OF_MEMORY = ("failed to allocate", "out of memory", "bad_alloc")

@@ -10,7 +10,7 @@ from typing import Any
 
 from triton_letterbox.core import parsers
 from triton_letterbox.core.selection import Names
-from triton_letterbox.networks.claims import Claims
+from triton_letterbox.networks.claims import Claims, names_in
 from triton_letterbox.networks.onnx_file import Shape
 
 _FORMATS = {
@@ -70,17 +70,12 @@ def read(
     if "names" not in values or not {"stride", "imgsz"} & values.keys():
         return None
     try:
-        names, stride = _names(values["names"]), parsers.whole(1)(values.get("stride", 1))
+        names, stride = names_in(values["names"]), parsers.whole(1)(values.get("stride", 1))
         if "task" not in values:
             return _without_a_task(names, stride, outputs)
         return _claims(values, names, stride, outputs, operators)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise ValueError(f"its metadata is not as Ultralytics writes it ({error!r})") from None
-
-
-def _names(listed: Any) -> Names:
-    pairs = enumerate(listed) if isinstance(listed, list) else listed.items()
-    return {int(number): str(name) for number, name in pairs}
 
 
 def _without_a_task(names: Names, stride: int, outputs: Collection[Shape]) -> Claims:

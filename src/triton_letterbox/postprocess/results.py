@@ -80,8 +80,7 @@ def _in_source(
     if format == "yolo_obb":
         assert found.extras is not None
         on_canvas = np.hstack([found.boxes, found.extras])
-        is_stretched = settings.fit not in ("contain", "crop")
-        turned = oriented.to_source(on_canvas, shift[:, 0], scale[:, 0], is_stretched)
+        turned = oriented.to_source(on_canvas, shift[:, 0], scale[:, 0], not settings.keeps_aspect)
         upright = geometry.boxes_to_source(oriented.enclosing(turned), 0, 1, size)
         return {"boxes": upright, "oriented_boxes": turned}
     columns = {"boxes": geometry.boxes_to_source(found.boxes, shift, scale, size)}

@@ -43,7 +43,9 @@ class DetectModel(LetterboxModel):
         given = {name: value.get("string_value", "") for name, value in parameters.items()}
         name = DetectSettings.parse_one("detector", given.get("detector"))
         if not (own / args["model_version"] / name).is_file():
-            for key, value in detector.left_to_metadata(declared.read(own.parent / name), given):
+            # Triton tells a model nothing of the others. The path that it gives is our own folder.
+            self._declared = declared.read(own.parent / name)
+            for key, value in detector.left_to_metadata(self._declared, given):
                 parameters[key] = {"string_value": value}
         return read
 
@@ -52,18 +54,16 @@ class DetectModel(LetterboxModel):
         self._settings = settings = self._config.settings
         if settings.detector == args["model_name"]:
             raise ValueError(f"the model {settings.detector!r} cannot be its own detector")
-        # Triton tells a model nothing of the others. The path that it gives is our own folder.
-        own = Path(args["model_repository"])
-        version, given = own / args["model_version"], json.loads(args["model_config"])["parameters"]
+        version = Path(args["model_repository"], args["model_version"])
+        given = json.loads(args["model_config"])["parameters"]
         self._described = own_network(settings, given, version)
         if self._described:
             self._names = self._described.names
             if settings.is_raw:
                 require_outputs(self._described, self._config.outputs.keys() - config.FACTS.keys())
         else:
-            found = declared.read(own.parent / settings.detector)
+            found, labels = self._declared, settings.labels
             self._detector = detector.check(found, settings)
-            labels = settings.labels
             self._names = read_labels(version / labels) if labels else found.claims.names
             found.claims.warn_of_labels(f"the detector {settings.detector!r}", self._names)
         return _IMAGES
