@@ -159,7 +159,8 @@ def test_twenty_loads_and_unloads_leave_nothing_behind(models, monkeypatch):
     add_model(models, max_decoders_per_gpu=1, width=320, height=320)
     pixels = scene(300, 200)
     files, used = [jpeg(), *(lossless(kind, pixels) for kind in ("png", "jp2", "bmp"))], []
-    with serving(models, EXPLICIT_LOADING) as triton:
+    # Triton would keep up to 8 gRPC responses for reuse, and so grow by 5 MB at random loads.
+    with serving(models, EXPLICIT_LOADING, "--grpc-infer-allocation-pool-size=0") as triton:
         server = psutil.Process(triton.pid)
         for _ in range(20):
             triton.load("letterbox")
