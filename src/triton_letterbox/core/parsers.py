@@ -169,6 +169,18 @@ def batch_sizes(value: object) -> tuple[int, ...]:
     raise ValueError("whole numbers from 1 to 4096, with commas")
 
 
+def tile_size(value: object) -> tuple[int, int]:
+    """Parse a width and a height, such as 640x480 or (640, 480), or one number for both."""
+    if isinstance(value, str):
+        value = re.sub("[xX\N{MULTIPLICATION SIGN}]", ",", value.strip().strip("()[]"))
+    try:
+        sides = [*map(whole(1, 65536), _several(value))]
+        width, height = sides * 2 if len(sides) == 1 else sides
+    except (ValueError, TypeError):
+        raise ValueError("a size in pixels from 1 to 65536, such as 640 or 640x480") from None
+    return width, height
+
+
 def keypoint_shape(value: object) -> tuple[int, int]:
     """Parse the number of key points and of values for each, such as 17,3 or [17, 3]."""
     try:

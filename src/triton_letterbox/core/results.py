@@ -24,6 +24,10 @@ class Found(NamedTuple):
     keypoints: NDArray[np.float32] | None = None
     oriented_boxes: NDArray[np.float32] | None = None
     outputs: dict[str, NDArray[Any]] | None = None
+    second: dict[str, NDArray[Any]] | None = None
+    has_second: NDArray[np.bool_] | None = None
+    second_labels: list[str] | None = None
+    second_scores: NDArray[np.float32] | None = None
     ignored_iou: bool = False
 
 
@@ -43,6 +47,10 @@ class Detections:
         keypoints: each [count, K, 2 or 3], as x, y and a confidence.
         oriented_boxes: each [count, 5], as centre x, centre y, width, height and radians.
         outputs: under the format `raw`, each a dict of the network's own outputs.
+        second: each a dict of the second model's outputs, with a row for each detection.
+        has_second: each [count], whether a detection had a crop. If not, its rows there are zeros.
+        second_labels, second_scores: if the second model classifies, each has the best class of
+            every detection and its score. A detection without a crop has "" and 0.
     """
 
     boxes: list[NDArray[np.float32]]
@@ -54,6 +62,10 @@ class Detections:
     keypoints: list[NDArray[np.float32]] | None = None
     oriented_boxes: list[NDArray[np.float32]] | None = None
     outputs: list[dict[str, NDArray[Any]]] | None = None
+    second: list[dict[str, NDArray[Any]]] | None = None
+    has_second: list[NDArray[np.bool_]] | None = None
+    second_labels: list[list[str]] | None = None
+    second_scores: list[NDArray[np.float32]] | None = None
 
     def __len__(self) -> int:
         return len(self.errors)

@@ -44,6 +44,15 @@ _FORMAT_DEFAULTS: dict[str, dict[str, float]] = {  # where a format differs from
     "classify": {"confidence": 0, "max_detections": 5},
     "scrfd": {"confidence": 0.5, "iou": 0.4},
 }
+# The formats with masks, key points or oriented boxes, which two boxes cannot be merged with.
+_WITH_SHAPES = ("yolo_segment", "yolo_pose", "yolo_obb", "scrfd")
+_WITH_KEYPOINTS = ("yolo_pose", "scrfd")
+# The geometry and colour settings that apply after decoding, and so may differ between the views of
+# one picture. Each is also a setting of the second model, with `second_` before its name.
+VIEW_SETTINGS = (
+    *("preset", "preprocessor", "width", "height", "dtype", "layout"),
+    *(name for name in Preset._fields if name != "exif"),
+)
 DTYPES: dict[str, np.dtype[Any]] = {
     "fp32": np.dtype(np.float32),
     "fp16": np.dtype(np.float16),
@@ -208,6 +217,12 @@ class Settings:
         return _text(getattr(self, name))
 
 
+def _of_second(name: str) -> Any:
+    """Declare the second model's own value of a setting. None leaves it to the model."""
+    parse = Settings.__dataclass_fields__[name].metadata["parse"]
+    return setting(None, optional(parse), f"the second model's {name}")
+
+
 @dataclass(frozen=True)
 class DetectSettings(Settings):
     """The settings of the model `detect`, which adds a detector to the letterbox."""
@@ -256,13 +271,88 @@ class DetectSettings(Settings):
         choice(("auto", "none", "softmax", "sigmoid")),
         "for classify: what turns its outputs into scores: auto, none, softmax or sigmoid",
     )
+    tile_size: tuple[int, int] | None = setting(
+        None, optional(parsers.tile_size), "detect on tiles of N or WxH source pixels, and merge"
+    )
+    tile_overlap: float = setting(0.2, real(0, 0.99), "the part of a tile that the next one shares")
+    tile_whole: bool = setting(True, flag, "with tiles, whether to detect on the whole picture too")
+    tile_merge: str = setting(
+        None,
+        choice(("greedy_nmm", "nms")),
+        "how to merge the tiles' boxes: greedy_nmm, or nms, the default with more than boxes",
+    )
+    tile_merge_threshold: float = setting(
+        0.5, real(0, 1), "merge two boxes that share at least this part of the smaller one"
+    )
+    max_tiles: int = setting(1024, whole(1, 1_000_000), "refuse images that need more tiles")
+    second_model: str | None = setting(
+        None,
+        optional(parsers.detector),
+        "the model that gets a crop of each detection: its name, or an ONNX file",
+    )
+    second_crop: str = setting(
+        "box", choice(("box", "face")), "its crops: box, or face to align five key points"
+    )
+    second_classes: str | None = setting(
+        None, optional(parsers.classes), "the detector's classes that get a crop; none is all"
+    )
+    second_labels: str | None = setting(
+        None, optional(parsers.path), "a file of the second model's class names"
+    )
+    second_preset: str | None = _of_second("preset")
+    second_preprocessor: str | None = _of_second("preprocessor")
+    second_width: int | None = _of_second("width")
+    second_height: int | None = _of_second("height")
+    second_fit: str | None = _of_second("fit")
+    second_crop_fraction: float | None = _of_second("crop_fraction")
+    second_anchor: str | None = _of_second("anchor")
+    second_rounding: str | None = _of_second("rounding")
+    second_enlarge: bool | None = _of_second("enlarge")
+    second_filter: str | None = _of_second("filter")
+    second_pass_order: str | None = _of_second("pass_order")
+    second_fill: Colour | None = _of_second("fill")
+    second_channel_order: str | None = _of_second("channel_order")
+    second_mean: PerChannel | None = _of_second("mean")
+    second_std: PerChannel | None = _of_second("std")
+    second_rescale_first: bool | None = _of_second("rescale_first")
+    second_dtype: str | None = _of_second("dtype")
+    second_layout: str | None = _of_second("layout")
 
     def __post_init__(self) -> None:
         format = self.parse_one("detector_format", self.detector_format)
+        if self.tile_merge is None:
+            object.__setattr__(
+                self, "tile_merge", "nms" if format in _WITH_SHAPES else "greedy_nmm"
+            )
         for name, default in (_SELECTION_DEFAULTS | _FORMAT_DEFAULTS.get(format, {})).items():
             if getattr(self, name) is None:
                 object.__setattr__(self, name, default)
         super().__post_init__()
+        self._require_boxes()
+
+    def _require_boxes(self) -> None:
+        """Raise ValueError if the format does not give what the tiles or the second model need."""
+        format = self.detector_format
+        for name in "tile_size", "second_model":
+            if getattr(self, name) and format in ("classify", "raw"):
+                raise ValueError(f"{name} needs boxes, and the format {format} gives none")
+        if self.tile_size and self.tile_merge != "nms" and format in _WITH_SHAPES:
+            raise ValueError(
+                f"tile_merge={self.tile_merge} joins boxes alone, and the format {format} gives "
+                "more: give tile_merge=nms"
+            )
+        if self.second_model and self.second_crop == "face":
+            points = self.keypoint_shape if format == "yolo_pose" else None
+            if format not in _WITH_KEYPOINTS or (points and points[0] != 5):
+                raise ValueError(
+                    "second_crop=face needs five key points, from the format scrfd or from "
+                    "yolo_pose with a keypoint_shape of 5,2 or 5,3"
+                )
+
+    @property
+    def holds_pictures(self) -> bool:
+        """Whether each picture has more views than its letterbox, and so is kept once decoded."""
+        return bool(self.tile_size or self.second_model)
 
     @property
     def is_raw(self) -> bool:

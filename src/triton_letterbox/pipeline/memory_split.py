@@ -7,6 +7,7 @@ from triton_letterbox.runtime.gpu_budget import PAGE_BYTES
 from triton_letterbox.runtime.share import Share
 
 _LEAST_FOR_DECODING = 4 * PAGE_BYTES
+_MAX_CROPS, _MAX_CROP_BYTES = 32, 64 * MB
 
 
 def _after_the_renderer(settings: Settings, instances: int) -> int:
@@ -28,6 +29,17 @@ def output_rows(settings: Settings, instances: int, batch: int, kinds: frozenset
     room = _after_the_renderer(settings, instances) * 3 // 4
     fitting = (n for n in range(batch, 1, -1) if output_bytes(settings, n, kinds) <= room)
     return next(fitting, 1)
+
+
+def crop_rows(second: Settings) -> int:
+    """Return how many crops one call of a second model with these settings gets at most."""
+    fitting = (n for n in range(_MAX_CROPS, 1, -1) if crop_bytes(second, n) <= _MAX_CROP_BYTES)
+    return next(fitting, 1)
+
+
+def crop_bytes(second: Settings, rows: int | None = None) -> int:
+    """Return the GPU memory of a second model's tensor, which has `crop_rows` rows by default."""
+    return output_bytes(second, rows or crop_rows(second), frozenset({"images"}))
 
 
 def working_bytes(settings: Settings, share: Share) -> int:
