@@ -133,13 +133,18 @@ class Connection:
                 raise ServerError(f"{self.url}: the answer lacks the output {missing[0]!r}")
             if wanted.get(_SHARED):  # as the answer says: the model may have been reloaded
                 arrays[_SHARED] = region.read(*self._transport.layout(result, _SHARED))
-        arrays |= {name: result.as_numpy(name) for name in wanted if name not in arrays}
+        arrays |= {name: self._array(result, name) for name in wanted if name not in arrays}
         return [
             Reply(
                 {name: arrays[name][row] for name in outputs}, payload.error or _error(arrays, row)
             )
             for row, payload in enumerate(group)
         ]
+
+    def _array(self, result: Any, output: str) -> Any:
+        """Return one output of a result. tritonclient may give an empty one as float64."""
+        array = result.as_numpy(output)
+        return array if array.size else np.empty(*self._transport.layout(result, output))
 
     def _answer(self, question: _Question, group: list[Payload]) -> list[Reply]:
         """Send `group` with retries, and return a reply for each of its files.

@@ -21,7 +21,7 @@ def detection_outputs(model: Model) -> list[str]:
     if model.format == "raw":
         return [name for name in model.outputs if name not in _FACTS]
     needed = ["boxes"] * (model.format != "classify") + ["scores", "classes", "count"]
-    others = [name for name in result_tensors.NAMES if name in model.outputs and name not in needed]
+    others = [name for name in result_tensors.results_among(model.outputs) if name not in needed]
     return needed + others + ["source_size"] * ("masks" in others)
 
 

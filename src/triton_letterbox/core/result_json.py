@@ -35,4 +35,28 @@ def as_objects(found: Found) -> list[dict[str, Any]]:
             columns[name] = plain(array, decimals)
     if found.masks:
         columns["mask"] = found.masks.coco()
+    if found.second is not None:
+        columns["second"] = _second_objects(found, found.second)
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _second_objects(found: Found, outputs: dict[str, NDArray[Any]]) -> list[dict[str, Any] | None]:
+    """Return what the second model gave for each detection, or None for one without a crop.
+
+    The model's own outputs are not rounded. They have an object to themselves, so any name will do.
+    """
+    best: dict[str, list[Any]] = {}
+    if found.second_labels is not None:
+        best["label"] = found.second_labels
+    if found.second_scores is not None:
+        best["score"] = plain(found.second_scores, 4)
+    own = {name: plain(array) for name, array in outputs.items()}
+    return [
+        {
+            **{key: values[row] for key, values in best.items()},
+            "outputs": {name: values[row] for name, values in own.items()},
+        }
+        if found.has_second is None or found.has_second[row]
+        else None
+        for row in range(len(found.scores))
+    ]

@@ -1,6 +1,6 @@
 """The model `detect`'s results as the tensors of a response, and back again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,21 @@ from triton_letterbox.core.results import Found
 Array = NDArray[Any]
 
 _OF_FIXED_LENGTH = ("boxes", "scores", "classes")
-NAMES = (*_OF_FIXED_LENGTH, "count", "labels", "masks", "keypoints", "oriented_boxes")
+# The type and dims of those that are as long as the largest count, and hold no text.
+_AS_LONG_AS_NEEDED: dict[str, tuple[DTypeLike, list[int]]] = {
+    "keypoints": (np.float32, [-1, -1, -1]),
+    "oriented_boxes": (np.float32, [-1, 5]),
+    "has_second": (np.bool_, [-1]),
+    "second_scores": (np.float32, [-1]),
+}
+NAMES = (*_OF_FIXED_LENGTH, "count", "labels", "masks", *_AS_LONG_AS_NEEDED, "second_labels")
+SECOND = "second."  # comes before the name of each of the second model's own outputs
+
+
+def results_among(names: Iterable[str]) -> list[str]:
+    """Return those of a model's outputs that hold results: NAMES, then the second model's own."""
+    names = list(names)
+    return [name for name in NAMES if name in names] + [n for n in names if n.startswith(SECOND)]
 
 
 def tensor_of(name: str, found: Sequence[Found], max_detections: int) -> Array:
@@ -26,12 +40,24 @@ def tensor_of(name: str, found: Sequence[Found], max_detections: int) -> Array:
         return array
     if name == "count":
         return np.array([[len(each.scores)] for each in found], np.int32)
-    if name == "labels":  # Triton serialises short texts faster from this type than from objects
-        return _texts([[label.encode() for label in each.labels] for each in found], np.bytes_)
+    if name in ("labels", "second_labels"):
+        labels = (getattr(each, name) or () for each in found)
+        # Triton serialises short texts faster from this type than from objects.
+        return _texts([[label.encode() for label in each] for each in labels], np.bytes_)
     if name == "masks":
         return _texts([[t.encode() for t in e.masks.rle] if e.masks else [] for e in found], object)
-    dims = [-1, -1, -1] if name == "keypoints" else [-1, 5]
-    return stacked([getattr(each, name) for each in found], np.float32, dims)
+    return stacked([getattr(each, name) for each in found], *_AS_LONG_AS_NEEDED[name])
+
+
+def second_tensor_of(
+    name: str, found: Sequence[Found], dtype: DTypeLike, dims: Sequence[int]
+) -> Array:
+    """Return an output whose name starts with SECOND, padded with zeros to the largest count.
+
+    `dtype` and `dims` are those that the output is declared with.
+    """
+    own = name.removeprefix(SECOND)
+    return stacked([each.second[own] if each.second else None for each in found], dtype, dims)
 
 
 def _texts(rows: list[list[bytes]], dtype: DTypeLike) -> Array:
@@ -62,9 +88,10 @@ def found_in(arrays: Mapping[str, Array]) -> Found:
     It needs `scores`, `classes` and `count`, and `source_size` beside `masks`.
     """
     count = int(arrays["count"][0])
-    rows = {name: arrays[name][:count].copy() for name in NAMES if name in arrays}
+    rows = {name: arrays[name][:count].copy() for name in results_among(arrays)}
+    second = {name.removeprefix(SECOND): rows[name] for name in rows if name.startswith(SECOND)}
     if "labels" in rows:
-        labels = [label.decode() for label in rows["labels"].tolist()]
+        labels = _decoded(rows["labels"])
     else:
         labels = [str(number) for number in rows["classes"].tolist()]
     masks = Masks(rows["masks"], *arrays["source_size"][::-1]) if "masks" in rows else None
@@ -77,7 +104,15 @@ def found_in(arrays: Mapping[str, Array]) -> Found:
         masks,
         None if keypoints is None or not keypoints.shape[-1] else keypoints,
         rows.get("oriented_boxes"),
+        second=second if second or "has_second" in rows else None,
+        has_second=rows.get("has_second"),
+        second_labels=_decoded(rows["second_labels"]) if "second_labels" in rows else None,
+        second_scores=rows.get("second_scores"),
     )
+
+
+def _decoded(texts: Array) -> list[str]:
+    return [text.decode() for text in texts.tolist()]
 
 
 def found_in_raw(outputs: dict[str, Array]) -> Found:

@@ -30,11 +30,17 @@ class DetectionTensors:
     def tensor(self, name: str, rows: slice, frames: Sequence[Frame] | None) -> Any:
         found = self._found[rows]
         if self._is_raw:
-            data_type, dims = self._declared[name]
             own = [(each.outputs or {}).get(name) for each in found]
-            array = result_tensors.stacked(own, pb_utils.triton_string_to_numpy(data_type), dims)
+            array = result_tensors.stacked(own, *self._form_of(name))
+        elif name.startswith(result_tensors.SECOND):
+            array = result_tensors.second_tensor_of(name, found, *self._form_of(name))
         elif name == "count" and len(found) == 1:
             return kept_tensor(name, len(found[0].scores))
         else:
             array = result_tensors.tensor_of(name, found, self._most)
         return pb_utils.Tensor(name, array)
+
+    def _form_of(self, name: str) -> tuple[Any, list[int]]:
+        """Return the NumPy dtype and the dims that an output is declared with."""
+        data_type, dims = self._declared[name]
+        return pb_utils.triton_string_to_numpy(data_type), dims
