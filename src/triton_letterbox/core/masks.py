@@ -11,6 +11,8 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from triton_letterbox.core.geometry import Size
+
 _BITS, _VALUE, _SIGN, _MORE, _ZERO = 5, 0x1F, 0x10, 0x20, ord("0")
 _MOST_GROUPS = 12
 
@@ -96,8 +98,39 @@ def encode(edges: NDArray[np.int64], pixels: int) -> str:
     return characters.tobytes().replace(b"\0", b"").decode("ascii")
 
 
-def _unpack(rle: str, height: int, width: int) -> NDArray[np.bool_]:
-    """Return a mask [height, width]. Raises ValueError if `rle` is not one of that size."""
+def pasted(rle: str, size_wh: Size, corner: tuple[int, int], whole_wh: Size) -> str:
+    """Return the RLE of an empty mask of `whole_wh` with a smaller one pasted in, still packed.
+
+    `corner` is the left and top of the smaller mask. Raises ValueError if it does not fit there.
+    """
+    (width, height), (left, top) = map(int, size_wh), map(int, corner)
+    whole_width, whole_height = map(int, whole_wh)
+    if not (0 <= left <= whole_width - width and 0 <= top <= whole_height - height):
+        raise ValueError(
+            f"a mask of {width} x {height} pixels at {left}, {top} does not fit in one of "
+            f"{whole_width} x {whole_height}"
+        )
+    if (width, height) == (whole_width, whole_height):
+        return rle
+    edges = _runs(rle, height, width).cumsum()
+    edges = edges[: len(edges) // 2 * 2]  # where each run of the object starts, and where it stops
+    columns = edges // height
+    if height < whole_height and len(edges):
+        # A run that goes on in the next column is cut, since background now lies between them.
+        columns[1::2] = (edges[1::2] - 1) // height
+        firsts, counts = columns[::2], columns[1::2] - columns[::2] + 1
+        if (counts != 1).any():
+            columns = np.arange(counts.sum()) + (firsts + counts - counts.cumsum()).repeat(counts)
+            columns = columns.repeat(2)
+            edges = edges.reshape(-1, 2).repeat(counts, axis=0).ravel()
+            edges = edges.clip(columns * height, (columns + 1) * height)
+    edges += columns * (whole_height - height) + (left * whole_height + top)
+    pixels = whole_width * whole_height
+    return encode(edges[edges < pixels], pixels)
+
+
+def _runs(rle: str, height: int, width: int) -> NDArray[np.int64]:
+    """Return the lengths of a mask's runs. Raises ValueError if it is not one of that size."""
     wrong = ValueError(f"the RLE is not that of a mask of {width} x {height} pixels")
     groups = np.frombuffer(rle.encode("ascii"), np.uint8).astype(np.int64) - _ZERO
     if not len(groups) or groups.min() < 0 or groups.max() >= 2 * _MORE or groups[-1] & _MORE:
@@ -110,10 +143,16 @@ def _unpack(rle: str, height: int, width: int) -> NDArray[np.bool_]:
     values = groups & _VALUE
     values[lasts] -= 2 * (values[lasts] & _SIGN)
     places = np.arange(len(groups)) - firsts.repeat(lengths)
-    runs = np.add.reduceat(values << (_BITS * places), firsts)
+    runs: NDArray[np.int64] = np.add.reduceat(values << (_BITS * places), firsts)
     runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
     if runs.min() < 0 or runs.sum() != height * width:
         raise wrong
+    return runs
+
+
+def _unpack(rle: str, height: int, width: int) -> NDArray[np.bool_]:
+    """Return a mask [height, width]. Raises ValueError if `rle` is not one of that size."""
+    runs = _runs(rle, height, width)
     # Turning columns into rows is slow, so the empty ones at either side are left out.
     is_inside = np.arange(len(runs)) % 2 == 1
     before, after = runs[0] // height, 0 if is_inside[-1] or len(runs) == 1 else runs[-1] // height

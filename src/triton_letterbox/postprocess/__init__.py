@@ -10,12 +10,14 @@ from triton_letterbox.postprocess.formats import (
     wants_gpu_outputs,
     warm_up,
 )
+from triton_letterbox.postprocess.merge import merged
 from triton_letterbox.postprocess.reading import Sources
 from triton_letterbox.postprocess.results import nothing_found, read
 
 __all__ = [
     "FORMATS",
     "Sources",
+    "merged",
     "nothing_found",
     "read",
     "require_settings",
