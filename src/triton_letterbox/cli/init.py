@@ -41,7 +41,7 @@ def main(options: argparse.Namespace) -> int:
         raise ValueError("an ensemble needs a detector in the repository: leave out --ensemble")
     if file:
         name = _name(options.name, repository.DETECT)
-        model = repository.write_onnx(folder, checked_network(file, chosen), name)
+        model = repository.write_onnx(folder, checked_network(file, chosen), name, say=print_report)
     elif options.ensemble:
         model = repository.write_ensemble(folder, chosen, _name(options.name, repository.ENSEMBLE))
     elif "detector" in chosen:

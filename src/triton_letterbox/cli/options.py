@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from triton_letterbox.core.presets import Preset
-from triton_letterbox.core.settings import DetectSettings, Settings
+from triton_letterbox.core.settings import (
+    SECOND_SETTINGS,
+    VIEW_SETTINGS,
+    DetectSettings,
+    Settings,
+    switch_of,
+)
 
 
 def count(text: str) -> int:
@@ -25,15 +31,29 @@ def make_folder(out: Path) -> None:
 
 def add_settings(parser: argparse.ArgumentParser, kind: type[Settings] = Settings) -> None:
     """Add an option for each setting of the class `kind`."""
-    group = parser.add_argument_group("settings")
+    groups = {
+        None: parser.add_argument_group("settings"),
+        "tile_size": parser.add_argument_group("tiles"),
+        "second_model": parser.add_argument_group("second model"),
+    }
     defaults = DetectSettings(detector="any")
+    of_pixels = [SECOND_SETTINGS[name] for name in VIEW_SETTINGS]
     for setting in fields(kind):
         name = setting.name
         default = "the preset's" if name in Preset._fields else defaults.text(name)
-        group.add_argument(
+        is_told = name not in ("detector", "tile_merge", "second_format")
+        meaning = setting.metadata["meaning"] + f" (default: {default})" * is_told
+        groups[switch_of(name)].add_argument(
             *dict.fromkeys((f"--{name.replace('_', '-')}", f"--{name}")),
             metavar={int: "N", bool: "BOOL"}.get(type(setting.default), "TEXT"),
-            help=setting.metadata["meaning"] + f" (default: {default})" * (name != "detector"),
+            help=argparse.SUPPRESS if name in of_pixels else meaning,
+        )
+    if kind is DetectSettings:
+        options = ", ".join(f"--{name.replace('_', '-')}" for name in of_pixels)
+        parser.add_argument_group(
+            "second model's preprocessing",
+            "Each of these is the second model's own value of a setting above, and by default "
+            f"comes from that model: {options}",
         )
 
 
@@ -43,6 +63,7 @@ def chosen_settings(options: argparse.Namespace) -> dict[str, Any]:
         setting.name: getattr(options, setting.name, None) for setting in fields(DetectSettings)
     }
     chosen = {name: value for name, value in given.items() if value is not None}
-    # The canvas, which `stride` must divide and a preprocessor may need, may come from a model.
-    DetectSettings.parse({**chosen, "detector": "any", "stride": None, "preprocessor": None})
+    # Whether they suit each other depends on the model, which may give the canvas and the format.
+    for name in sorted(chosen.keys() - {"detector"}, key=[*given].index):
+        DetectSettings.parse_one(name, chosen[name])
     return chosen

@@ -53,6 +53,14 @@ VIEW_SETTINGS = (
     *("preset", "preprocessor", "width", "height", "dtype", "layout"),
     *(name for name in Preset._fields if name != "exif"),
 )
+# What the user calls each setting that the second model has for itself, by the detector's name.
+SECOND_SETTINGS = {
+    "detector": "second_model",
+    "detector_format": "second_format",
+    "detector_batch_size": "second_batch_size",
+    **{name: f"second_{name}" for name in ("labels", "score_activation", *VIEW_SETTINGS)},
+}
+_ACTIVATIONS = ("auto", "none", "softmax", "sigmoid")
 DTYPES: dict[str, np.dtype[Any]] = {
     "fp32": np.dtype(np.float32),
     "fp16": np.dtype(np.float16),
@@ -268,7 +276,7 @@ class DetectSettings(Settings):
     )
     score_activation: str = setting(
         "auto",
-        choice(("auto", "none", "softmax", "sigmoid")),
+        choice(_ACTIVATIONS),
         "for classify: what turns its outputs into scores: auto, none, softmax or sigmoid",
     )
     tile_size: tuple[int, int] | None = setting(
@@ -298,6 +306,17 @@ class DetectSettings(Settings):
     )
     second_labels: str | None = setting(
         None, optional(parsers.path), "a file of the second model's class names"
+    )
+    second_format: str | None = setting(
+        None,
+        optional(choice(("classify", "raw"))),
+        "classify to get its best class too, or raw; by default the model or its labels tell",
+    )
+    second_score_activation: str = setting(
+        "auto", choice(_ACTIVATIONS), "the second model's score_activation"
+    )
+    second_batch_size: int | None = setting(
+        None, optional(whole(1)), "the most crops that it takes, if the model does not say"
     )
     second_preset: str | None = _of_second("preset")
     second_preprocessor: str | None = _of_second("preprocessor")
@@ -363,6 +382,27 @@ class DetectSettings(Settings):
 def kind_for(names: Collection[str]) -> type[Settings]:
     """Return the settings class for a model whose parameters have these names."""
     return DetectSettings if "detector" in names else Settings
+
+
+def switch_of(name: str) -> str | None:
+    """Return the setting that turns on the feature to which the setting `name` belongs, if any."""
+    if name.startswith("second_"):
+        return "second_model"
+    return "tile_size" if name.startswith("tile_") or name == "max_tiles" else None
+
+
+def without_effect(given: Collection[str], settings: DetectSettings) -> list[str]:
+    """Return a warning for those of the `given` settings whose feature is off in `settings`."""
+    idle: dict[str, list[str]] = {}
+    for name in given:
+        switch = switch_of(name)
+        if (
+            switch
+            and not getattr(settings, switch)
+            and getattr(settings, name) not in (None, "auto")
+        ):
+            idle.setdefault(switch, []).append(name)
+    return [f"{' and '.join(names)} cannot apply without {n}" for n, names in idle.items()]
 
 
 def _text(value: object) -> str:

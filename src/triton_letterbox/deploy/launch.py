@@ -1,6 +1,7 @@
 """Choosing the models to serve, and starting a Triton for the length of one command."""
 
 import logging
+import os
 import shutil
 import sys
 import tempfile
@@ -16,7 +17,14 @@ from triton_letterbox.deploy import gpu_check, hazards, server_log
 from triton_letterbox.deploy.address import Address
 from triton_letterbox.deploy.server import Server, safe_flags, served_models
 from triton_letterbox.gpu import cuda
-from triton_letterbox.modelspec import json_model, onnx_detector, overlay, repository, templates
+from triton_letterbox.modelspec import (
+    json_model,
+    onnx_detector,
+    overlay,
+    repository,
+    stored,
+    templates,
+)
 from triton_letterbox.modelspec.flags import ServerFlags
 from triton_letterbox.networks import preflight
 from triton_letterbox.networks.inference import Described, describe
@@ -46,12 +54,25 @@ def print_report(lines: Iterable[str]) -> None:
     print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
 
 
-def checked_network(path: Path, chosen: Mapping[str, Any]) -> Described:
-    """Describe an ONNX file, and try it. Raises SetupError or ValueError if it would not work."""
-    described = describe(path, chosen)
+def checked_network(path: Path, chosen: Mapping[str, Any], is_whole: bool = True) -> Described:
+    """Describe an ONNX file, and try it. Raises SetupError or ValueError if it would not work.
+
+    Unless `chosen` `is_whole`, a stored model has more settings.
+    """
+    described = describe(path, chosen, warns=is_whole)
     preflight.require_runnable(described)
     print_report(described.report)
     return described
+
+
+def _holds_only_the_second(given: Path | None, chosen: Mapping[str, Any]) -> bool:
+    """Return whether `detect` must be written for an ONNX file, beside the models of `given`."""
+    if not (given and {"detector", "second_model"} <= chosen.keys()):
+        return False
+    names = repository.DETECT, repository.DETECT + json_model.SUFFIX
+    is_taken = any(os.path.lexists(given / name) for name in names)
+    has_detect = any("detector" in each.config.parameters for each in stored.models([given]))
+    return not (is_taken or has_detect) and bool(onnx_detector.file_for(chosen["detector"], given))
 
 
 def models_to_serve(
@@ -71,15 +92,19 @@ def models_to_serve(
     if given and not given.is_dir():
         raise SetupError(f"{str(given)!r} is not a folder: `triton-letterbox init` writes one")
     file = onnx_detector.file_for(chosen["detector"], given) if "detector" in chosen else None
-    network = checked_network(file, chosen) if file else None
-    if given is None and network:
+    is_new = given is None or _holds_only_the_second(given, chosen)
+    network = checked_network(file, chosen, is_new) if file else None
+    if is_new and network:
+        if given:
+            scratch.mkdir(exist_ok=True)
+            overlay.link_the_rest(given, scratch)
         placed = network._replace(chosen=dict(_for_this_machine(network.chosen)))
-        repository.write_onnx(scratch, placed, link=True)
+        repository.write_onnx(scratch, placed, link=True, say=print_report)
     elif given is None:
         Settings.parse(chosen)  # A bad setting is told before the wait for a GPU.
         repository.write(scratch, _for_this_machine(chosen), for_our_client=True)
     elif chosen:
-        overlay.write(given, chosen, scratch, only, config_name, network)
+        overlay.write(given, chosen, scratch, only, config_name, network, print_report)
     else:
         return given
     return scratch
@@ -114,7 +139,8 @@ def own_server(
             f"{model!r} is no ONNX file: give --model one, or say where a model of that name is, "
             "with --model-repository or --url"
         )
-    if given and given.is_dir() and not (given / model).is_dir():
+    is_written = model == alone and _holds_only_the_second(given, chosen)
+    if given and given.is_dir() and not (is_written or (given / model).is_dir()):
         names = ", ".join(sorted(path.name for path in given.iterdir() if path.is_dir()))
         raise ValueError(f"{str(given)!r} has no model {model!r}: --model may be {names}")
     with tempfile.TemporaryDirectory(prefix="triton-letterbox-") as scratch:

@@ -10,6 +10,7 @@ from triton_letterbox.core import preprocessor
 from triton_letterbox.core.settings import DetectSettings, Settings
 from triton_letterbox.modelspec.flags import ServerFlags
 from triton_letterbox.networks.interface import Tensors
+from triton_letterbox.networks.second import Second
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,9 @@ _BY_FORMAT: dict[str, Tensors] = {
     "scrfd": _KEYPOINTS,
     "yolo_obb": {"oriented_boxes": ("TYPE_FP32", [-1, 5])},
 }
+SECOND_PREFIX = "second."  # comes before the name of each of the second model's own outputs
+_HAS_SECOND = {"has_second": ("TYPE_BOOL", [-1])}
+_SECOND_CLASS = {"second_labels": LABELS, "second_scores": ("TYPE_FP32", [-1])}
 # Some clients read outputs by position. So DALI's four keep its order, and the rest go by name.
 _SORTS_AS = {
     "letterboxed_image": "",
@@ -96,10 +100,22 @@ def detect_outputs(settings: DetectSettings) -> Tensors:
     return results | {name: FACTS[name] for name in facts}
 
 
+def second_outputs(second: Second) -> Tensors:
+    """Return the outputs that a second model adds, each with a row for each detection."""
+    own = {SECOND_PREFIX + n: (kind, [-1, *dims]) for n, (kind, dims) in second.outputs.items()}
+    return own | _HAS_SECOND | (_SECOND_CLASS if second.is_classifier else {})
+
+
+def is_of_second(name: str) -> bool:
+    """Return whether the name of an output is one that a second model may add."""
+    return name.startswith(SECOND_PREFIX) or name in _HAS_SECOND | _SECOND_CLASS
+
+
 def outputs(settings: Settings) -> Tensors:
-    """Return every output that a configuration may declare, besides a raw detector's own."""
+    """Return every output that may be declared, besides a raw detector's or second model's own."""
     if isinstance(settings, DetectSettings):
-        return _results(settings) | FACTS
+        second = _HAS_SECOND | _SECOND_CLASS if settings.second_model else {}
+        return _results(settings) | second | FACTS
     tensor = tensor_of(settings)
     picture = "TYPE_UINT8", [*_canvas(settings)[::-1], 3]
     pictures = {name: tensor if kind == "images" else picture for name, kind in PICTURES.items()}
@@ -144,10 +160,30 @@ def _check_outputs(declared: Tensors, settings: Settings) -> None:
             raise ValueError(
                 f"fit={settings.fit} has no one 'scale_ratio': declare 'scale' instead"
             )
+        elif isinstance(settings, DetectSettings) and not settings.is_raw and is_of_second(name):
+            if not settings.second_model:
+                raise ValueError(f"the output {name!r} needs the parameter second_model")
         elif not (isinstance(settings, DetectSettings) and settings.is_raw):
             raise ValueError(f"unknown output {name!r}; the outputs are {', '.join(known)}")
     if "masks" in declared.keys() & known.keys() and "source_size" not in declared:
         raise ValueError("the output 'masks' cannot be unpacked without 'source_size': declare it")
+
+
+def check_second_outputs(declared: Tensors, second: Second) -> None:
+    """Raise ValueError unless the `declared` outputs have some of a second model's, as they are."""
+    real, who = second_outputs(second), second.spec.who
+    listed = ", ".join(f"{name!r} as {kind} {dims}" for name, (kind, dims) in real.items())
+    for name in filter(is_of_second, declared):
+        (kind, dims), (real_kind, real_dims) = declared[name], real.get(name, ("", []))
+        if len(dims) == len(real_dims):  # Only its answer tells a size that it leaves free.
+            real_dims = [
+                -1,
+                *(a if a > 0 else b for a, b in zip(real_dims[1:], dims[1:], strict=True)),
+            ]
+        if kind != real_kind or not fits(dims, real_dims):
+            raise ValueError(f"{who} gives no {name!r} of {kind} {dims}: declare {listed}")
+    if "has_second" not in declared or len(declared.keys() & real.keys()) < 2:
+        raise ValueError(f"the results of {who} need outputs in config.pbtxt: declare {listed}")
 
 
 def marks_bad_images(config: Mapping[str, Any], settings: Settings) -> bool:

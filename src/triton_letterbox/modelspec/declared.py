@@ -18,6 +18,7 @@ from triton_letterbox.networks import onnx_file, ultralytics
 from triton_letterbox.networks.claims import Claims
 from triton_letterbox.networks.interface import MASK, SIZES, Tensors
 from triton_letterbox.networks.onnx_file import OnnxFile
+from triton_letterbox.networks.role import DETECTOR, Role
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ class Declared:
         )
 
 
-def read(folder: Path, flags: ServerFlags | None = None) -> Declared:
+def read(folder: Path, flags: ServerFlags | None = None, role: Role = DETECTOR) -> Declared:
     """Read the model in `folder`. Raises ValueError if it cannot take a batch of our tensors.
 
     `flags` are those of its server, by default the one that runs this process.
@@ -80,7 +81,7 @@ def read(folder: Path, flags: ServerFlags | None = None) -> Declared:
     flags = flags or ServerFlags.of_parent() or ServerFlags()
     has_config = pbtxt.path_of(folder, flags.config_name).exists()
     config = pbtxt.read(folder, flags.config_name) if has_config else model_config_pb2.ModelConfig()
-    model = StoredModel(folder, config)
+    model, who = StoredModel(folder, config), role.who(folder.name)
     backend = backends.backend_of(model)
     file = _onnx_file(model) if backend == _ONNX_BACKEND else None
     try:
@@ -89,11 +90,11 @@ def read(folder: Path, flags: ServerFlags | None = None) -> Declared:
         outputs = [tensor.shape for tensor in file.outputs.values()] if file else []
         claims = ultralytics.read(metadata, outputs, file.operators if file else ()) or Claims()
     except ValueError as error:
-        raise ValueError(f"the detector {folder.name!r} cannot be used: {error}") from None
+        raise ValueError(f"{who} cannot be used: {error}") from None
     if config.input and config.output:
-        found = _as_written(model)
+        found = _as_written(who, model)
     else:
-        found = _as_completed(model, file, metadata if claims.source else {}, flags)
+        found = _as_completed(who, model, file, metadata if claims.source else {}, flags)
     return replace(
         found,
         claims=claims,
@@ -120,7 +121,7 @@ def _onnx_file(model: StoredModel) -> OnnxFile | None:
     return None
 
 
-def _as_written(model: StoredModel) -> Declared:
+def _as_written(who: str, model: StoredModel) -> Declared:
     config = model.config
     inputs = pbtxt.tensors(each for each in config.input if not each.optional or each.name == MASK)
     outputs = pbtxt.tensors(config.output)
@@ -128,15 +129,15 @@ def _as_written(model: StoredModel) -> Declared:
         # TensorRT's backend adds a dynamic batcher even to a configuration that is complete.
         merges = config.HasField("dynamic_batching") or backends.backend_of(model) == _TENSORRT
         return Declared(inputs, outputs, most, batches=True, merges=merges)
-    return _without_batching(model.name, inputs, outputs)
+    return _without_batching(who, inputs, outputs)
 
 
-def _without_batching(name: str, inputs: Tensors, outputs: Tensors) -> Declared:
+def _without_batching(who: str, inputs: Tensors, outputs: Tensors) -> Declared:
     """Describe a model whose max_batch_size is 0, so that its dims start with the batch."""
     for tensor, (_, dims) in inputs.items():
         if tensor not in (SIZES, MASK) and len(dims) == 3:
             raise ValueError(
-                f"the detector {name!r} takes {tensor!r} as {dims}, with no batch dimension: "
+                f"{who} takes {tensor!r} as {dims}, with no batch dimension: "
                 f"give it a max_batch_size, or dims of {[1, *dims]} and no reshape"
             )
     first = max((dims[0] for _, dims in inputs.values() if len(dims) == 4), default=-1)
@@ -147,21 +148,25 @@ def _without_batching(name: str, inputs: Tensors, outputs: Tensors) -> Declared:
 
 
 def _as_completed(
-    model: StoredModel, file: OnnxFile | None, metadata: Mapping[str, Any], flags: ServerFlags
+    who: str,
+    model: StoredModel,
+    file: OnnxFile | None,
+    metadata: Mapping[str, Any],
+    flags: ServerFlags,
 ) -> Declared:
     """Describe a model whose tensors Triton fills in, by the rules of its ONNX backend.
 
     If every tensor's first dimension is free, that backend sets a max_batch_size where there is
     none, and adds a dynamic batcher. TensorRT's takes the size from the engine.
     """
-    config, written = model.config, _as_written(model)
+    config, written = model.config, _as_written(who, model)
     exported, is_dynamic = ultralytics.exported_batch(metadata) if metadata else (None, None)
     if file:
         inputs, outputs = (
             {name: (each.triton_type, each.all_dims) for name, each in tensors.items()}
             for tensors in (file.inputs, file.outputs)
         )
-        whole = _without_batching(model.name, inputs, outputs)
+        whole = _without_batching(who, inputs, outputs)
         is_dynamic = all(dims[:1] == [-1] for _, dims in (*inputs.values(), *outputs.values()))
         written = replace(whole, outputs=written.outputs or whole.outputs)
         if not is_dynamic:

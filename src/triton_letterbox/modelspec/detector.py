@@ -18,11 +18,13 @@ from triton_letterbox.networks.interface import (
     Tensors,
     require_a_usable_mask,
 )
+from triton_letterbox.networks.role import DETECTOR, Role
 from triton_letterbox.postprocess import require_settings, shapes
 
 log = logging.getLogger(__name__)
 
 _USUAL_INPUT = "images"
+_SECOND_TENSOR = ": check --second-width, --second-height, --second-dtype and --second-layout"
 _PIXEL_SETTINGS = {"preset", "preprocessor", "fit", "mean", "std"}
 # What the detectors of a format usually take, where that is not the default preset.
 _USUAL_PIXELS = {
@@ -99,9 +101,9 @@ def _batches(
     return min(filter(None, limits), default=None), sizes
 
 
-def check(found: Declared, settings: DetectSettings) -> DetectorSpec:
+def check(found: Declared, settings: DetectSettings, role: Role = DETECTOR) -> DetectorSpec:
     """Return how to call the detector. Raises ValueError if it cannot take what `settings` make."""
-    who, others = f"the detector {settings.detector!r}", dict(found.inputs)
+    who, others = role.who(settings.detector), dict(found.inputs)
     name = settings.detector_input or found.image_input() or _USUAL_INPUT
     if found.inputs:
         if name not in found.inputs:
@@ -110,7 +112,7 @@ def check(found: Declared, settings: DetectSettings) -> DetectorSpec:
         if wanted_type != data_type or not config.fits(wanted_dims, dims):
             raise ValueError(
                 f"{who} takes {name!r} as {wanted_type} {wanted_dims}, but with these settings it "
-                f"is {data_type} {dims}"
+                f"is {data_type} {dims}" + (role is not DETECTOR) * _SECOND_TENSOR
             )
     elif settings.detector_format == "rtdetr":
         others[SIZES] = "TYPE_INT64", [2]
@@ -118,11 +120,11 @@ def check(found: Declared, settings: DetectSettings) -> DetectorSpec:
         raise ValueError(
             f"{who} also needs {unknown[0]!r}. Beside the image, it can get {SIZES} and {MASK}"
         )
-    require_a_usable_mask(who, others, settings)
+    require_a_usable_mask(who, others, settings, role)
     require_settings(settings)
     batch, sizes = _batches(who, found, settings)
     unbatched = found.unbatched if settings.detector_format in ("raw", "scrfd") else ()
-    return DetectorSpec(settings.detector, name, others, batch, unbatched, sizes)
+    return DetectorSpec(settings.detector, name, others, batch, unbatched, sizes, role)
 
 
 def report_for(

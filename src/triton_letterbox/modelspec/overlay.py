@@ -10,7 +10,13 @@ from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.labels import read_labels
 from triton_letterbox.core.presets import Preset
 from triton_letterbox.core.selection import PER_REQUEST
-from triton_letterbox.core.settings import DetectSettings, Settings, kind_for
+from triton_letterbox.core.settings import (
+    SECOND_SETTINGS,
+    DetectSettings,
+    Settings,
+    kind_for,
+    without_effect,
+)
 from triton_letterbox.modelspec import (
     config,
     declared,
@@ -18,6 +24,7 @@ from triton_letterbox.modelspec import (
     onnx_detector,
     pbtxt,
     repository,
+    second,
     stored,
     templates,
 )
@@ -122,6 +129,9 @@ def with_settings(
     chosen = preprocessor.expanded(chosen) | ({"preprocessor": None} if replaces else {})
     settings = config.settings_from({**parameters, **chosen}, kind, folder)
     _warn_of_the_preset(file, chosen, settings)
+    if isinstance(settings, DetectSettings):
+        for warning in without_effect(chosen, settings):
+            log.warning("%s", warning)
     try:
         before = config.outputs(config.settings_from(parameters, kind, folder))
     except ValueError:  # the chosen settings replace a bad one
@@ -178,6 +188,51 @@ def _outputs_for_format(model: stored.StoredModel, chosen: Mapping[str, Any]) ->
     return own | config.detect_outputs(settings) | facts
 
 
+def _outdated(chosen: Mapping[str, Any]) -> set[str]:
+    """Return the stored settings of a second model that the `chosen` ones put out of date."""
+    if "second_model" in chosen:
+        return {*SECOND_SETTINGS.values()}
+    own = {"detector_format"} if "second_labels" in chosen else set()
+    if chosen.keys() & {"second_preset", "second_preprocessor"}:
+        own |= {"preset", "preprocessor", *Preset._fields}
+    if "second_preprocessor" in chosen:
+        own |= {"width", "height"}
+    return {SECOND_SETTINGS[name] for name in own if name in SECOND_SETTINGS}
+
+
+def _with_second(
+    model: stored.StoredModel,
+    chosen: Mapping[str, Any],
+    outputs: Tensors | None,
+    copy: Path,
+    flags: ServerFlags,
+    say: second.Say | None,
+) -> tuple[dict[str, Any], Files, Tensors | None]:
+    """Return `chosen`, the files and the `outputs` of a detect model with those of its second.
+
+    `copy` is the model's folder in the overlay. The outputs are None if the stored ones will do.
+    """
+    parameters, version = pbtxt.parameters(model.config), model.version_folder
+    is_touched = outputs or any(name.startswith("second_") for name in chosen)
+    if not (is_touched and "second_model" in {*parameters, *chosen}):
+        return dict(chosen), {}, outputs
+    outdated = _outdated(chosen)
+    valid: dict[str, Any] = {k: v for k, v in parameters.items() if k not in outdated}
+    for name in {"second_model", "second_labels", "second_preprocessor"} & valid.keys():
+        if (version / valid[name]).exists():  # The user's own paths start elsewhere.
+            valid[name] = (version / valid[name]).absolute()
+    settings = config.settings_from(valid | preprocessor.expanded(chosen), DetectSettings, version)
+    assert isinstance(settings, DetectSettings)
+    kept = second.kept_in(copy / version.name, settings, say, model.folder.parent, flags)
+    inside = {path.relative_to(copy / version.name): each for path, each in kept.files.items()}
+    files = {copy / v.name / path: each for v in model.versions() for path, each in inside.items()}
+    known = config.outputs(settings)
+    reset = {n: getattr(DetectSettings, n) for n in SECOND_SETTINGS.values() if n in parameters}
+    outputs = outputs or pbtxt.tensors(model.config.output) | config.detect_outputs(settings)
+    others = {n: known.get(n, each) for n, each in outputs.items() if not config.is_of_second(n)}
+    return reset | kept.in_place_of(chosen), files, others | kept.outputs
+
+
 def _targets(source: Path, only: str | None, config_name: str) -> list[str]:
     """Return the names of the models that the settings apply to."""
     if only:
@@ -189,12 +244,12 @@ def _targets(source: Path, only: str | None, config_name: str) -> list[str]:
     return names or stored.our_models(source) or [repository.LETTERBOX]
 
 
-def _link_the_rest(source: Path, target: Path) -> None:
+def link_the_rest(source: Path, target: Path) -> None:
     """Give `target` a link to everything in `source` that it does not have already."""
     for entry in source.iterdir():
         link = target / entry.name
         if link.is_dir():
-            _link_the_rest(entry, link)
+            link_the_rest(entry, link)
         elif not link.exists():
             link.symlink_to(entry.resolve())
 
@@ -206,13 +261,15 @@ def write(
     only: str | None = None,
     config_name: str = "",
     network: Described | None = None,
+    say: second.Say | None = None,
 ) -> None:
     """Fill `target` with links to the repository `source`, and configurations that have `chosen`.
 
     The settings apply to the model `only`, or if that is an ensemble, to our models in it. By
     default they apply to `letterbox` and `detect`, or without those to ours under other names.
     `config_name` is the server's --model-config-name. The repository itself is not changed.
-    `network` describes the ONNX file that `chosen` names as the detector, if it names one.
+    `network` describes the ONNX file that `chosen` names as the detector, if it names one. `say`
+    is given the lines that tell how a second model will be used.
     """
     names = _targets(source, only, config_name)
     files = [pbtxt.load(source / name, config_name) for name in names]
@@ -230,6 +287,9 @@ def write(
                     setting, more = onnx_detector.labels_in(version, read_labels(Path(labels)))
                     own, added = {**own, **setting}, added | more
             outputs = outputs or _outputs_for_format(model, own)
+            flags = ServerFlags([f"--model-config-name={config_name}"] if config_name else [])
+            own, more, outputs = _with_second(model, own, outputs, target / name, flags, say)
+            added |= more
         text = with_settings(file, own, model.version_folder, outputs)
         copy = target / file.path.relative_to(source)
         if not copy.resolve().is_relative_to(target.resolve()):
@@ -237,4 +297,4 @@ def write(
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(text)
         repository.store(added, link=True)
-    _link_the_rest(source, target)
+    link_the_rest(source, target)

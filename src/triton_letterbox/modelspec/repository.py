@@ -12,7 +12,7 @@ from typing import Any
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.labels import read_labels
 from triton_letterbox.core.selection import selection_of
-from triton_letterbox.core.settings import DetectSettings, Settings
+from triton_letterbox.core.settings import DetectSettings, Settings, without_effect
 from triton_letterbox.modelspec import (
     config,
     declared,
@@ -20,12 +20,14 @@ from triton_letterbox.modelspec import (
     json_model,
     onnx_detector,
     pbtxt,
+    second,
     templates,
 )
 from triton_letterbox.modelspec.declared import Declared
 from triton_letterbox.modelspec.flags import ServerFlags
 from triton_letterbox.modelspec.onnx_detector import Files
-from triton_letterbox.networks.inference import Described
+from triton_letterbox.modelspec.second import Say
+from triton_letterbox.networks.inference import Described, second_classes
 from triton_letterbox.networks.interface import Tensors
 
 log = logging.getLogger(__name__)
@@ -137,26 +139,38 @@ def _as_first_released(
     return None
 
 
-def _detect_files(folder: Path, chosen: Mapping[str, Any], own: Tensors, instances: int) -> Files:
+def _detect_files(
+    folder: Path, chosen: Mapping[str, Any], own: Tensors, instances: int, kept: second.Kept | None
+) -> Files:
     """Return the texts of a detect model. `own` are the detector's outputs, for the format raw."""
-    settings = DetectSettings.parse(chosen)
-    text = templates.config_text(chosen, instances, own | config.detect_outputs(settings))
-    files = _model(folder, settings, text)
+    outputs = own | config.detect_outputs(settings := DetectSettings.parse(chosen))
+    if kept and kept.outputs:
+        chosen, outputs = kept.in_place_of(chosen), outputs | kept.outputs
+    files = _model(folder, settings, templates.config_text(chosen, instances, outputs))
     if not pbtxt.path_of(folder).exists():  # a stored repository gains no model
         files |= json_model.files_beside(folder)
     return files
 
 
 def write_onnx(
-    repository: Path, described: Described, name: str = DETECT, link: bool = False
+    repository: Path,
+    described: Described,
+    name: str = DETECT,
+    link: bool = False,
+    say: Say | None = None,
 ) -> Path:
-    """Write a detect model that holds its ONNX file, or links to it, and return its folder."""
+    """Write a detect model that holds its ONNX files, or links to them, and return its folder.
+
+    `say` is given the lines that tell how any second model will be used.
+    """
     folder, instances = repository / name, templates.ONNX_INSTANCES
     chosen, files = onnx_detector.stored_in(folder / "1", described)
     chosen = templates.memory_for(instances) | chosen
-    store(
-        files | _detect_files(folder, chosen, onnx_detector.own_outputs(described), instances), link
+    kept, own = (
+        second.kept_in(folder / "1", described.settings, say),
+        onnx_detector.own_outputs(described),
     )
+    store(kept.beside(files) | _detect_files(folder, chosen, own, instances, kept), link)
     return folder
 
 
@@ -164,7 +178,7 @@ def write_detect(
     repository: Path,
     chosen: Mapping[str, Any],
     name: str = DETECT,
-    say: Callable[[list[str]], None] | None = None,
+    say: Say | None = None,
 ) -> Path:
     """Write the detect model in front of another model, `detector`, and return its folder.
 
@@ -172,10 +186,10 @@ def write_detect(
     """
     folder, found, given = repository / name, _declared(repository, chosen, name), chosen
 
-    def texts(chosen: Mapping[str, Any]) -> Files:
+    def texts(chosen: Mapping[str, Any], kept: second.Kept | None = None) -> Files:
         is_raw = DetectSettings.parse(chosen).is_raw
         own = detector.own_outputs(found.outputs, chosen["detector"]) if is_raw else {}
-        return _detect_files(folder, chosen, own, templates.INSTANCES)
+        return _detect_files(folder, chosen, own, templates.INSTANCES, kept)
 
     earlier = _as_first_released(folder, found, chosen, lambda c: str(texts(c)[folder / _CONFIG]))
     chosen = earlier or detector.completed(found, chosen)
@@ -194,9 +208,14 @@ def write_detect(
     settings = DetectSettings.parse(chosen)
     called = detector.check(found, settings)
     selection_of(settings, names)
-    store(files | texts(chosen))
-    if say and (found.claims.source or called.sizes):
-        say(detector.report_for(found, given, chosen, called, names))
+    second_classes(settings, names)
+    of_second: list[str] = []
+    kept = second.kept_in(folder / "1", settings, of_second.extend)
+    store(kept.beside(files) | texts(chosen, kept))
+    if say and (found.claims.source or called.sizes or settings.holds_pictures):
+        say(detector.report_for(found, given, chosen, called, names) + of_second)
+    for warning in without_effect(given, settings):
+        log.warning("%s", warning)
     detector.warn_of_pixels(settings.detector_format, chosen)
     if not (repository / called.name).is_dir():
         log.warning("there is no model %r in %r yet", called.name, str(repository))

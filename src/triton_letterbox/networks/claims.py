@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from triton_letterbox.core.selection import Names
 from triton_letterbox.core.settings import DetectSettings
+from triton_letterbox.networks.role import DETECTOR, Role
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,15 @@ class Claims:
             pixels = {k: v[::-1] if k in ("mean", "std") else v for k, v in pixels.items()}
         return {k: v for k, v in {**pixels, **self.settings}.items() if k not in chosen}
 
+    def of_a_second_model(self, has_labels: bool) -> "Claims":
+        """Return the claims for a model that gets crops, which is a classifier or else `raw`."""
+        is_classifier = self.settings.get("detector_format") == "classify"
+        format = "classify" if is_classifier or has_labels else "raw"
+        # An exporter that does not tell the format may still list a classifier's classes.
+        names = self.names if is_classifier or "detector_format" not in self.settings else {}
+        settings = {**self.settings, "detector_format": format}
+        return replace(self, settings=settings, names=names, note="")
+
     def warn_of_labels(self, who: str, labels: Names, count: int | None = None) -> None:
         """Warn if a user's `labels` do not end with the model's last class, as they may be shifted.
 
@@ -62,18 +72,20 @@ class Claims:
                 max(labels) + 1,
             )
 
-    def require_usable(self, who: str, chosen: Mapping[str, Any]) -> None:
+    def require_usable(self, who: str, chosen: Mapping[str, Any], role: Role = DETECTOR) -> None:
         """Raise ValueError if the completed settings `chosen` cannot work with the model `who`."""
         if self.unreadable and "detector_format" not in chosen:
             raise ValueError(
                 f"{who} {self.unreadable}: give --detector-format raw to get its own outputs"
             )
         given, own = chosen.get("detector_format"), self.settings.get("detector_format")
-        if own and given and DetectSettings.parse_one("detector_format", given) not in (own, "raw"):
+        is_told = own and given and role is DETECTOR
+        if is_told and DetectSettings.parse_one("detector_format", given) not in (own, "raw"):
             log.warning("%s is read as %s, though %s says %s", who, given, self.source, own)
         for side in "width", "height", "stride":
             size = str(chosen.get(side))
             if size.isdecimal() and int(size) % self.stride:
                 raise ValueError(
-                    f"{who} needs a {side} that is a multiple of {self.stride}, and not {size}"
+                    f"{who} needs a {role.setting(side)} that is a multiple of {self.stride}, and "
+                    f"not {size}"
                 )

@@ -1,8 +1,9 @@
 """What the configs of a Hugging Face or timm model say about an ONNX file that was made from it."""
 
+import contextlib
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from triton_letterbox.core.preprocessor.values import read_json
 from triton_letterbox.core.selection import Names
 from triton_letterbox.networks.claims import Claims, names_in
 from triton_letterbox.networks.onnx_file import OnnxFile, Shape
+from triton_letterbox.networks.role import Role
 
 _TRANSFORMERS_INPUT = "pixel_values"
+_IT_TELLS = ("width", "height", "detector_format", "labels")
 _FEATURES = {"last_hidden_state", "pooler_output", "image_embeds"}
 # What follows a model's name in the names of its other files, as in model_fp16.onnx.
 _VARIANT = re.compile(
@@ -25,6 +28,21 @@ Shapes = Mapping[str, Shape]
 
 class NotItsConfig(ValueError):
     """A config cannot be shown to belong to a model. The message says why."""
+
+
+@contextlib.contextmanager
+def belonging_to(model: str, config: Path, role: Role) -> Iterator[None]:
+    """Turn NotItsConfig in the block into a ValueError that names the options to give."""
+    try:
+        yield
+    except NotItsConfig as reason:
+        width, height, format, labels = map(role.option, _IT_TELLS)
+        raise ValueError(
+            f"{str(config)!r} may belong to another model than {model!r}, since {reason}: give "
+            f"{role.option('preset')}, or to use that config anyway, give it as "
+            f"{role.option('preprocessor')}, with {width}, {height}, {format} and {labels} where "
+            "it is wrong"
+        ) from None
 
 
 def beside(path: Path) -> Path | None:
@@ -54,7 +72,8 @@ def read(config: Path, chosen: Mapping[str, Any], output_shapes: Callable[[], Sh
     path = (config if config.is_dir() else config.parent) / "config.json"
     if not path.is_file():
         return Claims()
-    is_all_given = {"detector_format", "labels"} <= chosen.keys()
+    given = chosen.get("detector_format")
+    is_all_given = given == "raw" or (given and "labels" in chosen)
     try:
         model = read_json(path)
         listed = model.get("id2label") or model.get("label_names") or {}

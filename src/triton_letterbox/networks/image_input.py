@@ -6,6 +6,7 @@ from typing import Any
 from triton_letterbox.core.settings import DTYPES, DetectSettings
 from triton_letterbox.networks.interface import MASK, SIZES
 from triton_letterbox.networks.onnx_file import OnnxFile, Shape
+from triton_letterbox.networks.role import Role
 
 
 def name_of(file: OnnxFile, chosen: Mapping[str, Any]) -> str:
@@ -59,7 +60,7 @@ def fixed_canvas(shape: Shape, layout: str) -> dict[str, int]:
 
 
 def fixed_settings(
-    file: OnnxFile, name: str, chosen: Mapping[str, Any], usual_layout: str | None
+    file: OnnxFile, name: str, chosen: Mapping[str, Any], usual_layout: str | None, role: Role
 ) -> dict[str, Any]:
     """Return the settings that the input fixes. Raises ValueError if `chosen` differs from them.
 
@@ -72,14 +73,15 @@ def fixed_settings(
     layout = DetectSettings.parse_one("layout", chosen["layout"]) if "layout" in chosen else None
     layout = possible[0] if len(possible) == 1 else layout or usual_layout
     if not layout:
-        raise ValueError(f"{takes}, which does not show the channels: give --layout nchw or nhwc")
+        option = role.option("layout")
+        raise ValueError(f"{takes}, which does not show the channels: give {option} nchw or nhwc")
     dtype = next(word for word, each in DTYPES.items() if each == tensor.dtype)
     fixed = {"dtype": dtype, "layout": layout, **fixed_canvas(shape, layout)}
     for setting in sorted(fixed.keys() & chosen.keys()):
         if DetectSettings.parse_one(setting, chosen[setting]) != fixed[setting]:
             raise ValueError(
-                f"{takes}, so {setting} cannot be {chosen[setting]}: leave that out, or export the "
-                "model again"
+                f"{takes}, so {role.setting(setting)} cannot be {chosen[setting]}: leave that out, "
+                "or export the model again"
             )
     if DetectSettings.parse_one("stride", chosen.get("stride")) and {"width", "height"} & {*fixed}:
         raise ValueError(f"{takes}, and stride needs a free width and height: leave it out")

@@ -4,8 +4,11 @@ The user's settings come first, then what the shapes fix, and then what the expo
 Whatever is still open is an error that names the option.
 """
 
+import functools
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +17,13 @@ import numpy as np
 from triton_letterbox.core import preprocessor
 from triton_letterbox.core.labels import read_labels
 from triton_letterbox.core.presets import PRESETS
-from triton_letterbox.core.selection import Names
-from triton_letterbox.core.settings import DETECTOR_FORMATS, DetectSettings, Settings
+from triton_letterbox.core.selection import Names, class_numbers
+from triton_letterbox.core.settings import (
+    DETECTOR_FORMATS,
+    DetectSettings,
+    Settings,
+    without_effect,
+)
 from triton_letterbox.networks import (
     hub_config,
     image_input,
@@ -28,7 +36,10 @@ from triton_letterbox.networks import (
 from triton_letterbox.networks.claims import Claims
 from triton_letterbox.networks.interface import MASK, DetectorSpec, require_a_usable_mask
 from triton_letterbox.networks.onnx_file import OnnxFile, Shape
+from triton_letterbox.networks.role import DETECTOR, Role
 from triton_letterbox.postprocess import shapes
+
+log = logging.getLogger(__name__)
 
 _CANVAS = ("width", "height")
 
@@ -52,8 +63,17 @@ class Described(NamedTuple):
     has_own_names: bool = False
 
 
-def describe(path: str | os.PathLike[str], chosen: Mapping[str, Any]) -> Described:
+def describe(
+    path: str | os.PathLike[str],
+    chosen: Mapping[str, Any],
+    role: Role = DETECTOR,
+    defaults: Claims | None = None,
+    warns: bool = True,
+) -> Described:
     """Complete the settings `chosen` for the ONNX file at `path`.
+
+    `defaults` apply where the model is silent too. It `warns` of settings that have no effect,
+    which a caller turns off if `chosen` is only a part of a model's settings.
 
     Raises SetupError for a file that cannot be used, and ValueError, with the option to give, if a
     setting is wrong or cannot be told. The file is run only if its outputs' shapes are needed and
@@ -66,28 +86,37 @@ def describe(path: str | os.PathLike[str], chosen: Mapping[str, Any]) -> Describ
     config = Path(given["preprocessor"]) if "preprocessor" in given else None
     is_found = not (config or own.pixels or _tells_pixels(given))
     config = hub_config.beside(file.path) if is_found else config
-    fixed = image_input.fixed_settings(file, name, given, "nchw" if config or own.source else None)
+    usual_layout = "nchw" if config or own.source else None
+    fixed = image_input.fixed_settings(file, name, given, usual_layout, role)
     sources = dict.fromkeys(given, report.GIVEN)
-    chosen = _joined(given, fixed, report.SHAPES, sources)
+    chosen = joined(given, fixed, report.SHAPES, sources)
     if config:
-        chosen, claims = _with_config(file, name, config, is_found, chosen, own, sources)
-    chosen = _joined(chosen, claims.beneath(given), claims.source, sources)
-    claims.require_usable(who, chosen)
-    missing = _missing(chosen, bool(config))
+        shapes_for = functools.partial(output_shapes, file, name, role=role)
+        with hub_config.belonging_to(str(file.path), config, role):
+            if is_found:  # and not given, so it must be shown to belong to the file
+                hub_config.require_its_own(config, file)
+            chosen, claims = with_config(config, chosen, own, sources, shapes_for, role)
+    if role is not DETECTOR:
+        claims = claims.of_a_second_model("labels" in given)
+    chosen = with_claims(chosen, given, claims, defaults or Claims(), sources)
+    claims.require_usable(who, chosen, role)
+    missing = missing_pixels(chosen, role)
     if "detector_format" not in chosen:
         format, hint = _format(file, name, chosen)
         if format:
-            chosen = _joined(chosen, {"detector_format": format}, report.SHAPES, sources)
+            chosen = joined(chosen, {"detector_format": format}, report.SHAPES, sources)
         else:
             missing.append(f"what its outputs mean: give --detector-format ({hint})")
-    if missing:
-        raise ValueError(f"{who} does not say " + "; nor ".join(missing))
+    require_complete(who, missing)
     settings = DetectSettings.parse(chosen)
-    spec, sources["batch"] = _spec(file, name, settings, claims)
-    require_a_usable_mask(who, spec.other_inputs, settings)
+    spec, sources["batch"] = _spec(file, name, settings, claims, role)
+    require_a_usable_mask(who, spec.other_inputs, settings, role)
     names = read_labels(Path(settings.labels)) if settings.labels else claims.names
     if settings.labels and not settings.is_raw:
         claims.warn_of_labels(who, names, _class_count(file, settings.detector_format))
+    second_classes(settings, names)
+    for warning in without_effect(given, settings) if warns else ():
+        log.warning("%s", warning)
     sources["names"] = repr(settings.labels) if settings.labels else claims.source * bool(names)
     lines = report.lines(str(file.path), settings, spec, names, sources, claims.note)
     return Described(file, chosen, settings, spec, names, lines, names == own.names)
@@ -102,7 +131,7 @@ def _is_unset(name: str, value: object) -> bool:
     return value is None or (is_optional and DetectSettings.parse_one(name, value) is None)
 
 
-def _joined(
+def joined(
     chosen: Mapping[str, Any], more: Mapping[str, Any], source: str, sources: dict[str, str]
 ) -> dict[str, Any]:
     """Return `chosen` with those of `more` that it lacks, and note their source in `sources`."""
@@ -126,56 +155,84 @@ def _in_metadata(file: OnnxFile) -> Claims:
     return found or Claims()
 
 
-def _with_config(
-    file: OnnxFile,
-    name: str,
+def with_config(
     config: Path,
-    is_found: bool,
-    chosen: dict[str, Any],
+    chosen: Mapping[str, Any],
     own: Claims,
     sources: dict[str, str],
+    shapes_for: Callable[[Mapping[str, Any]], hub_config.Shapes],
+    role: Role,
 ) -> tuple[dict[str, Any], Claims]:
     """Return `chosen` with a preprocessor's values, and the model's `own` claims or the config's.
 
-    A config that `is_found` near the file, and was not given, must be shown to belong to it.
+    `shapes_for` gives the outputs' shapes under some settings. Raises NotItsConfig or ValueError.
     """
     rest = {key: value for key, value in chosen.items() if key != "preprocessor"}
     try:
-        if is_found:
-            hub_config.require_its_own(config, file)
         values = preprocessor.read(config, rest)
-        for side in _CANVAS:
-            if sources.get(side) == report.SHAPES and values.get(side, rest[side]) != rest[side]:
-                raise hub_config.NotItsConfig(
-                    f"it has a {side} of {values[side]}, and the model takes {rest[side]}"
-                )
-        rest = _joined(rest, values, repr(str(config)), sources)
-        if own.source:
-            return rest, own
-        return rest, hub_config.read(config, rest, lambda: _output_shapes(file, name, rest))
-    except hub_config.NotItsConfig as reason:
-        fix = "with --width, --height, --detector-format and --labels where it is wrong"
-        raise ValueError(
-            f"{str(config)!r} may belong to another model than {str(file.path)!r}, since {reason}: "
-            f"give --preset, or to use that config anyway, give it as --preprocessor, {fix}"
-        ) from None
+    except ValueError as error:
+        if role is DETECTOR:
+            raise
+        raise ValueError(f"{error} (the second model's options begin with --second-)") from None
+    for side in _CANVAS:
+        if sources.get(side) == report.SHAPES and values.get(side, rest[side]) != rest[side]:
+            raise hub_config.NotItsConfig(
+                f"it has a {side} of {values[side]}, and the model takes {rest[side]}"
+            )
+    rest = joined(rest, values, repr(str(config)), sources)
+    return rest, own if own.source else hub_config.read(config, rest, lambda: shapes_for(rest))
 
 
-def _missing(chosen: Mapping[str, Any], has_config: bool) -> list[str]:
+def with_claims(
+    chosen: Mapping[str, Any],
+    given: Mapping[str, Any],
+    claims: Claims,
+    defaults: Claims,
+    sources: dict[str, str],
+) -> dict[str, Any]:
+    """Return `chosen` with what a model `claims` beneath the `given` settings, then `defaults`."""
+    chosen = joined(chosen, claims.beneath(given), claims.source, sources)
+    if _tells_pixels(chosen):
+        defaults = replace(defaults, pixels={})
+    return joined(chosen, defaults.beneath(chosen), defaults.source, sources)
+
+
+def missing_pixels(chosen: Mapping[str, Any], role: Role) -> list[str]:
     """Return words for each part of the preprocessing that is still open."""
     missing = []
-    if not (has_config or _tells_pixels(chosen)):
+    if not _tells_pixels(chosen):
         missing.append(
-            f"how its images are prepared: give --preset ({', '.join(PRESETS)}) or --preprocessor "
-            "CONFIG"
+            f"how its images are prepared: give {role.option('preset')} ({', '.join(PRESETS)}) or "
+            f"{role.option('preprocessor')} CONFIG"
         )
     if sides := [side for side in _CANVAS if side not in chosen]:
-        options = " and ".join(f"--{side}" for side in sides)
+        options = " and ".join(map(role.option, sides))
         missing.append(f"what size of image it was trained on: give {options}")
     return missing
 
 
-def _output_shapes(file: OnnxFile, name: str, chosen: Mapping[str, Any]) -> dict[str, Shape]:
+def require_complete(who: str, missing: list[str]) -> None:
+    """Raise one ValueError for all that is `missing` of the settings of the model `who`."""
+    if missing:
+        raise ValueError(f"{who} does not say " + "; nor ".join(missing))
+
+
+def second_classes(settings: DetectSettings, names: Names) -> frozenset[int] | None:
+    """Return the classes that get a crop, or None for all. `names` are the detector's.
+
+    Raises ValueError for an unknown class.
+    """
+    if not (settings.second_model and settings.second_classes):
+        return None
+    try:
+        return class_numbers(settings.second_classes, names)
+    except ValueError as error:  # Its message starts with "classes".
+        raise ValueError(f"second_{error}; it names the detector's classes") from None
+
+
+def output_shapes(
+    file: OnnxFile, name: str, chosen: Mapping[str, Any], role: Role
+) -> dict[str, Shape]:
     """Return the outputs' shapes, from a trial run if the file leaves any size of an image free."""
     declared = {output: tensor.shape for output, tensor in file.outputs.items()}
     is_whole = all(s and all(isinstance(size, int) for size in s[1:]) for s in declared.values())
@@ -183,7 +240,7 @@ def _output_shapes(file: OnnxFile, name: str, chosen: Mapping[str, Any]) -> dict
         return declared
     tensor = Settings(**{key: chosen[key] for key in (*_CANVAS, "layout")})
     first = image_input.shape_of(file, name)[0]
-    outputs = trial_run.outputs(file, tensor, first if isinstance(first, int) else 1)
+    (outputs,) = trial_run.outputs(file, tensor, [first if isinstance(first, int) else 1], role)
     return {output: array.shape for output, array in outputs.items()}
 
 
@@ -192,7 +249,7 @@ def _format(file: OnnxFile, name: str, chosen: Mapping[str, Any]) -> tuple[str |
 
     A YOLO's one tensor never shows it, since key points and angles look like more classes.
     """
-    known = _output_shapes(file, name, chosen)
+    known = output_shapes(file, name, chosen, DETECTOR)
     arrays = {
         output: np.broadcast_to(
             np.zeros((), file.outputs[output].dtype),
@@ -224,7 +281,7 @@ def _class_count(file: OnnxFile, format: str) -> int | None:
 
 
 def _spec(
-    file: OnnxFile, name: str, settings: DetectSettings, claims: Claims
+    file: OnnxFile, name: str, settings: DetectSettings, claims: Claims, role: Role
 ) -> tuple[DetectorSpec, str]:
     """Return how to call the network, and the source of the limit on its batch."""
     first = image_input.shape_of(file, name)[0]
@@ -252,7 +309,7 @@ def _spec(
         for each, tensor in file.inputs.items()
         if each != name
     }
-    return DetectorSpec(file.path.name, name, others, batch, tuple(unbatched), sizes), source
+    return DetectorSpec(file.path.name, name, others, batch, tuple(unbatched), sizes, role), source
 
 
 def _images_with_nms(file: OnnxFile, settings: DetectSettings) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from triton_letterbox.core.settings import Settings
+from triton_letterbox.networks.role import DETECTOR, Role
 
 # Inputs of the DETR family's exports that follow from the canvas.
 SIZES, MASK = "orig_target_sizes", "pixel_mask"
@@ -26,6 +27,7 @@ class DetectorSpec(NamedTuple):
         unbatched: the outputs that have no batch dimension.
         sizes: the only batch sizes to call it with, from the smallest, or none for any. A call is
             padded to the next of them, which may be more than `batch`.
+        role: whether it is the detector itself or the second model.
     """
 
     name: str
@@ -34,6 +36,12 @@ class DetectorSpec(NamedTuple):
     batch: int | None
     unbatched: Collection[str] = ()
     sizes: tuple[int, ...] = ()
+    role: Role = DETECTOR
+
+    @property
+    def who(self) -> str:
+        """The words for it in a message, such as "the second model 'resnet'"."""
+        return self.role.who(self.name)
 
     def size_for(self, count: int) -> int:
         """Return the batch size that a call with `count` images is padded to."""
@@ -41,13 +49,14 @@ class DetectorSpec(NamedTuple):
 
 
 def require_a_usable_mask(
-    who: str, other_inputs: Mapping[str, tuple[str, list[int]]], settings: Settings
+    who: str, other_inputs: Mapping[str, tuple[str, list[int]]], settings: Settings, role: Role
 ) -> None:
     """Raise ValueError if the detector `who` takes a MASK that we cannot make under `settings`."""
     if MASK not in other_inputs:
         return
     if (settings.fit == "contain" or not settings.enlarge) and settings.anchor != "top_left":
-        raise ValueError(f"{who} takes a {MASK}, and so needs anchor=top_left or fit=stretch")
+        anchor, fit = role.setting("anchor"), role.setting("fit")
+        raise ValueError(f"{who} takes a {MASK}, and so needs {anchor}=top_left or {fit}=stretch")
     if len(dims := other_inputs[MASK][1]) != 2:
         raise ValueError(f"{who} takes {MASK} as {dims}, and not as [height, width]")
 

@@ -19,7 +19,9 @@ EXTRAS = (
     "pip install '.[server,onnx]' in the project's folder"
 )
 _EXPORT_IT = "export it to ONNX, as with `yolo export format=onnx` or torch.onnx.export"
-_TO_THE_REPOSITORY = "put it in a model repository, and give that model's name as --detector"
+_TO_THE_REPOSITORY = (
+    "put it in a model repository, and give that model's name as --detector or --second-model"
+)
 # The first bytes of files that are mistaken for a model, and what to say of each.
 _OTHER_FILES = {
     (b"version https://git-lfs",): "a Git LFS pointer, and not the model: run `git lfs pull`",

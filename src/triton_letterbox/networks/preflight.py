@@ -9,6 +9,8 @@ from triton_letterbox import postprocess
 from triton_letterbox.core.selection import PER_REQUEST, selection_of
 from triton_letterbox.networks import onnx_file, trial_run
 from triton_letterbox.networks.inference import Described
+from triton_letterbox.networks.role import SECOND
+from triton_letterbox.networks.second import require_rows
 from triton_letterbox.networks.session import CUDA
 
 log = logging.getLogger(__name__)
@@ -27,20 +29,24 @@ def require_runnable(described: Described) -> None:
     names = described.names
     selection = selection_of(settings, names)
     postprocess.require_settings(settings)
-    if settings.is_raw:
+    if settings.is_raw and spec.role is not SECOND:
         unused = *PER_REQUEST, *_OF_NMS, "labels"
         _warn_of_unused(described, unused, "the format raw returns the model's own outputs")
     # A graph may promise any batch and have a size of 1 built in. A large batch would take long.
     counts = [1, 2][: spec.batch] if not spec.sizes else [1] * (spec.sizes == (1,))
     try:
-        outputs = trial_run.outputs(file, settings, *counts)
+        trials = trial_run.outputs(file, settings, counts, spec.role)
     except trial_run.NotOnTheCpu:
         providers = onnx_file.require("onnxruntime").get_available_providers()
         if settings.device == "cpu" or CUDA not in providers:
             raise
         return
-    if not outputs:
+    if not trials:
         return
+    if spec.role is SECOND:
+        for count, arrays in zip(counts, trials, strict=True):
+            require_rows(spec, {name: array.shape for name, array in arrays.items()}, count)
+    outputs = trials[0]
     outputs |= {name: outputs[name][None] for name in spec.unbatched}
     canvas = settings.width, settings.height
     sources = postprocess.Sources(
@@ -52,7 +58,7 @@ def require_runnable(described: Described) -> None:
         (found,) = postprocess.read(outputs, canvas, sources, settings, [selection], names)
     except ValueError as error:
         raise ValueError(
-            f"{str(file.path)!r} does not fit its --detector-format: {error}"
+            f"{str(file.path)!r} does not fit its {spec.role.option('detector_format')}: {error}"
         ) from None
     if found.ignored_iou:
         _warn_of_unused(described, _OF_NMS, "this model's results are final, and get no NMS here")

@@ -15,6 +15,7 @@ from triton_letterbox.networks import batch_sizes, footprint, session
 from triton_letterbox.networks.inference import Described
 from triton_letterbox.networks.interface import DetectorError, DetectorSpec
 from triton_letterbox.networks.network_thread import NetworkThread
+from triton_letterbox.networks.role import DETECTOR
 from triton_letterbox.networks.session import require_gpu_runtime
 from triton_letterbox.postprocess import wants_gpu_outputs
 from triton_letterbox.postprocess.candidates import to_host
@@ -48,7 +49,7 @@ class CpuNetwork:
         self._file = described.file
         self.spec = spec = cpu_spec(described)
         self.summary = f"{spec.name!r} runs on the CPU, in {threads} threads"
-        with session.failures_of(spec.name):
+        with session.failures_of(spec.who):
             self._session = session.on_cpu(self._file, threads)
         shapes = session.input_shapes(described, self.spec.size_for(min(2, self.spec.batch or 1)))
         self({name: np.ones(shape, np.uint8) for name, shape in shapes.items()})
@@ -56,7 +57,7 @@ class CpuNetwork:
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         declared = self._file.inputs
         given = {name: np.asarray(to_host(inputs[name]), declared[name].dtype) for name in inputs}
-        with session.failures_of(self.spec.name):
+        with session.failures_of(self.spec.who):
             return dict(zip(self._file.outputs, self._session.run(None, given), strict=True))
 
     def close(self) -> None:
@@ -81,7 +82,7 @@ class GpuNetwork:
         self.close = weakref.finalize(self, _close_all, threads)
         are_graphs = True
         try:
-            with _OPENING, session.failures_of(spec.name):
+            with _OPENING, session.failures_of(spec.who):
                 for thread in threads:
                     thread.submit(thread.open, are_graphs).result()
                     are_graphs = thread.graph_outputs is not None
@@ -97,7 +98,7 @@ class GpuNetwork:
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         count = len(inputs[self.spec.input])
-        with session.failures_of(self.spec.name), self._gpu.selected():
+        with session.failures_of(self.spec.who), self._gpu.selected():
             outputs = self._replay(inputs, count) if self._row_outputs else self._run(inputs, count)
             return outputs if self.gpu else {n: a.get() for n, a in outputs.items()}
 
@@ -173,9 +174,11 @@ def open_network(
             return GpuNetwork(described, usable, most)
         return CpuNetwork(described, max(usable_cores() // instances, 1))
     except DetectorError as error:
-        advice = ""
+        advice, role = "", described.spec.role
+        most_name = role.setting("detector_batch_size")
         if any(words in str(error).lower() for words in _OUT_OF_MEMORY):
-            advice = " (give smaller detector_batch_sizes, or fewer instances)"
+            sizes = "smaller detector_batch_sizes" if role is DETECTOR else f"a smaller {most_name}"
+            advice = f" (give {sizes}, or fewer instances)"
         elif not (described.spec.sizes or described.spec.batch):
-            advice = " (if it takes only one image at a time, give detector_batch_size=1)"
+            advice = f" (if it takes only one image at a time, give {most_name}=1)"
         raise SetupError(f"{error}{advice}") from None

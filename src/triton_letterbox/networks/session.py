@@ -102,11 +102,11 @@ def on_gpu(file: OnnxFile, shapes: Shapes, provider_options: Mapping[str, str]) 
 
 
 @contextlib.contextmanager
-def failures_of(name: str) -> Iterator[None]:
+def failures_of(who: str) -> Iterator[None]:
     """Raise DetectorError for an exception in the block. ONNX Runtime's share no base class."""
     try:
         yield
     except (DetectorError, SetupError):
         raise
     except Exception as error:
-        raise DetectorError(f"the detector {name!r} failed: {error}") from error
+        raise DetectorError(f"{who} failed: {error}") from error

@@ -1,5 +1,6 @@
 """Running an ONNX file once on the CPU, to learn its outputs and to find faults before a start."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from triton_letterbox.core.settings import Settings
 from triton_letterbox.networks import onnx_file
 from triton_letterbox.networks.interface import MASK, SIZES
 from triton_letterbox.networks.onnx_file import OnnxFile
+from triton_letterbox.networks.role import Role
 
 _QUIET = 4  # ONNX Runtime would print each error that it also raises
 
@@ -58,19 +60,22 @@ def _inputs(file: OnnxFile, settings: Settings, count: int) -> dict[str, NDArray
     return inputs
 
 
-def outputs(file: OnnxFile, settings: Settings, *counts: int) -> dict[str, NDArray[Any]]:
-    """Load the file, and return its outputs for the first of `counts` blank images.
+def outputs(
+    file: OnnxFile, settings: Settings, counts: Iterable[int], role: Role
+) -> list[dict[str, NDArray[Any]]]:
+    """Load the file, and return its outputs for each of these `counts` of blank images.
 
-    The other counts must work too. With none, it is only loaded. Raises SetupError.
+    With no count, it is only loaded. Raises SetupError.
     """
     session, results = _open(file), []
     for count in counts:
         try:
             results.append(session.run(None, _inputs(file, settings, count)))
         except Exception as error:
-            fix = "give --detector-batch-size 1" if results else "check --width and --height"
+            most, width, height = map(role.option, ("detector_batch_size", "width", "height"))
+            fix = f"give {most} 1" if results else f"check {width} and {height}"
             raise SetupError(
                 f"{str(file.path)!r} fails on a batch of {count} at {settings.width} x "
                 f"{settings.height} ({_reason(error)}): {fix}"
             ) from None
-    return dict(zip(file.outputs, results[0], strict=True)) if results else {}
+    return [dict(zip(file.outputs, arrays, strict=True)) for arrays in results]

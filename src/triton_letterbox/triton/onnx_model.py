@@ -29,7 +29,8 @@ def own_network(settings: DetectSettings, given: Collection[str], folder: Path) 
     if "preprocessor" in given:
         given = {*given, *Preset._fields, "preset", "width", "height"} - {"preprocessor"}
     chosen = {name: getattr(settings, name) for name in names if name in given}
-    described = describe(path, chosen | {"labels": settings.labels and folder / settings.labels})
+    chosen["labels"] = settings.labels and folder / settings.labels
+    described = describe(path, chosen, warns=False)
     implied = described.settings
     if others := [name for name in names if getattr(implied, name) != getattr(settings, name)]:
         raise ValueError(
