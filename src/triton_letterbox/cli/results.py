@@ -1,32 +1,40 @@
 """The folder that `run` writes."""
 
+import errno
 import fcntl
 import io
 import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from letterbox_client import ImageError, Record
 from letterbox_client.model import PLAIN_VALUES, Model, Reply
 from letterbox_client.results import BATCH_OUTPUTS, detection_outputs, found_in
+from triton_letterbox.cli.decoding import Decoded, PictureReader
 from triton_letterbox.cli.drawing import Painter
 from triton_letterbox.cli.labels import Labels
 from triton_letterbox.core import colours
 from triton_letterbox.core.result_json import plain
+from triton_letterbox.core.result_tensors import SECOND
+from triton_letterbox.core.results import Found
 from triton_letterbox.core.settings import DetectSettings, Settings
 
 log = logging.getLogger(__name__)
 
 FOLDERS = ("tensors", "previews")
+CROPS = "crops"
 LINES = "results.jsonl"
+# The outputs that only some detect models have, and that go into a line under their own names.
+_FURTHER = ("masks", "keypoints", "oriented_boxes", "has_second", "second_labels", "second_scores")
 
 
 @contextmanager
@@ -109,9 +117,19 @@ class _Folder:
             raise OSError(error.errno, error.strerror, str(self._folder / LINES)) from None
         self._whole_bytes += written
 
-    def _write_preview(self, name: str, picture: Image.Image, format: str, **options: int) -> None:
+    def _write_picture(self, name: str, picture: Image.Image, format: str, **options: int) -> None:
         picture.save(content := io.BytesIO(), format, **options)
         self._write_file(name, content)
+
+    def _write_arrays(self, source: Record, arrays: Mapping[str, NDArray[Any]]) -> dict[str, str]:
+        """Write a .npy file for each of a network's outputs, and return their paths by name."""
+        paths = {}
+        for number, (name, array) in enumerate(arrays.items()):
+            paths[name] = f"tensors/{self._name(source)}.{number}-{_as_file_name(name)}.npy"
+            # Objects would be pickled.
+            np.save(content := io.BytesIO(), array.astype("S") if array.dtype.hasobject else array)
+            self._write_file(paths[name], content)
+        return paths
 
     def _write_line(self, source: Record, **values: Any) -> None:
         blank = dict.fromkeys((*self._KEYS, "error"))
@@ -149,7 +167,7 @@ class Tensors(_Folder):
         if self._settings:
             preview = f"previews/{name}.png"
             picture = Image.fromarray(colours.picture(self._settings, image))
-            self._write_preview(preview, picture, "PNG", compress_level=1)
+            self._write_picture(preview, picture, "PNG", compress_level=1)
         facts = {key: reply.arrays[key].tolist() for key in BATCH_OUTPUTS[1:]}
         self._write_line(source, tensor=tensor, preview=preview, **facts)
 
@@ -157,18 +175,20 @@ class Tensors(_Folder):
 class Drawings(_Folder):
     """The output folder for a detect model, with a preview that shows what each image holds."""
 
-    _FOLDERS = ("previews",)
-
-    def __init__(self, folder: Path, model: Model, labels: Labels) -> None:
+    def __init__(self, folder: Path, model: Model, labels: Labels, saves_crops: bool) -> None:
+        self.outputs = tuple(detection_outputs(model))
+        has_arrays = any(name.startswith(SECOND) for name in self.outputs)
+        further = [key for key in _FURTHER if key in self.outputs]
+        further += ["second"] * has_arrays + ["crops"] * saves_crops
+        self._KEYS = ("preview", "boxes", "scores", "classes", "labels", *further)
+        self._FOLDERS = ("previews", *["tensors"] * has_arrays, *[CROPS] * saves_crops)
         super().__init__(folder)
         settings = _settings_for_previews(model)
-        self._model, self._painter, self._labels = model, settings and Painter(settings), labels
-        self.outputs = tuple(detection_outputs(model))
-        further = (key for key in ("masks", "keypoints", "oriented_boxes") if key in self.outputs)
-        self._KEYS = ("preview", "boxes", "scores", "classes", "labels", *further)
+        self._model, self._labels, self._saves_crops = model, labels, saves_crops
+        self._reader, self._painter = settings and PictureReader(settings), Painter()
 
     def add(self, source: Record, reply: Reply) -> None:
-        """Write one image's line, and its preview if that can be drawn."""
+        """Write one image's line and files. It has a preview and crops only if it decodes here."""
         found = found_in(self._model, reply)
         if self._labels.path:
             found = found._replace(labels=[*map(self._labels.name, found.classes.tolist())])
@@ -178,14 +198,52 @@ class Drawings(_Folder):
                 values[key] = plain(each)
         if found.masks is not None:
             values["masks"] = found.masks.coco()
-        if self._painter and (picture := self._painter.draw(source, found)):
-            values["preview"] = f"previews/{self._name(source)}.jpg"
-            self._write_preview(values["preview"], picture, "JPEG", quality=90)
+        if found.second_labels is not None:
+            values["second_labels"] = found.second_labels
+        if found.second:
+            values["second"] = self._write_arrays(source, found.second)
+        if self._reader:
+            values |= self._write_pictures(source, found, self._reader)
         self._write_line(source, **values)
 
+    def _write_pictures(
+        self, source: Record, found: Found, reader: PictureReader
+    ) -> dict[str, Any]:
+        """Write the preview and any crops, and return their paths as the line has them."""
+        paths: dict[str, Any] = {}
+        if decoded := reader.for_preview(source):
+            paths["preview"] = name = f"previews/{self._name(source)}.jpg"
+            self._write_picture(name, self._painter.draw(decoded, found), "JPEG", quality=90)
+        if self._saves_crops:
+            rows = range(len(found.boxes))
+            if rows and not (decoded and decoded.scale == (1, 1)):
+                decoded = reader.for_crops(source)
+            paths["crops"] = [decoded and self._write_crop(source, decoded, found, n) for n in rows]
+        return paths
+
+    def _write_crop(self, source: Record, whole: Decoded, found: Found, row: int) -> str | None:
+        """Write a detection's crop and return its path, or None if it is empty or is not saved."""
+        height, width, _ = whole.pixels.shape
+        left, top, right, bottom = found.boxes[row].clip(0, [width, height] * 2).astype(int)
+        if right <= left or bottom <= top:
+            return None
+        # The number keeps apart classes whose names are alike, and makes even ".." a plain name.
+        folder = f"{CROPS}/{found.classes[row]}-{_as_file_name(found.labels[row])}"
+        name = f"{folder}/{self._name(source)}.{row}.png"
+        try:
+            (self._folder / folder).mkdir(exist_ok=True)
+            crop = Image.fromarray(whole.pixels[top:bottom, left:right])
+            self._write_picture(name, crop, "PNG", compress_level=1)
+        except (OSError, UnicodeError, MemoryError) as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise  # Nothing else could be written either.
+            log.warning("%s: crop %d is not saved: %s", source, row, str(error) or "no memory")
+            return None
+        return name
+
     def close(self) -> None:
-        if self._painter:
-            self._painter.close()
+        if self._reader:
+            self._reader.close()
         super().close()
 
 
@@ -202,13 +260,7 @@ class RawOutputs(_Folder):
 
     def add(self, source: Record, reply: Reply) -> None:
         """Write one image's files and line."""
-        paths = {}
-        for number, name in enumerate(self._own):
-            array = reply.arrays[name]
-            paths[name] = f"tensors/{self._name(source)}.{number}-{_as_file_name(name)}.npy"
-            # Objects would be pickled.
-            np.save(content := io.BytesIO(), array.astype("S") if array.dtype.hasobject else array)
-            self._write_file(paths[name], content)
+        paths = self._write_arrays(source, {name: reply.arrays[name] for name in self._own})
         facts = {key: reply.arrays[key].tolist() for key in self._facts}
         self._write_line(source, outputs=paths, **facts)
 
@@ -225,15 +277,34 @@ def _settings_for_previews(model: Model) -> Settings | None:
     return None
 
 
-def folder_for(model: Model, folder: Path, labels: Labels) -> Tensors | Drawings | RawOutputs:
+def _require_crops(model: Model, detects: bool) -> None:
+    """Raise ValueError unless the model gives boxes, in a frame that is known here."""
+    if not detects or model.format in ("classify", "raw"):
+        why = f"its format is {model.format}" if detects else "it only preprocesses"
+        raise ValueError(
+            f"--save-crops needs boxes, and the model {model.name!r} gives none, since {why}: "
+            "give a detector as --model"
+        )
+    if model.hides_pixels:
+        raise ValueError(
+            f"--save-crops must decode as the model {model.name!r} does, whose rules are in a "
+            f"preprocessor file on the server: {PLAIN_VALUES}"
+        )
+
+
+def folder_for(
+    model: Model, folder: Path, labels: Labels, saves_crops: bool
+) -> Tensors | Drawings | RawOutputs:
     """Create and return the output folder that suits `model`.
 
     If the model lacks the outputs to fill it, this raises before anything is changed.
     """
     detects = isinstance(model.settings(), DetectSettings)
+    if saves_crops:
+        _require_crops(model, detects)
     model.require(detection_outputs(model) if detects else Tensors.outputs)
     if detects and model.format != "raw":
-        return Drawings(folder, model, labels)
+        return Drawings(folder, model, labels, saves_crops)
     if labels.path:
         raise ValueError(f"the model {model.name!r} returns no classes: leave out --labels")
     return RawOutputs(folder, model) if detects else Tensors(folder, _settings_for_previews(model))

@@ -20,6 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options of `run` to its parser."""
     inputs.add_inputs(parser)
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to write")
+    parser.add_argument(
+        "--save-crops", action="store_true", help="save each detection's crop as a PNG in DIR/crops"
+    )
     calling.add_arguments(parser)
 
 
@@ -45,14 +48,15 @@ def main(options: argparse.Namespace) -> int:
     if not options.detector and any(each.lower().endswith(".onnx") for each in options.inputs):
         log.warning("an ONNX file among the inputs is taken for an image: give it as --model FILE")
     out: Path = options.out
-    files = Files(options.inputs, excluded=[out / name for name in results.FOLDERS])
+    written = *results.FOLDERS, *[results.CROPS] * options.save_crops
+    files = Files(options.inputs, excluded=[out / name for name in written])
     make_folder(out)
     good, bad, is_complete = 0, 0, False
     try:
         with results.locked(out), calling.connected(options) as connection:
             model = connection.model(options.model)
             with (
-                closing(results.folder_for(model, out, labels)) as folder,
+                closing(results.folder_for(model, out, labels, options.save_crops)) as folder,
                 closing(inputs.Progress(files)) as progress,
             ):
                 records = inputs.records(files, options, model)
