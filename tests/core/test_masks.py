@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from triton_letterbox.core.masks import Masks, encode
+from triton_letterbox.core.masks import Masks, encode, pasted
 
 ARRAY = np.random.default_rng(0).random((4, 5, 7)) < np.reshape([0, 0.3, 0.7, 1], (4, 1, 1))
 
@@ -58,3 +58,21 @@ def test_long_runs_and_falling_lengths_survive():
 def test_an_rle_that_does_not_fit_is_refused(rle):
     with pytest.raises(ValueError, match="7 x 5 pixels"):
         Masks([rle], 5, 7)[0]
+
+
+def test_pasting_gives_the_rle_of_the_pasted_array():
+    random = np.random.default_rng(0)
+    for _ in range(500):
+        height, width = random.integers(1, 7, 2)
+        left, top, right, bottom = random.choice([0, 0, 1, 40], 4)
+        mask = random.random((height, width)) < random.choice([0, 0.3, 0.9, 1])
+        whole = np.pad(mask, ((top, bottom), (left, right)))
+        (rle,) = packed(mask[None]).rle
+        moved = pasted(rle, (width, height), (left, top), whole.shape[::-1])
+        assert [moved] == packed(whole[None]).rle
+
+
+@pytest.mark.parametrize("corner", [(-1, 0), (0, -1), (4, 0), (0, 6)], ids=str)
+def test_a_mask_is_not_pasted_over_an_edge(corner):
+    with pytest.raises(ValueError, match="does not fit in one of 10 x 10"):
+        pasted("0S1", (7, 5), corner, (10, 10))

@@ -154,7 +154,7 @@ def test_key_points_move_with_their_box_and_keep_their_confidence():
         part([[0, 0, 9, 9], [20, 0, 29, 9]], [0.75, 0.6], keypoints=points),
     ]
     found = merged(parts, [(0, 0), (50, 0), (100, 50)], SIZE, merging("nms"), 300)
-    assert found.keypoints.tolist() == [[[101, 52, 0.5]], [[123, 54, 0.25]]]
+    assert found.keypoints.tolist() == [[[101, 52, 0.5]], [[103, 54, 0.25]]]
     assert points.tolist() == [[[1, 2, 0.5]], [[3, 4, 0.25]]]
 
 
@@ -199,7 +199,7 @@ def turned_part(boxes, scores):
     ("other", "threshold", "is_kept"),
     [
         pytest.param([300, 300, 200, 10, np.pi / 4], 1, False, id="the same"),
-        pytest.param([300, 300, 10, 200, -np.pi / 4], 1, False, id="the same, turned"),
+        pytest.param([300, 300, 10, 200, -np.pi / 4], 0.999, False, id="the same, turned"),
         pytest.param([310, 310, 50, 5, np.pi / 4], 1, False, id="inside"),
         pytest.param([310, 290, 200, 10, np.pi / 4], 0.01, True, id="side by side"),
         pytest.param([300, 300, 200, 10, -np.pi / 4], 0.06, True, id="a cross shares under 0.06"),

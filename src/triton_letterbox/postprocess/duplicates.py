@@ -5,7 +5,6 @@ functions in `nms` do not serve here. They take a round of NumPy calls over all 
 one that they keep, and a picture's tiles can give hundreds of thousands.
 """
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,10 +14,10 @@ from triton_letterbox.postprocess import oriented
 
 Indices = NDArray[np.intp]
 
-# These affect only the time and the memory. No more pairs than the second are compared at once.
-_FEW_BOXES, _PAIRS_AT_ONCE = 192, 1 << 18
-# OpenCV intersects in float32, so a turned rectangle inside another has an IOS of only nearly 1.
-_ROUNDING = 1e-4
+# These affect only the time and the memory.
+_FEW_BOXES, _PAIRS_AT_ONCE, _TURNED_PAIRS_AT_ONCE = 320, 1 << 18, 1 << 10
+# The corners of a rectangle of size 1 about the origin, in order, and the first one again.
+_OUTLINE = np.array([[-1, 1, 1, -1, -1], [-1, -1, 1, 1, -1]])[..., None] / 2
 
 
 class Duplicates:
@@ -39,13 +38,13 @@ class Duplicates:
         self, boxes: NDArray[np.float32], groups: NDArray[np.int32], threshold: float
     ) -> None:
         self.owners = np.arange(len(boxes))
-        self._groups, self._threshold = groups, np.float32(threshold)
+        self._threshold = np.float32(threshold)
+        self._groups, self._has_groups = groups, bool((groups != groups[:1]).any())
         self._turned = boxes if boxes.shape[1] == 5 else None
         if self._turned is None:
             upright, sides = boxes, boxes[:, 2:] - boxes[:, :2]
         else:
             upright, sides = oriented.enclosing(boxes), boxes[:, 2:4]
-            self._threshold *= np.float32(1 - _ROUNDING)
         self._table = np.empty((5, len(boxes)), np.float32)  # x1, y1, x2, y2, area
         self._table[:4], self._table[4] = upright.T, sides[:, 0] * sides[:, 1]
 
@@ -70,11 +69,8 @@ class Duplicates:
         kept = self._keep(better, limit, claim_all)
         if len(kept) < limit or claim_all:
             for near_kept, near_worse in self._neighbourhoods(kept, worse):
-                pairs = self._matches(near_kept, near_worse)
-                if self._turned is None:
-                    np.minimum.at(self.owners, pairs[1], pairs[0])
-                else:
-                    self._claim_in_turn(*pairs)
+                claimers, claimed = self._matches(near_kept, near_worse)
+                np.minimum.at(self.owners, claimed, claimers)
         if len(kept) == limit:
             return kept
         rest = self._keep(self._unclaimed(worse), limit - len(kept), claim_all)
@@ -98,46 +94,63 @@ class Duplicates:
         yield from self._neighbourhoods(near, worse[middle:])
 
     def _matches(self, better: Indices, worse: Indices) -> tuple[Indices, Indices]:
-        """Return the pairs of a better and a worse box that match, in the order of `worse`.
-
-        Oriented boxes are judged by the intersection of the upright boxes around them, which is
-        too large, so some of their pairs are false.
-        """
+        """Return the pairs of a better and a worse box that match, in the order of `worse`."""
         across, down = self._table.take(better, axis=1), self._table.take(worse, axis=1)
-        touch = self._groups[worse, None] == self._groups[better]
-        for axis in 0, 1:
-            touch &= down[axis, :, None] < across[axis + 2]
-            touch &= down[axis + 2, :, None] > across[axis]
-        rows, columns = np.divmod(np.flatnonzero(touch), len(better))
+        touch = down[0, :, None] < across[2]
+        touch &= down[1, :, None] < across[3]
+        touch &= down[2, :, None] > across[0]
+        touch &= down[3, :, None] > across[1]
+        if self._has_groups:
+            touch &= self._groups[worse, None] == self._groups[better]
+        (pairs,) = touch.ravel().nonzero()  # several times as fast as in two dimensions
+        rows = pairs // len(better)
+        columns = pairs - rows * len(better)
         one, other = across.take(columns, axis=1), down.take(rows, axis=1)
         sides = np.minimum(one[2:4], other[2:4]) - np.maximum(one[:2], other[:2])
         with np.errstate(all="ignore"):
             overlaps = sides[0] * sides[1] / np.minimum(one[4], other[4])
         better, worse = better[columns], worse[rows]
-        (matches,) = ((overlaps >= self._threshold) & (better < worse)).nonzero()
+        overlaps[better >= worse] = 0
+        if self._turned is not None:
+            # The upright boxes share at least as much as the turned ones, but for their rounding.
+            (close,) = (overlaps >= 0.9 * self._threshold).nonzero()
+            for start in range(0, len(close), _TURNED_PAIRS_AT_ONCE):
+                some = close[start : start + _TURNED_PAIRS_AT_ONCE]
+                overlaps[some] = _turned_ios(self._turned[better[some]], self._turned[worse[some]])
+        (matches,) = (overlaps >= self._threshold).nonzero()
         return better[matches], worse[matches]
 
     def _claim_in_turn(self, better: Indices, worse: Indices) -> None:
         """Go through pairs from `_matches`, and let each unclaimed better box claim the worse."""
         claims: dict[int, int] = {}
         for one, other in zip(better.tolist(), worse.tolist(), strict=True):
-            if other in claims or one in claims:
-                continue
-            if self._turned is None or self._turned_match(one, other):
+            if other not in claims and one not in claims:
                 claims[other] = one
         self.owners[list(claims)] = list(claims.values())
 
-    def _turned_match(self, one: int, other: int) -> bool:
-        import cv2
 
-        assert self._turned is not None
-        x, y, width, height, angle = self._turned[one].tolist()
-        other_x, other_y, other_width, other_height, other_angle = self._turned[other].tolist()
-        # Near the origin, float32 is precise enough.
-        _, corners = cv2.rotatedRectangleIntersection(
-            ((0, 0), (width, height), math.degrees(angle)),
-            ((other_x - x, other_y - y), (other_width, other_height), math.degrees(other_angle)),
-        )
-        shared = 0 if corners is None else cv2.contourArea(corners)
-        smaller = min(width * height, other_width * other_height)
-        return shared > 0 and shared >= float(self._threshold) * smaller
+def _turned_ios(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.float64]:
+    """Return the IOS of each pair of oriented boxes, given as two arrays [K, 5].
+
+    Moving each point of the second's outline to the nearest point in the first box gives an outline
+    of their intersection. OpenCV's `rotatedRectangleIntersection` is not used, because for some
+    nearly equal rectangles, which is what duplicates are, it finds half the area or none.
+    """
+    x, y, width, height, angle = first.T.astype(np.float64)
+    other_x, other_y, other_width, other_height, other_angle = second.T.astype(np.float64)
+    # These are the second's corners [2, 5, K], where the first is upright and about the origin.
+    outline = _OUTLINE[0] * other_width + 1j * _OUTLINE[1] * other_height
+    outline *= np.exp(1j * (other_angle - angle))
+    outline += (other_x - x + 1j * (other_y - y)) * np.exp(-1j * angle)
+    corners = np.stack([outline.real, outline.imag])
+    starts, sides = corners[:, :-1], np.diff(corners, axis=1)
+    reach = np.stack([width, height])[:, None] / 2
+    # A moved side bends only where it crosses one of the four lines that bound the first box.
+    with np.errstate(all="ignore"):
+        bends = np.concatenate([(-reach - starts) / sides, (reach - starts) / sides])
+    bends = np.sort(np.fmin(np.fmax(bends, 0), 1), axis=0)  # these two also replace NaN
+    steps = np.concatenate([np.zeros_like(bends[:1]), bends, np.ones_like(bends[:1])])
+    xs, ys = (starts[:, None] + steps * sides[:, None]).clip(-reach[:, None], reach[:, None])
+    shared = ((xs[1:] + xs[:-1]) * (ys[1:] - ys[:-1])).sum(axis=(0, 1)) / 2
+    smaller = np.minimum(width * height, other_width * other_height)
+    return np.asarray(shared / np.where(smaller > 0, smaller, np.inf))

@@ -1,6 +1,5 @@
 """Joining the results of a picture's tiles into one, with SAHI's arithmetic."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,21 +33,20 @@ def merged(
 
     boxes, scores, classes = column("boxes"), column("scores"), column("classes")
     counts = [len(part.scores) for part in parts]
-    shifts = np.array(corners, np.float64).repeat(counts, axis=0)
+    shifts = np.array(corners, np.float64)[:, [0, 1, 0, 1]].repeat(counts, axis=0)
     (ranked,) = ((boxes[:, 0] < boxes[:, 2]) & (boxes[:, 1] < boxes[:, 3])).nonzero()
     # SAHI shifts and grows boxes in float64, but sorts and groups them in float32.
-    exact = boxes + np.hstack([shifts, shifts])
+    exact = boxes + shifts
     boxes = exact.astype(np.float32)
     ranked = ranked[_ranking(boxes.take(ranked, axis=0), scores[ranked])]
     if (turned := column("oriented_boxes")) is not None:
-        turned[:, :2] += shifts
+        turned[:, :2] += shifts[:, :2]
 
     grows, threshold = settings.tile_merge == "greedy_nmm", settings.tile_merge_threshold
     groups = np.zeros(len(ranked), np.int32) if settings.agnostic_nms else classes[ranked]
     compared = boxes if turned is None else turned
     duplicates = Duplicates(compared.take(ranked, axis=0), groups, threshold)
     kept = named_by = ranked[duplicates.keep(max_detections, claim_all=grows)]
-    boxes = boxes[kept]
     if grows:
         places = np.full(len(exact), -1)
         places[kept] = np.arange(len(kept))
@@ -56,11 +54,15 @@ def merged(
         claimed = (owners != ranked) & (places[owners] >= 0)
         members, owners = ranked[claimed], places[owners[claimed]]
         boxes, named_by = _grown(exact, scores, kept, members, owners, threshold)
+    else:
+        boxes = boxes[kept]
 
-    labels = list(itertools.chain.from_iterable(part.labels for part in parts))
+    labels: list[str] = []
+    for part in parts:
+        labels += part.labels
     if (keypoints := column("keypoints")) is not None:
         keypoints = keypoints[kept]
-        keypoints[..., :2] += shifts[kept, None]
+        keypoints[..., :2] += shifts[kept, None, :2]
     return Found(
         boxes,
         scores[kept],
@@ -79,11 +81,11 @@ def _ranking(boxes: NDArray[np.float32], scores: NDArray[np.float32]) -> Indices
     keys = boxes[:, 0] * 1j - scores
     order: Indices = keys.argsort()
     keys = keys[order]
-    (ties,) = (keys[1:] == keys[:-1]).nonzero()
-    if len(ties):
-        places = np.union1d(ties, ties + 1)
-        tied = order[places]
-        order[places] = tied[np.lexsort((tied, *boxes[tied].T[::-1], -scores[tied]))]
+    equals_previous = np.zeros(len(keys) + 1, bool)
+    equals_previous[1:-1] = keys[1:] == keys[:-1]
+    has_tie = equals_previous[:-1] | equals_previous[1:]
+    tied = order[has_tie]
+    order[has_tie] = tied[np.lexsort((tied, *boxes[tied].T[::-1], -scores[tied]))]
     return order
 
 
@@ -101,32 +103,30 @@ def _grown(
     again, against the box as it has grown so far, and is lost if it fails. One that passes with an
     equal score gives its class.
     """
-    grown, named_by = boxes[kept], kept.copy()
-    theirs, ours = boxes.take(members, axis=0).T, grown.take(owners, axis=0).T
-    ties = scores[members] == scores[kept][owners]
-    matters = ties | (theirs[:2] < ours[:2]).any(axis=0) | (theirs[2:] > ours[2:]).any(axis=0)
-    columns = (owners, np.where(ties, members, -1), *theirs)
-    growing = np.unique(owners[matters])
-    now = dict(zip(growing.tolist(), grown[growing].tolist(), strict=True))
-    # Conditional expressions are several times as fast as `min` and `max`.
-    for owner, tied, x1, y1, x2, y2 in zip(*(each[matters].data for each in columns), strict=True):
-        left, top, right, bottom = now[owner]
-        width = (x2 if x2 < right else right) - (x1 if x1 > left else left)
-        height = (y2 if y2 < bottom else bottom) - (y1 if y1 > top else top)
-        shared = width * height if width > 0 and height > 0 else 0.0
-        area, own_area = (x2 - x1) * (y2 - y1), (right - left) * (bottom - top)
-        if not threshold or shared / (area if area < own_area else own_area) >= threshold:
-            now[owner] = [
-                x1 if x1 < left else left,
-                y1 if y1 < top else top,
-                x2 if x2 > right else right,
-                y2 if y2 > bottom else bottom,
-            ]
-            if tied >= 0:
-                named_by[owner] = tied
-    if now:
-        grown[growing] = list(now.values())
-    return grown.astype(np.float32), named_by
+    grown, named_by = boxes.take(kept, axis=0).T.copy(), kept.copy()
+    ties = np.where(scores[members] == scores[kept][owners], members, -1)
+    columns: list[Any] = [owners, ties, *boxes.take(members, axis=0).T]
+    # Memory views and conditional expressions are several times as fast as arrays and `min`.
+    lefts, tops, rights, bottoms = (each.data for each in grown)
+    for owner, tied, x1, y1, x2, y2 in zip(*(each.data for each in columns), strict=True):
+        left, top, right, bottom = lefts[owner], tops[owner], rights[owner], bottoms[owner]
+        if threshold:  # The two then touch, since they matched before.
+            width = (x2 if x2 < right else right) - (x1 if x1 > left else left)
+            height = (y2 if y2 < bottom else bottom) - (y1 if y1 > top else top)
+            area, own_area = (x2 - x1) * (y2 - y1), (right - left) * (bottom - top)
+            if width * height / (area if area < own_area else own_area) < threshold:
+                continue
+        if x1 < left:
+            lefts[owner] = x1
+        if y1 < top:
+            tops[owner] = y1
+        if x2 > right:
+            rights[owner] = x2
+        if y2 > bottom:
+            bottoms[owner] = y2
+        if tied >= 0:
+            named_by[owner] = tied
+    return grown.T.astype(np.float32, order="C"), named_by
 
 
 def _masks(
