@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from benchmarks import (
     baseline,
+    crops,
     detect,
     exports,
     library,
@@ -20,14 +21,17 @@ from benchmarks import (
     model,
     neighbour,
     png,
+    sahi,
+    second,
     served,
     stages,
+    tiles,
     traffic,
     trailers,
     workloads,
 )
 from benchmarks.library import in_a_new_process
-from benchmarks.report import Run, Table
+from benchmarks.report import FAILED, Run, Table
 from triton_letterbox.gpu import cuda
 
 
@@ -38,9 +42,13 @@ class Part(NamedTuple):
     workloads: tuple[str, ...] = workloads.BASELINE
     needs_gpu: bool = False
     is_fixed: bool = False
+    needs_model: bool = False
 
 
-_LIBRARIES = ("cupy", "numba", "nvidia-dali", "nvidia-nvimgcodec", "onnxruntime", "ultralytics")
+_LIBRARIES = (
+    *("cupy", "numba", "nvidia-dali", "nvidia-nvimgcodec", "onnxruntime", "opencv"),
+    *("sahi", "torchvision", "ultralytics"),
+)
 _CORES = (4, 14)
 _SERVED = ("coco", "1080p")
 _PLANNED = (*workloads.BASELINE, "png-1080p", "progressive-12mp", "mixed-1080p")
@@ -61,9 +69,15 @@ _PARTS = {
     "memory": Part(memory.against_nvml, _PLANNED, needs_gpu=True),
     "served": Part(served.through_triton, _SERVED),
     "detect": Part(detect.beside_the_ensemble, _SERVED),
-    "model": Part(model.beside_the_network, model.WORKLOADS, needs_gpu=True),
-    "predict": Part(model.with_ultralytics, model.WORKLOADS, needs_gpu=True),
-    "exports": Part(exports.side_by_side, ("coco",), needs_gpu=True),
+    "model": Part(model.beside_the_network, model.WORKLOADS, needs_gpu=True, needs_model=True),
+    "predict": Part(model.with_ultralytics, model.WORKLOADS, needs_gpu=True, needs_model=True),
+    "exports": Part(exports.side_by_side, ("coco",), needs_gpu=True, needs_model=True),
+    "tiles": Part(tiles.in_process, tiles.WORKLOADS, is_fixed=True, needs_model=True),
+    "tiles-served": Part(tiles.through_triton, tiles.WORKLOADS, is_fixed=True, needs_model=True),
+    "sahi": Part(sahi.sliced_prediction, (tiles.LARGE,), is_fixed=True, needs_model=True),
+    "huge": Part(tiles.of_a_huge_picture, (tiles.LARGE,), is_fixed=True, needs_model=True),
+    "second": Part(second.beside_the_networks, _SERVED, needs_model=True),
+    "crops": Part(crops.beside_the_rivals, (crops.WORKLOAD,), is_fixed=True),
     "outputs": Part(detect.with_and_without_the_flag, _SERVED, needs_gpu=True),
     "baseline": Part(baseline.in_process, (*workloads.BASELINE, *workloads.PNG_OF_CROPS)),
     "baseline-served": Part(baseline.through_triton, _SERVED),
@@ -91,14 +105,15 @@ def _options() -> argparse.Namespace:
         "--model",
         type=Path,
         action="append",
-        help="an ONNX file, for the parts model and predict, or one of several for exports",
+        help="a detector's ONNX file, for the parts that run one, or one of several for exports",
     )
+    parser.add_argument("--second-model", type=Path, help="an ONNX file, for the part second")
     parser.add_argument(
         "--set",
         metavar="NAME=VALUE",
         action="append",
         default=[],
-        help="a setting, for the parts library, model and exports",
+        help="a setting, for the part library and those that take --model",
     )
     parser.add_argument(
         "--instances", nargs="+", type=int, default=[], help="to serve it with (default: init's)"
@@ -120,8 +135,10 @@ def _options() -> argparse.Namespace:
     has_baseline = options.baseline and (options.baseline / "src/triton_letterbox").is_dir()
     if not has_baseline and any(part.startswith("baseline") for part in options.parts):
         parser.error("name another checkout of this project with --baseline")
-    if not options.model and {"model", "predict", "exports"} & set(options.parts):
+    if not options.model and any(_PARTS[name].needs_model for name in options.parts):
         parser.error("name an ONNX file with --model")
+    if not options.second_model and "second" in options.parts:
+        parser.error("name an ONNX file with --second-model")
     if not options.cpu and not cuda.gpu_count():
         parser.error("there is no GPU: add --cpu to compare on the CPU")
     if options.cpu and (parts := [name for name in options.parts if _PARTS[name].needs_gpu]):
@@ -157,7 +174,7 @@ def main() -> None:
         for name, each in files.items()
     }
     print(Table(_machine(not options.cpu), sizes).markdown(), flush=True)
-    failed = []
+    failed = set()
     for part, names in chosen.items():
         start = time.perf_counter()
         run = Run(
@@ -171,16 +188,19 @@ def main() -> None:
             with_dali=not options.no_dali,
             models=tuple(options.model or ()),
             instances=tuple(options.instances),
+            second_model=options.second_model,
         )
         try:
             for table in in_a_new_process(_PARTS[part].function, run):
                 print(table.markdown(), flush=True)
+                if any(FAILED in row for row in table.rows.values()):
+                    failed.add(part)
         except Exception:  # the other parts can still give their figures
             traceback.print_exc()
-            failed.append(part)
+            failed.add(part)
         print(f"The part {part} took {time.perf_counter() - start:.0f} s.", file=sys.stderr)
     if failed:
-        sys.exit(f"these parts failed: {', '.join(failed)}")
+        sys.exit(f"these parts failed: {', '.join(sorted(failed))}")
 
 
 if __name__ == "__main__":

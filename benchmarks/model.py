@@ -5,23 +5,24 @@ import re
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks import served, timing
-from benchmarks.report import Cell, Run, Table, show_progress
+from benchmarks.report import Cell, Rows, Run, Table, show_progress
 from triton_letterbox import Detector
+from triton_letterbox.core.results import Detections
 from triton_letterbox.core.settings import MB
 from triton_letterbox.deploy import perf_analyzer
 from triton_letterbox.gpu import cuda
 from triton_letterbox.gpu.driver import Stream
 from triton_letterbox.modelspec import repository, templates
 from triton_letterbox.networks import gpu_session, session
-from triton_letterbox.networks.inference import describe
+from triton_letterbox.networks.inference import Described, describe
+from triton_letterbox.networks.runtime import open_network
 from triton_letterbox.pipeline.context_size import Nvml
 
 WORKLOADS = ("coco", "1080p", "mixed-coco")
@@ -29,19 +30,19 @@ BOXES = 20  # for an image, on average
 _IN_FLIGHT = (1, 16, 128)
 _BATCHES_IN_A_CALL = 64
 _CALLERS = 3
-_ALONE = "The network alone"
+_REPLAYS = 8
+ALONE = "The network alone"
 
-Rows = dict[str, dict[str, Cell]]
+Detect = Callable[..., Detections]  # a `Detector`, or `Client.detect`
 
 
-@contextmanager
-def _network_alone(run: Run) -> Iterator[Callable[[], float]]:
-    """Yield a function that times the network's CUDA graph on a tensor that is already in place."""
-    described, gpu = describe(run.models[0], run.settings), cuda.Gpu(None)
+def _replays(described: Described, batch: int) -> timing.Step:
+    """Return a step that runs the network's CUDA graph `_REPLAYS` times, and waits for it."""
+    gpu = cuda.Gpu(None)
     with gpu.selected():
         stream = Stream(gpu.cupy)
     with gpu.selected(), stream.cupy_stream:
-        shapes = session.input_shapes(described, run.batch)
+        shapes = session.input_shapes(described, batch)
         inputs = {n: gpu.cupy.ones(s, described.file.inputs[n].dtype) for n, s in shapes.items()}
         graph = gpu_session.as_graph(described, gpu, stream, inputs)
         if not graph:
@@ -49,22 +50,38 @@ def _network_alone(run: Run) -> Iterator[Callable[[], float]]:
                 "the model cannot be a CUDA graph, so it has no rate to compare with"
             )
 
+    def step(kept: object = inputs) -> None:  # the graph reads them, and does not keep them alive
+        for _ in range(_REPLAYS):
+            graph.replay()
+        stream.wait()
+
+    return step
+
+
+def network_alone(described: Described, run: Run) -> Callable[[], float]:
+    """Return a function that gives the network's images per second, on a tensor that is ready."""
+    step: timing.Step
+    if run.on_gpu:
+        step, images = _replays(described, run.batch), _REPLAYS * run.batch
+    else:
+        shapes, images = session.input_shapes(described, run.batch), run.batch
+        inputs = {name: np.ones(shape, np.uint8) for name, shape in shapes.items()}
+        step = functools.partial(open_network(described, None, run.batch), inputs)
+
     def rate() -> float:
-        start, batches = time.perf_counter(), 0
-        while time.perf_counter() - start < run.window_s:
-            for _ in range(8):
-                graph.replay()
-            stream.wait()
-            batches += 8
-        return batches * run.batch / (time.perf_counter() - start)
+        start, steps = time.perf_counter(), 0
+        while not steps or time.perf_counter() - start < run.window_s:
+            step()
+            steps += 1
+        return steps * images / (time.perf_counter() - start)
 
-    yield lambda: statistics.median(rate() for _ in range(timing.WINDOWS))
+    return lambda: statistics.median(rate() for _ in range(timing.WINDOWS))
 
 
-def confidence_for(detector: Detector, files: list[bytes]) -> float:
-    """Return the threshold at which these files have BOXES boxes each, on average."""
-    scores = np.sort(np.concatenate(detector(files, confidence=0.001).scores))[::-1]
-    return float(scores[min(BOXES * len(files), len(scores) - 1)])
+def confidence_for(detect: Detect, files: list[bytes], boxes: int = BOXES) -> float:
+    """Return the threshold at which these files have this many boxes each, on average."""
+    scores = np.sort(np.concatenate(detect(files, confidence=0.001).scores))[::-1]
+    return float(scores[min(boxes * len(files), len(scores) - 1)])
 
 
 def _slowest_new_size_ms(detector: Detector, files: list[bytes], confidence: float) -> float:
@@ -141,14 +158,14 @@ def _shares(rows: Rows, alone: float) -> Rows:
 def beside_the_network(run: Run) -> list[Table]:
     rows: Rows = {}
     latencies: Rows = {}
-    with _network_alone(run) as network_rate:
-        rates = [network_rate()]
-        show_progress(_ALONE, {"rate": rates[0]})
-        confidences = _in_process(run, rows)
-        rates.append(network_rate())
-        _through_triton(run, confidences, rows, latencies)
-        rates.append(network_rate())
-    rows[_ALONE] = dict.fromkeys(run.workloads, alone := max(rates))
+    network_rate = network_alone(describe(run.models[0], run.settings), run)
+    rates = [network_rate()]
+    show_progress(ALONE, {"rate": rates[0]})
+    confidences = _in_process(run, rows)
+    rates.append(network_rate())
+    _through_triton(run, confidences, rows, latencies)
+    rates.append(network_rate())
+    rows[ALONE] = dict.fromkeys(run.workloads, alone := max(rates))
     return [
         Table("Images per second, from files to boxes", rows),
         Table("As a share of the network alone", _shares(rows, alone)),

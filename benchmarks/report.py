@@ -2,13 +2,17 @@
 
 import itertools
 import sys
-from collections.abc import Mapping
+import traceback
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.workloads import BASELINE
 
 Cell = float | str
+Rows = dict[str, dict[str, Cell]]
+
+FAILED = "Failed with"
 
 
 class Run(NamedTuple):
@@ -22,6 +26,11 @@ class Run(NamedTuple):
     with_dali: bool = True  # in the part `traffic`
     models: tuple[Path, ...] = ()  # ONNX files
     instances: tuple[int, ...] = ()  # the counts to serve the first with, in place of the default
+    second_model: Path | None = None  # an ONNX file, for the part `second`
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.on_gpu else "cpu"
 
     def batch_from(self, files: list[bytes]) -> list[bytes]:
         """Return one batch of a workload. A batch of one is its file of median size."""
@@ -54,6 +63,16 @@ def show_progress(label: str, row: Mapping[str, Cell]) -> None:
     """Print a row as soon as it is known, so that a run that is cut short still gives figures."""
     cells = "; ".join(f"{column}: {_figure(value)}" for column, value in row.items())
     print(f"{label}: {cells}", file=sys.stderr, flush=True)
+
+
+def add_row(rows: Rows, label: str, measure: Callable[[], Mapping[str, Cell]]) -> None:
+    """Measure a row and show it. A failure costs only that row, which then names the error."""
+    try:
+        rows[label] = dict(measure())
+    except Exception as error:
+        traceback.print_exc()
+        rows[label] = {FAILED: type(error).__name__}
+    show_progress(label, rows[label])
 
 
 def _figure(value: Cell) -> str:

@@ -91,8 +91,8 @@ def add_ensemble(models: Path, name: str, kind: str, config: str) -> None:
 
 
 @contextmanager
-def serving(models: Path, tuned: bool = True, safe: bool = True) -> Iterator[str]:
-    """The server's gRPC address."""
+def started(models: Path, tuned: bool = True, safe: bool = True) -> Iterator[Address]:
+    """Yield the address of a server that is ready."""
     log_path = models.with_suffix(".log")
     with log_path.open("wb") as log:
         with mock.patch.object(allocator, "ENVIRONMENT", allocator.ENVIRONMENT if tuned else {}):
@@ -101,7 +101,14 @@ def serving(models: Path, tuned: bool = True, safe: bool = True) -> Iterator[str
         with server:
             if not server.wait_until_ready():
                 raise RuntimeError(log_path.read_text(errors="replace")[-3000:])
-            yield server.address.url("grpc").removeprefix("grpc://")
+            yield server.address
+
+
+@contextmanager
+def serving(models: Path, tuned: bool = True, safe: bool = True) -> Iterator[str]:
+    """The server's gRPC address."""
+    with started(models, tuned, safe) as address:
+        yield address.url("grpc").removeprefix("grpc://")
 
 
 def load_test(url: str, model: str, inputs: Path, window_s: float) -> list[float]:

@@ -109,6 +109,14 @@ def _crops(camera: Pixels) -> list[Pixels]:
     ]
 
 
+def repeated(jpeg: bytes, width: int, height: int) -> bytes:
+    """Return a larger JPEG that repeats a photograph, and so has as much detail in each tile."""
+    pixels = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR)
+    assert pixels is not None
+    below, beside = height - pixels.shape[0], width - pixels.shape[1]
+    return _jpeg(cv2.copyMakeBorder(pixels, 0, below, 0, beside, cv2.BORDER_WRAP))
+
+
 def _recipes(kind: str, jpegs: list[bytes]) -> list[Recipe]:
     if kind != "mixed":
         return [(kind, jpeg) for jpeg in jpegs]
