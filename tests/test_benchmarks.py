@@ -1,6 +1,7 @@
 """The benchmark's files are what they claim to be, its clock is fair, and its parts run."""
 
 import contextlib
+import importlib.util
 import io
 import os
 import subprocess
@@ -16,9 +17,24 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks import endings, ours, png, stages, timing, traffic, trailers, workloads
-from benchmarks.report import Run, Table
-from tests.support import emulation, encode, jpeg, scene
+from benchmarks import (
+    crop_rivals,
+    crops,
+    endings,
+    ours,
+    png,
+    sahi,
+    second,
+    stages,
+    tiles,
+    timing,
+    traffic,
+    trailers,
+    workloads,
+)
+from benchmarks.library import in_a_new_process
+from benchmarks.report import FAILED, Run, Table, add_row
+from tests.support import emulation, encode, jpeg, onnx_models, scene
 from tools import chart
 from triton_letterbox.gpu import cuda
 
@@ -169,6 +185,84 @@ class TestParts:
         total = kernels.rows["all kernels"]["coco"]
         assert total > 0
         assert sum(limits.rows[stage]["coco"] for stage in stages.STAGES) == pytest.approx(total)
+
+
+def test_a_row_that_fails_costs_only_itself(capsys):
+    rows = {}
+    add_row(rows, "rival", lambda: 1 / 0)
+    add_row(rows, "ours", lambda: {"Images/s": 5})
+    assert rows == {"rival": {FAILED: "ZeroDivisionError"}, "ours": {"Images/s": 5}}
+    assert "ours: Images/s: 5.00" in capsys.readouterr().err
+
+
+def test_the_comparison_with_opencv_finds_one_level_in_one_crop():
+    job = crops.job_of(run_of({"1080p": [jpeg(seed=n) for n in range(3)]}))
+    rival = crop_rivals.OpenCv(job, normalise_on_gpu=False)
+    images = [[each.copy() for each in rival.tensors_of(n)] for n in range(3)]
+    tensors = [np.concatenate(each) for each in zip(*images, strict=True)]
+    assert crops.levels_off(job, tensors, rival) == (0, 0)
+    tensors[1][-1, 2, 0, 0] += 1 / crop_rivals.STD[2]
+    assert crops.levels_off(job, tensors, rival)[1] == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+class TestViews:
+    """A large file has 3 x 2 tiles and the whole picture, and the huge one 5 x 4 and the whole."""
+
+    @pytest.fixture
+    def run(self, on_gpu, tmp_path):
+        files = {
+            tiles.LARGE: [jpeg(250, 150, seed=n) for n in range(2)],
+            tiles.SMALL: [jpeg(90, 60)],
+        }
+        detector = onnx_models.yolo(tmp_path / "detector.onnx")
+        with mock.patch.object(tiles, "HUGE_SIZE", (400, 300)):
+            yield run_of(files, on_gpu, models=(detector,), settings={"tile_size": 100})
+
+    @staticmethod
+    def rows_of(tables):
+        assert not [row for table in tables for row in table.rows.values() if FAILED in row]
+        return [table.rows for table in tables]
+
+    @pytest.mark.parametrize("part", [tiles.in_process, tiles.through_triton])
+    def test_tiles_counts_the_views_that_the_engine_rendered(self, run, part):
+        rates, latencies, counters, *_ = self.rows_of(part(run))
+        row = rates["20 boxes"]
+        assert row["Views/s"] == pytest.approx(7 * row["Images/s"])
+        assert counters["20 boxes"]["views tile"] == 7
+        assert row["Share of the network alone"] > 0 and row["Boxes in an image"] > 0
+        assert len(latencies) == 4
+
+    def test_huge(self, run):
+        (rows,) = self.rows_of(tiles.of_a_huge_picture(run))
+        assert [(row["Error"], row["views tile"]) for row in rows.values()] == [("none", 21)] * 2
+        assert all(row["Host MB at most"] > 0 for row in rows.values())
+
+    def test_second(self, run, tmp_path):
+        classifier = onnx_models.classifier(tmp_path / "second.onnx")
+        rates, counters = self.rows_of(
+            second.beside_the_networks(run._replace(second_model=classifier))
+        )
+        row = rates[tiles.LARGE]
+        assert row["Crops/s"] > 0
+        assert row["Crops/s"] / row["Images/s"] == pytest.approx(
+            counters[tiles.LARGE]["views crop"]
+        )
+
+    @pytest.mark.skipif(not importlib.util.find_spec("sahi"), reason="needs .venv-reference")
+    def test_sahi_finds_as_many_boxes_as_we_do(self, run):
+        (rows,) = self.rows_of(in_a_new_process(sahi.sliced_prediction, run))
+        assert rows["SAHI, batch_size=48"]["Views/s"] > 0
+        assert len({row["Boxes in an image"] for row in rows.values()}) == 1
+
+    def test_crops(self, on_gpu):
+        files = {"1080p": [jpeg(320, 180, seed=n) for n in range(2)]}
+        rows = crops.beside_the_rivals(run_of(files, on_gpu))[0].rows
+        if not importlib.util.find_spec("torchvision"):
+            assert rows.pop("torchvision") == {FAILED: "ModuleNotFoundError"}
+        assert rows.pop("Our tensors") == {"Mean levels off OpenCV": pytest.approx(0, abs=1e-4)}
+        assert all(row["Times OpenCV's best"] > 0 for row in rows.values())
 
 
 def test_the_chart_draws_the_table_that_the_benchmark_prints():
