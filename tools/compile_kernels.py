@@ -30,6 +30,8 @@ def main() -> None:
         for name, settings in variants.items()
     }
     sources["placing floats"] = render.source(Settings(preset="rfdetr"), only_places=True)
+    sources |= {f"warps, {name}": render.warp_source(each) for name, each in variants.items()}
+    sources["holding pictures"] = render.unpack_source()
     sources["progressive JPEG"] = progressive.source()
     sources["cuda_png"] = png.source()
     sources["reading results"] = postprocess.source()

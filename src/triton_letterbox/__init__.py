@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface. The submodules are internal.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from triton_letterbox.core.batch import Batch
@@ -11,19 +12,14 @@ from triton_letterbox.core.errors import ImageError
 if TYPE_CHECKING:
     from triton_letterbox.pipeline.detector import Detector
     from triton_letterbox.pipeline.letterbox import Letterbox
+    from triton_letterbox.pipeline.pictures import Pictures
 
-__all__ = ["Batch", "Detector", "ImageError", "Letterbox"]
+__all__ = ["Batch", "Detector", "ImageError", "Letterbox", "Pictures"]
 __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that the client can share Batch without loading any codec.
-    if name == "Letterbox":
-        from triton_letterbox.pipeline.letterbox import Letterbox
-
-        return Letterbox
-    if name == "Detector":
-        from triton_letterbox.pipeline.detector import Detector
-
-        return Detector
+    if name in ("Detector", "Letterbox", "Pictures"):
+        return getattr(importlib.import_module(f"{__name__}.pipeline.{name.lower()}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

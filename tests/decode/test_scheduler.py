@@ -25,10 +25,10 @@ from tests.support import (
 from triton_letterbox import Letterbox
 from triton_letterbox.core import settings
 from triton_letterbox.core.settings import MB, Settings
-from triton_letterbox.core.views import View
 from triton_letterbox.decode.nvimgcodec import remote
 from triton_letterbox.gpu.driver import Context, CudaError, Stream
 from triton_letterbox.pipeline.engine import Engine
+from triton_letterbox.pipeline.pictures import Pictures
 from triton_letterbox.render.gpu import GpuRenderer
 
 SMALL = {"device": "cuda", "width": 96, "height": 64, "dtype": "uint8"}
@@ -58,17 +58,13 @@ def test_a_toy_decoder_renders_two_views_of_one_decode():
         spy_on(toy.PpmDecoder, "decode") as decode,
         spy_on(Stream, "launch") as launch,
     ):
-        whole = View(0, engine.geometry.place(300, 200), row=0)
-        part = View(0, engine.geometry.place(50, 70), row=1, source_left=120, source_top=30)
-        plan = engine.plan([memoryview(encode(pixels, "PPM"))]).with_views([[whole, part]])
-        outputs = engine.allocate(2, on_gpu=True)
-        metadata = engine.process(plan, outputs)
-    assert (decode.call_count, launch.call_count) == (1, 1)
-    assert (metadata.decoders, metadata.errors) == (["toy"], [None])
+        plan = engine.plan_to_hold([memoryview(encode(pixels, "PPM"))])
+        with Pictures(engine, plan, style_of=None) as pictures:
+            batch = pictures.crops([[[0, 0, 300, 200], [120, 30, 170, 100]]])
+    assert (decode.call_count, launch.call_count) == (1, 2)  # one to hold it, and one to render
+    assert batch.errors == [None, None]
     for row, source in enumerate([pixels, pixels[30:100, 120:170]]):
-        canvas, shift, *_ = ultralytics(source, 96, 64)
-        np.testing.assert_array_equal(outputs.images.get()[row], canvas)
-        assert tuple(metadata.shift[row]) == shift
+        np.testing.assert_array_equal(batch.images.get()[row], ultralytics(source, 96, 64)[0])
 
 
 def test_a_toy_decoder_gets_routing_sub_batches_fallback_and_timing():

@@ -19,7 +19,7 @@ from triton_letterbox.gpu.pictures import PICTURE
 from triton_letterbox.gpu.structs import INT, UINT, CudaStruct
 from triton_letterbox.postprocess import kernels as postprocess
 from triton_letterbox.render import kernels as render_kernels
-from triton_letterbox.render.descriptors import FRAME, OUTPUTS, VIEW
+from triton_letterbox.render.descriptors import COPIES, FRAME, OUTPUTS, RUN, VIEW, WARP
 
 # Each source, and the structs that it shares with Python.
 SHARED = {
@@ -27,6 +27,8 @@ SHARED = {
         lambda: render_kernels.source(Settings()),
         [PICTURE, VIEW, FRAME, OUTPUTS],
     ),
+    "warp": (lambda: render_kernels.warp_source(Settings()), [WARP]),
+    "unpack": (render_kernels.unpack_source, [RUN, COPIES]),
     "cuda_jpeg": (jpeg_kernels.source, [FILE, STATUS, BATCH]),
     "progressive": (progressive_kernels.source, [indexed.FRAME, indexed.SCAN, indexed.BATCH]),
     "cuda_png": (png_kernels.source, [png.FILE, PNG_STATUS, png.BATCH]),
@@ -59,8 +61,10 @@ def complaints(source, conditions):
 def test_the_offsets_equal_those_of_the_cpp_structs(name):
     source, structs = SHARED[name]
     conditions = [fact for struct in structs for fact in facts(struct)]
-    if VIEW in structs:  # a descriptor is made by joining the two
-        conditions.append(f"offsetof(Descriptor, view) == {PICTURE.size}")
+    for struct, entry in (VIEW, "Descriptor"), (WARP, "WarpDescriptor"), (RUN, "Copy"):
+        if struct in structs:  # an entry of a table is made by joining a picture and this
+            conditions.append(f"offsetof({entry}, {struct.name.lower()}) == {PICTURE.size}")
+            conditions.append(f"sizeof({entry}) == {PICTURE.size + struct.size}")
     assert complaints(source(), conditions) == ""
 
 

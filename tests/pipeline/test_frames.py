@@ -29,7 +29,6 @@ from triton_letterbox.core import frames
 from triton_letterbox.core.batch import byte_views
 from triton_letterbox.core.presets import PRESETS
 from triton_letterbox.core.settings import FILTERS, MB, Settings
-from triton_letterbox.core.views import View
 from triton_letterbox.gpu.driver import CudaError, Stream
 from triton_letterbox.gpu.upload import Uploader
 from triton_letterbox.pipeline import forecast
@@ -200,13 +199,13 @@ def test_no_frame_or_ppm_starts_a_worker_and_other_pnm_does(device):
 
 
 def test_other_views_of_a_frame(device):
-    frame = PIXELS[..., ::-1]
-    with running(device=device) as engine:
-        part = View(0, engine.geometry.place(50, 30), row=0, source_left=20, source_top=9)
-        outputs = engine.allocate(1, on_gpu=device == "cuda")
-        engine.process(engine.plan([frame]).with_views([[part]]), outputs)
+    frame = PIXELS.copy()[..., ::-1]
     expected = ultralytics(frame[9:39, 20:70], 48, 40)[0]
-    np.testing.assert_array_equal(on_host(outputs.images)[0], expected)
+    with Letterbox(device=device, width=48, height=40, dtype="uint8") as letterbox:
+        pictures = letterbox.decode([frame])
+        frame[:] = 0  # a camera's next frame
+        batch = pictures.crops([[[20, 9, 70, 39]]])
+    np.testing.assert_array_equal(on_host(batch.images)[0], expected)
 
 
 def test_gpu_frames_are_read_in_place_by_one_launch(upload):

@@ -98,7 +98,7 @@ def test_a_ragged_batch(kind, sources, canvas, dtype):
         uploaded = [gpu.cupy.asarray(memory) for memory in memories]
         pictures = {n: picture_at(uploaded[n].data.ptr, *each) for n, each in enumerate(sources)}
         views = [View(n, placement, n) for n, placement in enumerate(placements)]
-        outputs = renderer.allocate(len(pictures), ("images", "preview"), canvas)
+        outputs = renderer.launcher.allocate(len(pictures), ("images", "preview"), canvas)
         workspace = Workspace(gpu)
         workspace.buffer.reserve(TABLE_BYTES)
         renderer.render(

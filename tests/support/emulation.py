@@ -125,6 +125,15 @@ class _Array(np.ndarray):
         return np.array(self) if out is None else np.copyto(out, self)
 
 
+class _Queue(contextlib.nullcontext):
+    """A stream on which all work is done at once."""
+
+    ptr, synchronize = 0, staticmethod(_synchronize)
+
+    def __enter__(self):
+        return self
+
+
 def _cupy(flags, shared):
     def kernel(library, name):
         address = ctypes.cast(library[f"launch_{name}"], ctypes.c_void_p).value
@@ -133,7 +142,7 @@ def _cupy(flags, shared):
     def module(code, options):
         return SimpleNamespace(get_function=functools.partial(kernel, _build(code, flags)))
 
-    queue = SimpleNamespace(ptr=0, synchronize=_synchronize)  # all work is done at once
+    queue = _Queue()
     runtime = SimpleNamespace(
         getDevice=lambda: 0,
         setDevice=lambda index: None,
@@ -141,10 +150,12 @@ def _cupy(flags, shared):
         ipcGetMemHandle=_SharedMemory.handles.get,
         memcpyAsync=_copy,
         memcpyHostToDevice=1,
+        memcpyDeviceToHost=2,
         CUDARuntimeError=_CudaRuntimeError,
     )
     return SimpleNamespace(
         RawModule=module,
+        get_default_memory_pool=lambda: SimpleNamespace(free_all_blocks=lambda stream: None),
         empty=lambda shape, dtype: np.empty(shape, dtype).view(_Array),
         asarray=lambda array: np.array(array).view(_Array),
         cuda=SimpleNamespace(

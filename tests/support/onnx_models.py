@@ -168,6 +168,60 @@ def yolo(
     return graph.save(path, metadata, external_data)
 
 
+# Where `finder` puts five key points in a box, as fractions of its sides: a tilted face.
+FACE = np.array([[0.3, 0.3], [0.7, 0.4], [0.5, 0.55], [0.3, 0.7], [0.6, 0.8]], np.float32)
+
+
+def finder(path, task="detect", size=(64, 64), batch="batch"):
+    """Write a detector that really finds things: the box around each channel's bright pixels.
+
+    Channel N gives class N, with a score from 0.5 up that grows with the area on the canvas. A mask
+    fills its box, an oriented box is upright, and the key points are those of FACE.
+    """
+    graph, (width, height) = Graph(size, batch), size
+    node = graph.node
+    bright = node("Cast", node("Greater", "images", np.float32(0.6)), to=onnx.TensorProto.FLOAT)
+
+    def reach(axis, steps):
+        line = node("ReduceMax", bright, axes=[axis], keepdims=0)
+        return node("ReduceMax", node("Mul", line, steps.astype(np.float32)), axes=[2])
+
+    across, down = np.arange(1, width + 1), np.arange(1, height + 1)
+    left = node("Sub", np.float32(width), reach(2, across[::-1]))
+    top = node("Sub", np.float32(height), reach(3, down[::-1]))
+    area = node("ReduceMean", node("ReduceMean", bright, axes=[3], keepdims=0), axes=[2])
+    score = node("Mul", node("Add", area, node("Sign", area)), np.float32(0.5))
+    values = node("Concat", left, top, reach(2, across), reach(3, down), score, axis=2)
+    # Every column of a row is linear in those five values.
+    eye = np.eye(4, dtype=np.float32)
+    points = [(1 - f) * eye[axis] + f * eye[2 + axis] for xy in FACE for axis, f in enumerate(xy)]
+    extra = {"pose": np.transpose(points), "obb": np.zeros((4, 1)), "segment": np.zeros((4, 32))}
+    slopes = np.hstack(
+        [_centred(eye) if task == "obb" else eye, np.zeros((4, 2)), extra.get(task, eye[:, :0])]
+    )
+    slopes = np.vstack([slopes, np.eye(1, slopes.shape[1], 4)]).astype(np.float32)
+    base = np.zeros((3, slopes.shape[1]), np.float32)
+    base[:, 5], base[:, 6:7] = np.arange(3), task == "segment"
+    rows = node("Add", node("MatMul", values, slopes), base)
+    graph.output(
+        "output0", node("Pad", rows, np.array([0, 0, 0, 0, ROWS - 3, 0])), [ROWS, base.shape[1]]
+    )
+    if task == "segment":
+        shape = 32, height // 4, width // 4
+        ones = node("Expand", graph.linear(np.ones((1, 1, 1))), np.array([1, *shape]))
+        graph.output("output1", ones, shape)
+    more = {"kpt_shape": [5, 2]} if task == "pose" else {}
+    return graph.save(path, ultralytics_metadata(task, size, end2end=True, **more))
+
+
+def echo(path, size=(32, 32), **options):
+    """Write a file with no metadata, whose outputs are its input and its channels' means."""
+    graph = Graph(size, **options)
+    graph.output("pixels", "images", [3, *size[::-1]])
+    graph.output("means", graph.means, [3])
+    return graph.save(path)
+
+
 def classifier(path, size=(64, 64), output="logits", metadata=None, **options):
     """Write a file with no metadata, whose output [B, 3] is the channels' means."""
     graph = Graph(size, **options)

@@ -50,9 +50,9 @@ class DeviceFrame:
 DecodedFrame = NDArray[np.uint8] | DeviceFrame
 
 
-def unreadable(error: Exception) -> ImageError:
-    """Return the error of a frame whose GPU has failed."""
-    return ImageError("decoder_crashed", f"the frame cannot be read from its GPU: {error}")
+def unreadable(error: Exception, what: str = "frame") -> ImageError:
+    """Return the error of a frame, or of a held picture, whose GPU has failed."""
+    return ImageError("decoder_crashed", f"the {what} cannot be read from its GPU: {error}")
 
 
 def device_frame(array: Any, may_change: bool) -> DecodedFrame:

@@ -8,10 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from triton_letterbox.core.errors import ImageError
 from triton_letterbox.core.settings import Settings
 
 _FLOAT32 = struct.Struct("f")
 _WIDEST_WINDOW = 10  # times the source: DALI's limit, which a side of under 0.1 pixels reaches
+# The CPU resizes the whole of a picture to crop it, so a very thin one would take for ever.
+_LONGEST_RESIZED = 1 << 20
 
 Size = tuple[int, int]  # width and height
 
@@ -51,6 +54,17 @@ def unscaled(width: int, height: int, left: int = 0, top: int = 0) -> Placement:
     return Placement(width, height, left, top, width, height, 1.0, 1.0)
 
 
+def too_thin(at: Placement) -> ImageError | None:
+    """Return the error of a picture that `fit=crop` would make too long, or else None."""
+    if max(at.width, at.height) <= _LONGEST_RESIZED:
+        return None
+    return ImageError(
+        "too_large",
+        f"fit=crop would first resize {at.source_width} x {at.source_height} to {at.width} x "
+        f"{at.height}, and the limit is {_LONGEST_RESIZED:,} a side",
+    )
+
+
 def _as_float32(value: float) -> float:
     return _FLOAT32.unpack(_FLOAT32.pack(value))[0]  # type: ignore[no-any-return]
 
@@ -87,10 +101,14 @@ class Geometry:
     """Places pictures on the canvas by the rules of some settings.
 
     The order of each float operation is that of the library which a setting stands for.
+
+    Attributes:
+        crops: whether `fit` is crop, under which a placement may be `too_thin`.
     """
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._canvas = settings, (settings.width, settings.height)
+        self.crops = settings.fit == "crop"
         self._round = _ROUNDINGS[settings.rounding]
         self._offset = _OFFSETS[settings.anchor]
         self._fit = {
@@ -209,6 +227,18 @@ def points_to_source(
     mapped = np.empty((*source.shape[:-1], points.shape[-1]), np.float32)
     mapped[..., :2], mapped[..., 2:] = source, points[..., 2:]
     return mapped
+
+
+def unwarped(xy: ArrayLike, matrix: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the points [..., 2 or 3] that an affine matrix [2, 3] maps to `xy`."""
+    points = _coordinates(xy, "xy", 2, 3).copy()
+    points[..., :2] = (points[..., :2] - matrix[:, 2]) @ np.linalg.inv(matrix[:, :2]).T
+    return points
+
+
+def corners_of(xyxy: ArrayLike) -> NDArray[np.float64]:
+    """Return the four corners [..., 4, 2] of boxes [..., 4]."""
+    return _coordinates(xyxy, "xyxy", 4)[..., [[0, 1], [2, 1], [2, 3], [0, 3]]]
 
 
 def boxes_to_source(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from triton_letterbox.core.geometry import Placement, Size
+from triton_letterbox.core.warping import Inverse
 
 
 @dataclass(slots=True)
@@ -26,6 +27,20 @@ class View:
     row: int
     source_left: int = 0
     source_top: int = 0
+
+
+@dataclass(slots=True)
+class Warp:
+    """An affine map of one picture onto the whole canvas of one output row.
+
+    Attributes:
+        image, row: as in `View`.
+        inverse: the map from the canvas to the upright picture, or None for a row of padding.
+    """
+
+    image: int
+    inverse: Inverse | None
+    row: int
 
 
 class Frame(NamedTuple):

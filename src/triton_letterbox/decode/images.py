@@ -19,7 +19,8 @@ class EncodedImage:
         index: its position in the batch.
         data: its bytes, without the padding or anything else that a decoder does not need.
         resize_to: if its only view is of the whole picture, that view's placement. A decoder on the
-            host may then return the picture already resized.
+            host may then return the picture already resized. Without one, it returns contiguous
+            pixels that are the receiver's to keep.
         is_suspect: a worker died while it held this image among others, so it is tried alone.
         is_for_gpu: the engine's GPU, if it has one, renders the picture. A decoder on the host may
             then leave the resizing to it.

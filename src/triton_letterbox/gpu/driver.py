@@ -9,6 +9,8 @@ import functools
 from ctypes import c_size_t, c_void_p
 from typing import Any
 
+from numpy.typing import NDArray
+
 from triton_letterbox.core.errors import SetupError
 
 DRIVER = "libcuda.so.1"
@@ -80,7 +82,7 @@ class Stream:
         """Make a new stream, or else queue work on `borrowed`, a stream of CuPy's."""
         self.cupy_stream = cupy.cuda.Stream(non_blocking=True) if borrowed is None else borrowed
         self._handle = c_void_p(self.cupy_stream.ptr)
-        self._driver = load_driver()
+        self._driver, self._runtime = load_driver(), cupy.cuda.runtime
 
     def launch(self, kernel: Kernel, grid: tuple[int, int, int], parameter: bytes) -> None:
         """Queue a kernel on a grid of thread blocks, with the bytes of its struct."""
@@ -100,6 +102,20 @@ class Stream:
             c_void_p(target), start, c_size_t(size), self._handle
         ):
             raise CudaError(status)
+
+    def upload(self, target: int, array: NDArray[Any]) -> None:
+        """Queue a copy of a contiguous array in pageable memory, which is read before this returns.
+
+        That may take long, so other threads run meanwhile.
+        """
+        kind, stream = self._runtime.memcpyHostToDevice, self.cupy_stream.ptr
+        self._runtime.memcpyAsync(target, array.ctypes.data, array.nbytes, kind, stream)
+
+    def download(self, array: NDArray[Any], source: int) -> None:
+        """Fill a contiguous array from a GPU address, after the work that is queued."""
+        kind, stream = self._runtime.memcpyDeviceToHost, self.cupy_stream.ptr
+        self._runtime.memcpyAsync(array.ctypes.data, source, array.nbytes, kind, stream)
+        self.wait()
 
     def wait(self) -> None:
         """Wait until all its work has finished. Other threads run meanwhile."""

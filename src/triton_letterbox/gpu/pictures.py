@@ -54,3 +54,7 @@ def strided_picture(
         chroma_rows=0,
         is_rgb=True,
     )
+
+
+# Stands in for the picture of a view that is all padding. It has no area, so nothing reads it.
+NO_PICTURE = packed_picture(0, 0, 0)

@@ -5,26 +5,32 @@ import functools
 import itertools
 import logging
 import os
-import queue
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
 
 from triton_letterbox.core.batch import may_refill, require_many
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.core.results import Detections, Found, joined
 from triton_letterbox.core.selection import IOU_CANNOT_APPLY, PER_REQUEST, Selection, selection_of
+from triton_letterbox.core.settings import MB
 from triton_letterbox.core.sources import ImageInput, Source, source_of
+from triton_letterbox.decode.images import EncodedImage
 from triton_letterbox.networks.inference import describe
 from triton_letterbox.networks.runtime import open_network
+from triton_letterbox.networks.second import describe_second
 from triton_letterbox.pipeline import memory_split
 from triton_letterbox.pipeline.calls import OpenCalls
 from triton_letterbox.pipeline.detections import read_results
 from triton_letterbox.pipeline.detector_calls import call_detector
 from triton_letterbox.pipeline.engine import Engine
+from triton_letterbox.pipeline.held import HeldPictures
+from triton_letterbox.pipeline.plan import Plan
+from triton_letterbox.pipeline.second_model import SecondModel, crop_style
+from triton_letterbox.pipeline.stage import Stage
+from triton_letterbox.pipeline.tensor_slots import TensorSlots
 from triton_letterbox.pipeline.trial import try_network
-from triton_letterbox.render.outputs import OutputBuffers
+from triton_letterbox.pipeline.view_detector import ViewDetector
 from triton_letterbox.runtime.share import ALONE
 from triton_letterbox.runtime.threads import try_submit
 
@@ -32,16 +38,11 @@ log = logging.getLogger(__name__)
 
 _BATCH = 32
 _AT_ONCE = 3  # one batch is decoded and one is read while the network runs on a third
+_MAX_GROUP_BYTES = 256 * MB  # of the pictures that one job holds, unless it has only one
 _IMAGES = frozenset({"images"})
 
 _Results = tuple[list[Found], list[ImageError | None]]
-
-
-class _Slot(NamedTuple):
-    """What a batch in progress has to itself on a GPU: a tensor, and a stream for its results."""
-
-    buffers: OutputBuffers | None
-    stream: Any
+_Job = Callable[[], _Results]
 
 
 class Detector:
@@ -58,53 +59,47 @@ class Detector:
     def __init__(self, model: str | os.PathLike[str], **settings: object) -> None:
         described = describe(model, settings)
         self._settings, self._names = described.settings, described.names
+        second = describe_second(self._settings) if self._settings.second_model else None
         self._pid, self._calls = os.getpid(), OpenCalls("Detector")
         self._rows = memory_split.output_rows(self._settings, _AT_ONCE, _BATCH, _IMAGES)
-        kept = _AT_ONCE * memory_split.output_bytes(self._settings, self._rows, _IMAGES)
+        kept = memory_split.output_bytes(self._settings, self._rows, _IMAGES)
+        kept += memory_split.crop_bytes(second.settings) if second else 0
         with contextlib.ExitStack() as parts:
-            self._engine = Engine(self._settings, self._pid, ALONE._replace(output_bytes=kept))
-            parts.callback(self._engine.close)
-            self._network = open_network(described, self._engine.gpu, self._rows)
-            parts.callback(self._network.close)
-            self._slots: queue.SimpleQueue[_Slot] = queue.SimpleQueue()
-            parts.callback(self._free_slots)
+            share = ALONE._replace(output_bytes=_AT_ONCE * kept)
+            self._engine = engine = Engine(self._settings, self._pid, share)
+            parts.callback(engine.close)
+            self._network = network = open_network(described, engine.gpu, self._rows)
+            parts.callback(network.close)
+            report, rows = [*described.report, network.summary], {engine.style: self._rows}
+            if second:
+                assert second.described
+                crops = crop_style(engine, second)
+                rows[crops] = memory_split.crop_rows(second.settings)
+                second_network = open_network(second.described, engine.gpu, rows[crops])
+                parts.callback(second_network.close)
+                report += *second.report, second_network.summary
+            slots = parts.enter_context(contextlib.closing(TensorSlots(engine, _AT_ONCE, rows)))
             self._pool = parts.enter_context(ThreadPoolExecutor(_AT_ONCE, "detector"))
-            for _ in range(_AT_ONCE):
-                self._slots.put(self._new_slot())
-            with self._slot() as buffers:
-                try_network(self._engine, self._network, self._rows_of(buffers, 1), self._names)
+            self._lend = functools.partial(slots.lend, engine.style, network)
+            with self._lend(1, bool(engine.gpu)) as (buffers, _):
+                try_network(engine, network, buffers, self._names)
+            second_model = None
+            if second:
+                lend, spec = (
+                    functools.partial(slots.lend, crops, second_network),
+                    second_network.spec,
+                )
+                second_model = SecondModel(engine, second, crops, spec, lend, self._names)
+            self._view_detector = None
+            if self._settings.holds_pictures:
+                first = Stage(
+                    "detector", engine, engine.style, network.spec, self._rows, self._lend
+                )
+                self._view_detector = ViewDetector(engine, first, self._names, second_model)
+                self._view_detector.warm_up(tries_second=True)
             self._parts = parts.pop_all()
-        for line in (*described.report, self._network.summary):
+        for line in report:
             log.info("%s", line)
-
-    def _new_slot(self) -> _Slot:
-        if not (gpu := self._engine.gpu):
-            return _Slot(None, contextlib.nullcontext())
-        with gpu.selected(), gpu.cupy.cuda.Stream(non_blocking=True) as stream:
-            return _Slot(self._engine.allocate(self._rows, True), stream)
-
-    def _free_slots(self) -> None:
-        """Give their memory back to the GPU. CuPy's pool would keep it for their streams alone."""
-        streams = [self._slots.get().stream for _ in range(self._slots.qsize())]
-        if (gpu := self._engine.gpu) and not self._engine.degraded:
-            with gpu.selected():
-                for stream in streams:
-                    gpu.cupy.get_default_memory_pool().free_all_blocks(stream)
-
-    @contextlib.contextmanager
-    def _slot(self) -> Iterator[OutputBuffers | None]:
-        """Take a slot for the block, make its stream the current one, and yield its tensor."""
-        slot, gpu = self._slots.get(), self._engine.gpu
-        try:
-            with gpu.selected() if gpu else contextlib.nullcontext(), slot.stream:
-                yield slot.buffers
-        finally:
-            self._slots.put(slot)
-
-    def _rows_of(self, on_gpu: OutputBuffers | None, count: int) -> OutputBuffers:
-        if on_gpu is None:
-            return self._engine.allocate(count, False)
-        return on_gpu._replace(images=on_gpu.images[:count])
 
     def __call__(
         self,
@@ -128,51 +123,80 @@ class Detector:
         selection = selection_of(self._settings, self._names, overrides)
         found: list[Found] = []
         errors: list[ImageError | None] = []
-        with self._calls:
-            for its_found, its_errors in self._in_batches(files, selection):
+        with self._calls, contextlib.closing(self._in_batches(files, selection)) as batches:
+            for its_found, its_errors in batches:
+                if any(each.ignored_iou for each in its_found):
+                    raise ValueError(IOU_CANNOT_APPLY)
                 found += its_found
                 errors += its_errors
         return joined(found, errors)
 
-    def _in_batches(self, files: Iterable[ImageInput], selection: Selection) -> Iterator[_Results]:
+    def _in_batches(
+        self, files: Iterable[ImageInput], selection: Selection
+    ) -> Generator[_Results, None, None]:
         """Yield the results of each batch in order, with a few of the next ones under way."""
-        may_change = may_refill(files)
-        sources = (source_of(file, index, may_change) for index, file in enumerate(files))
-        pending: deque[Future[_Results]] = deque()
+        pending: deque[tuple[Future[_Results], _Job]] = deque()
         try:
-            while batch := list(itertools.islice(sources, self._rows)):
-                work = functools.partial(self._detect, batch, selection)
+            for work in self._jobs(files, selection):
                 if not (job := try_submit(self._pool, work)):
                     job = Future[_Results]()
                     job.set_result(work())
-                pending.append(job)
+                pending.append((job, work))
                 if len(pending) > 2 * _AT_ONCE:
-                    yield pending.popleft().result()
+                    yield self._result(*pending.popleft())
             while pending:
-                yield pending.popleft().result()
+                yield self._result(*pending.popleft())
         finally:  # after an error, nothing may go on reading the caller's buffers
-            wait([job for job in pending if not job.cancel()])
+            wait([job for job, _ in pending if not job.cancel()])
+
+    def _result(self, job: "Future[_Results]", work: _Job) -> _Results:
+        # Another call's large pictures can fill the pool for long, so a caller does not queue.
+        return work() if self._view_detector and job.cancel() else job.result()
+
+    def _jobs(self, files: Iterable[ImageInput], selection: Selection) -> Iterator[_Job]:
+        """Yield the work for each run of the files, in order."""
+        may_change, views = may_refill(files), self._view_detector
+        sources = (source_of(file, index, may_change) for index, file in enumerate(files))
+        max_bytes = min(self._engine.holdings.fast_bytes // _AT_ONCE, _MAX_GROUP_BYTES)
+        while batch := list(itertools.islice(sources, self._rows)):
+            if not views:
+                yield functools.partial(self._detect, batch, selection)
+                continue
+            plan, selections = views.plan(batch), [selection] * len(batch)
+            groups = [*views.groups(plan.images, max_bytes, 2 * self._rows)] or [[]]
+            # The files with bad headers go with the group before them.
+            edges = 0, *(group[0].index for group in groups[1:]), len(batch)
+            for group, (start, stop) in zip(groups, itertools.pairwise(edges), strict=True):
+                indices = range(start, stop)
+                yield functools.partial(self._detect_held, plan, group, indices, selections)
 
     def _detect(self, sources: list[Source], selection: Selection) -> _Results:
-        engine, network, count = self._engine, self._network, len(sources)
+        engine, count = self._engine, len(sources)
 
         def attempt(on_gpu: bool) -> _Results:
-            # A batch that has moved to the CPU's decoders may still get its outputs on the GPU.
-            needs_slot = on_gpu or (network.gpu and not engine.degraded)
-            with self._slot() if needs_slot else contextlib.nullcontext() as on_the_gpu:
+            with self._lend(count, on_gpu) as (rows, network):
                 plan = engine.plan(sources, [1] * count)  # under `stride`, each has its own canvas
-                rows = self._rows_of(on_the_gpu if on_gpu else None, count)
                 with engine.submit(plan, rows) as submission:
                     submission.collect()
                 buffers, metadata = submission.outputs, submission.metadata()
                 results = call_detector(network, network.spec, buffers, metadata, range(count))
                 selections = [selection] * count
                 found = read_results(results, metadata, self._settings, selections, self._names)
-            if any(each.ignored_iou for each in found):
-                raise ValueError(IOU_CANNOT_APPLY)
             return found, metadata.errors
 
         return engine.with_fallback(attempt)
+
+    def _detect_held(
+        self, plan: Plan, group: list[EncodedImage], files: range, selections: list[Selection]
+    ) -> _Results:
+        """Return the results of some `files` of a plan, whose good images are `group`."""
+        views = self._view_detector
+        assert views
+        outcomes = {n: views.failed(error) for n in files if (error := plan.errors[n])}
+        with contextlib.closing(HeldPictures(self._engine, plan, group, is_patient=True)) as held:
+            for finished in views.detect(held, selections):
+                outcomes |= finished
+        return [outcomes[n].found for n in files], [outcomes[n].error for n in files]
 
     def close(self) -> None:
         """Wait for the calls in progress, then free the network, the decoders and their memory."""

@@ -1,15 +1,16 @@
 """The decoders, the renderers and the memory budgets of one instance, on one device."""
 
 import contextlib
+import dataclasses
+import functools
 import logging
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from triton_letterbox.core import colours, geometry
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.metadata import BatchMetadata
-from triton_letterbox.core.settings import MB, Settings
+from triton_letterbox.core.settings import MB, DetectSettings, Settings
 from triton_letterbox.core.sources import Source
 from triton_letterbox.decode.factory import start_decoders, thread_count
 from triton_letterbox.decode.images import Declined, EncodedImage
@@ -18,12 +19,14 @@ from triton_letterbox.decode.runner import Runner
 from triton_letterbox.decode.scheduler import Scheduler
 from triton_letterbox.formats.jpeg_scans import why_not_ended
 from triton_letterbox.gpu import cuda
+from triton_letterbox.pipeline.holdings import Holdings
 from triton_letterbox.pipeline.memory_split import working_bytes
 from triton_letterbox.pipeline.plan import Plan, plan_letterbox
+from triton_letterbox.pipeline.styles import Style
 from triton_letterbox.pipeline.submission import Submission
-from triton_letterbox.render.cpu import CpuRenderer
 from triton_letterbox.render.gpu import GpuRenderer
 from triton_letterbox.render.interface import Renderer
+from triton_letterbox.render.keeping import PictureKeeper
 from triton_letterbox.render.outputs import OutputBuffers
 from triton_letterbox.render.staged import StagedRenderer
 from triton_letterbox.runtime.counters import Counters
@@ -37,6 +40,7 @@ T = TypeVar("T")
 
 _WARN_EVERY_S = 10.0
 _NO_GPU = contextlib.nullcontext()
+_NO_OUTPUTS = OutputBuffers(None, None, None)
 
 
 class Engine:
@@ -47,6 +51,7 @@ class Engine:
     Attributes:
         gpu: None if it runs on the CPU.
         degraded: the GPU is lost to this process, and the CPU does all the work.
+        style, geometry, allocate: the `Style` of its own settings, and two parts of that.
     """
 
     def __init__(self, settings: Settings, slot_owner_pid: int, share: Share = ALONE) -> None:
@@ -56,10 +61,14 @@ class Engine:
         """
         self.settings, self.counters, self.degraded = settings, Counters(), False
         self.gpu, self._gpu_renderer, limit = _open_gpu(settings, share)
-        self.geometry, self._cpu_renderer = geometry.Geometry(settings), CpuRenderer(settings)
-        colours.warn_of_units(settings)
+        self.style = Style(settings, self.gpu)
+        if self._gpu_renderer:
+            self.style.launcher = self._gpu_renderer.launcher
+        self.geometry, self.allocate = self.style.geometry, self.style.allocate
         self.gpu_budget = GpuBudget(limit)
-        self.host_budget = HostBudget(settings.host_memory_mb * MB, slot_owner_pid, share)
+        holds = isinstance(settings, DetectSettings) and settings.holds_pictures
+        self.host_budget = HostBudget(settings.host_memory_mb * MB, slot_owner_pid, share, holds)
+        self.holdings = Holdings(self.gpu, self.gpu_budget, self.host_budget)
         resources = Resources(
             settings,
             self.gpu,
@@ -82,20 +91,17 @@ class Engine:
         self.counters.add_time("headers", start)
         return plan
 
-    def allocate(
-        self,
-        count: int,
-        on_gpu: bool,
-        kinds: Collection[str] = ("images",),
-        size: geometry.Size | None = None,
-    ) -> OutputBuffers:
-        """Return new outputs with `count` rows, on a canvas of `size` or else of the settings."""
-        size = size or (self.settings.width, self.settings.height)
-        if not on_gpu:
-            return self._cpu_renderer.allocate(count, kinds, size)
-        assert self._gpu_renderer
-        with self._gpu_selected:
-            return self._gpu_renderer.allocate(count, kinds, size)
+    def plan_to_hold(self, files: Sequence[Source]) -> Plan:
+        """Read the headers of images that will be held, whose views are planned later."""
+        start = time.perf_counter()
+        plan = plan_letterbox(files, self._whole_pictures)
+        self.counters.add_time("headers", start)
+        return plan
+
+    @functools.cached_property
+    def _whole_pictures(self) -> Settings:
+        """The settings without those that would refuse a picture, or move it, for its letterbox."""
+        return dataclasses.replace(self.settings, fit="stretch", stride=None)
 
     def submit(
         self, plan: Plan, outputs: OutputBuffers, staging: OutputBuffers | None = None
@@ -107,20 +113,36 @@ class Engine:
         """
         if plan.frames:
             outputs = outputs._replace(frames=plan.frames)
-        renderer: Renderer
-        if outputs.on_gpu or staging:
+        renderer: Renderer = self.style.cpu
+        if on_gpu := outputs.on_gpu or staging is not None:
             assert self._gpu_renderer
             renderer = (
                 StagedRenderer(self._gpu_renderer, staging) if staging else self._gpu_renderer
             )
+        return self._submit(plan, renderer, outputs, on_gpu, outputs.are_wanted)
+
+    def submit_to(self, keeper: PictureKeeper, plan: Plan, on_gpu: bool) -> Submission:
+        """Start to decode a plan's images for a keeper, and return without waiting."""
+        return self._submit(plan, keeper, _NO_OUTPUTS, on_gpu, wants_pixels=True)
+
+    def _submit(
+        self,
+        plan: Plan,
+        renderer: Renderer,
+        outputs: OutputBuffers,
+        on_gpu: bool,
+        wants_pixels: bool,
+    ) -> Submission:
+        self.holdings.release_dropped()
+        if on_gpu:
             runners, unsupported, selected = self._runners, _needs_the_cpu, self._gpu_selected
         else:
-            renderer, runners, selected = self._cpu_renderer, self._host_runners, _NO_GPU
+            runners, selected = self._host_runners, _NO_GPU
             unsupported = self._needs_the_gpu if self.gpu else _needs_the_cpu
             for image in plan.images:
                 image.is_for_gpu = False
         scheduler = Scheduler(runners, plan.images, plan.errors, self.counters, unsupported)
-        return Submission(plan, scheduler, renderer, outputs, selected, self.counters)
+        return Submission(plan, scheduler, renderer, outputs, selected, self.counters, wants_pixels)
 
     def process(self, plan: Plan, outputs: OutputBuffers) -> BatchMetadata:
         """Submit a plan, and wait until all of it has finished."""
@@ -168,6 +190,7 @@ class Engine:
         """Start afresh in a forked child, which lacks its parent's threads and workers."""
         self.counters.reset()
         self.host_budget.reset()
+        self.holdings.after_fork()
         for runner in self._host_runners:
             runner.after_fork()
 
@@ -175,6 +198,7 @@ class Engine:
         """Stop the decoders, and free their memory and the renderer's."""
         for runner in self._runners:
             runner.close()
+        self.holdings.release_dropped()
         if self._gpu_renderer and not self.degraded:
             with self._gpu_selected:
                 self.gpu_budget.release_idle()

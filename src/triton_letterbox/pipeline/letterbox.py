@@ -11,6 +11,10 @@ from triton_letterbox.core.settings import Settings
 from triton_letterbox.core.sources import ImageInput, Source
 from triton_letterbox.pipeline.calls import OpenCalls
 from triton_letterbox.pipeline.engine import Engine
+from triton_letterbox.pipeline.pictures import Pictures
+from triton_letterbox.pipeline.styles import Style
+
+_KEPT_STYLES = 32  # the sets of settings for views whose kernels stay loaded
 
 
 class Letterbox:
@@ -26,6 +30,9 @@ class Letterbox:
     def __init__(self, **settings: object) -> None:
         self._engine = Engine(Settings.parse(settings), slot_owner_pid=os.getpid())
         self._calls = OpenCalls("Letterbox")
+        self._pictures: weakref.WeakSet[Pictures] = weakref.WeakSet()
+        new_style = functools.partial(Style, gpu=self._engine.gpu)
+        self._style_of = functools.lru_cache(_KEPT_STYLES)(new_style)
         _OPEN.add(self)
 
     def __call__(self, files: Iterable[ImageInput]) -> Batch:
@@ -50,9 +57,26 @@ class Letterbox:
         metadata = submission.metadata()
         return batch if metadata is expected else _as_batch(outputs.images, metadata)
 
+    def decode(self, files: Iterable[ImageInput]) -> Pictures:
+        """Decode a batch once, and hold its pictures for any number of tiles, crops and warps.
+
+        It takes what a call takes, and copies any frames. The pictures count against the budgets
+        until they are closed or collected, and an image that finds no room is `out_of_memory`.
+
+            with letterbox.decode(files) as pictures:
+                crops = pictures.crops(boxes, preset="imagenet", width=224, height=224)
+        """
+        views = byte_views(files)
+        with self._calls:
+            pictures = Pictures(self._engine, self._engine.plan_to_hold(views), self._style_of)
+            self._pictures.add(pictures)
+        return pictures
+
     def close(self) -> None:
-        """Wait for the calls in progress, then free the decoders, their slots and their memory."""
+        """Wait for the calls in progress, then close any pictures, and free the decoders."""
         with self._calls.closing():
+            for pictures in [*self._pictures]:
+                pictures.close()
             self._engine.close()
         _OPEN.discard(self)
 
@@ -75,6 +99,8 @@ def _after_fork() -> None:
     for letterbox in _OPEN:
         letterbox._calls.reset()
         letterbox._engine.after_fork()
+        for pictures in letterbox._pictures:
+            pictures._calls.reset()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,21 +1,18 @@
 """Planning a batch from its headers alone: what to decode, and which views to render."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from triton_letterbox import formats
 from triton_letterbox.core.errors import ImageError
-from triton_letterbox.core.geometry import NOWHERE, Geometry, Placement
+from triton_letterbox.core.geometry import NOWHERE, Geometry, too_thin
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.core.sources import Source
 from triton_letterbox.core.views import Frame, View, frames_of
 from triton_letterbox.decode.images import ArrayImage, EncodedImage
 from triton_letterbox.formats import frame
 
-# The CPU resizes the whole of a picture to crop it, so a very thin one would take for ever.
-_LONGEST_RESIZED = 1 << 20
 _NO_BYTES = memoryview(b"")
 
 
@@ -24,7 +21,7 @@ class Plan(NamedTuple):
 
     Attributes:
         images: the files whose headers are good. It omits the others.
-        views: for every file, its views. Their rows count up from 0 in this order.
+        views: for every file, its one view, whose row is the file's index.
         errors: for every file, None or what is wrong with its header.
         formats: for every file, the name of its format, if that is known.
         frames: under `stride`, the canvas of each output row.
@@ -35,11 +32,6 @@ class Plan(NamedTuple):
     errors: list[ImageError | None]
     formats: list[str | None]
     frames: list[Frame] | None = None
-
-    def with_views(self, views: Sequence[Sequence[View]]) -> "Plan":
-        """Return a plan for other views of the same files, each on the whole canvas."""
-        images = [replace(image, resize_to=None) for image in self.images]
-        return self._replace(images=images, views=views, frames=None)
 
 
 def plan_letterbox(
@@ -60,7 +52,7 @@ def plan_letterbox(
     format_names: list[str | None] = []
     header: formats.Header | ImageError
     peek, max_pixels, max_bytes = formats.peek, settings.max_pixels, settings.max_bytes
-    place, crops = geometry.place, settings.fit == "crop"
+    place, crops = geometry.place, geometry.crops
     data: Any  # a Source
     for index, data in enumerate(files):
         try:
@@ -83,8 +75,8 @@ def plan_letterbox(
             if not settings.exif and header.format != "HEIC":  # libheif always turns those
                 header.orientation = 1
             placement = place(*header.upright_size)
-        if crops and max(placement.width, placement.height) > _LONGEST_RESIZED:
-            errors[index], placement = _too_thin(placement), NOWHERE
+        if crops and (refusal := too_thin(placement)):
+            errors[index], placement = refusal, NOWHERE
         elif size := header.length:
             images.append(
                 EncodedImage(index, data if size >= len(data) else data[:size], header, placement)
@@ -107,14 +99,6 @@ def _peek_as_text(
     except ImageError as inner_error:
         error = inner_error
     return data, ImageError(error.code, error.message)  # a traceback would keep the file
-
-
-def _too_thin(at: Placement) -> ImageError:
-    return ImageError(
-        "too_large",
-        f"fit=crop would first resize {at.source_width} x {at.source_height} to {at.width} x "
-        f"{at.height}, and the limit is {_LONGEST_RESIZED:,} a side",
-    )
 
 
 def _frames(views: list[tuple[View]], geometry: Geometry, requests: Sequence[int]) -> list[Frame]:

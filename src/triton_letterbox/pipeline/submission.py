@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Collection, Iterable
 
 from triton_letterbox.core import geometry
+from triton_letterbox.core.errors import ImageError
 from triton_letterbox.core.metadata import BatchMetadata
 from triton_letterbox.core.pictures import Picture
 from triton_letterbox.decode.lease import DecodedBatch
@@ -39,7 +40,10 @@ class Submission:
         outputs: OutputBuffers,
         gpu_selected: contextlib.AbstractContextManager[None],
         counters: Counters,
+        wants_pixels: bool,
     ) -> None:
+        """Without `wants_pixels`, the images are only decoded, and the renderer gets none."""
+        self._wants_pixels = wants_pixels
         self._plan, self._scheduler, self._renderer = plan, scheduler, renderer
         self._gpu_selected, self._counters = gpu_selected, counters
         self.outputs, self.is_finished = outputs, False
@@ -74,6 +78,10 @@ class Submission:
             )
             self._metadata = scheduler.revision, known
         return self._metadata[1]
+
+    def outcome_of(self, index: int) -> tuple[ImageError | None, str | None]:
+        """Return a finished file's entries of the metadata's `errors` and `decoders`."""
+        return self._scheduler.errors[index], self._scheduler.decoders[index]
 
     def collect(self, patience_s: float | None = None) -> list[int]:
         """Return the indices of the files that have finished since the last call.
@@ -130,7 +138,7 @@ class Submission:
     def _render(self, decoded: Pictures, files: Iterable[int]) -> None:
         views_of = self._plan.views
         views = [view for index in files for view in views_of[index]]
-        if not (views and self.outputs.are_wanted):
+        if not (views and self._wants_pixels):
             return
         if decoded.workspace:  # this time counts toward the decoder, whose lease waits for it
             self._renderer.render(decoded, views, self.outputs)

@@ -15,6 +15,12 @@ from triton_letterbox.pipeline.engine import Engine
 from triton_letterbox.render.outputs import OutputBuffers
 
 
+def sample_file() -> memoryview:
+    """Return a small JPEG of noise."""
+    pixels = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
+    return memoryview(simplejpeg.encode_jpeg(pixels))
+
+
 def try_network(engine: Engine, network: OnnxNetwork, buffers: OutputBuffers, names: Names) -> None:
     """Take a picture through every stage, into the first row of `buffers`. Raises SetupError.
 
@@ -23,8 +29,7 @@ def try_network(engine: Engine, network: OnnxNetwork, buffers: OutputBuffers, na
     settings = engine.settings
     assert isinstance(settings, DetectSettings)
     postprocess.warm_up(settings, network.gpu)
-    pixels = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
-    metadata = engine.process(engine.plan([memoryview(simplejpeg.encode_jpeg(pixels))]), buffers)
+    metadata = engine.process(engine.plan([sample_file()]), buffers)
     buffers = buffers._replace(frames=metadata.frames)
     results = call_detector(network, network.spec, buffers, metadata, [0])
     try:

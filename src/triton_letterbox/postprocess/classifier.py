@@ -14,6 +14,20 @@ _MANY_CLASSES = 16  # so many logits are never all from 0 to 1
 
 def classify(outputs: Outputs, reading: Reading) -> Candidates:
     """Read a tensor [N, classes] of probabilities or logits. Beside others, it is `logits`."""
+    scores = _scores_in(outputs, reading.settings.score_activation)
+    images, classes = (scores > reading.confidence[:, None]).nonzero()
+    boxes = np.zeros((len(images), 4), np.float32)
+    return Candidates(images, classes, boxes, np.maximum(scores[images, classes], 0), classes)
+
+
+def best(outputs: Outputs, activation: str) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+    """Return each image's best class and its score, which is NaN if any is. Raises ValueError."""
+    with np.errstate(all="ignore"):
+        scores = _scores_in(outputs, activation)
+    return scores.argmax(axis=1), scores.max(axis=1)
+
+
+def _scores_in(outputs: Outputs, activation: str) -> NDArray[np.float32]:
     if len(outputs) != 1 and "logits" not in outputs:
         raise FormatMismatch("there must be exactly one tensor, or one named 'logits'")
     name = "logits" if "logits" in outputs else next(iter(outputs))
@@ -22,11 +36,9 @@ def classify(outputs: Outputs, reading: Reading) -> Candidates:
         raise FormatMismatch("the shape does not fit")
     shapes.require_floats(tensor)
     rows = as_float32(to_host(tensor)).reshape(tensor.shape[:2])
-    scores = _scores(rows, reading.settings.score_activation, name == "logits")
+    scores = _scores(rows, activation, name == "logits")
     values.require_scores(scores)
-    images, classes = (scores > reading.confidence[:, None]).nonzero()
-    boxes = np.zeros((len(images), 4), np.float32)
-    return Candidates(images, classes, boxes, np.maximum(scores[images, classes], 0), classes)
+    return scores
 
 
 def _scores(rows: NDArray[np.float32], activation: str, is_logits: bool) -> NDArray[np.float32]:

@@ -7,23 +7,34 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_letterbox.core import colours, resizing
+from triton_letterbox.core import colours, resizing, warping
 from triton_letterbox.core.geometry import Size
 from triton_letterbox.core.pictures import HostPicture, Picture
 from triton_letterbox.core.settings import Settings
-from triton_letterbox.core.views import View
+from triton_letterbox.core.views import View, Warp
 from triton_letterbox.render.interface import Pictures
 from triton_letterbox.render.outputs import OutputBuffers, new_arrays
 
 
-def resized(picture: Picture, view: View, settings: Settings) -> tuple[int, int, NDArray[Any]]:
-    """Return a view of a picture in host memory as it appears on the canvas.
+def on_canvas(
+    picture: Picture | None, view: View | Warp, settings: Settings
+) -> tuple[int, int, NDArray[Any]] | None:
+    """Return a view of a picture in host memory as it appears on the canvas, or None for padding.
 
     That is its left and top on the canvas, and its RGB pixels [height, width, 3] as
     `resizing.resize` gives them.
     """
+    if picture is None:
+        return None
     assert isinstance(picture, HostPicture)
+    if isinstance(view, Warp):
+        if not view.inverse:
+            return None
+        canvas_wh = settings.width, settings.height
+        return 0, 0, warping.warp(picture.pixels, view.inverse, canvas_wh, settings.fill)
     pixels, at = picture.pixels, view.placement
+    if not at.width:
+        return None
     if not picture.is_resized:
         rectangle = pixels[view.source_top :, view.source_left :][
             : at.source_height, : at.source_width
@@ -50,14 +61,16 @@ class CpuRenderer:
         arrays = new_arrays(np.empty, self._settings, count, kinds, size)
         return OutputBuffers(*arrays, layout=self._settings.layout)
 
-    def render(self, decoded: Pictures, views: Sequence[View], outputs: OutputBuffers) -> None:
+    def render(
+        self, decoded: Pictures, views: Sequence[View | Warp], outputs: OutputBuffers
+    ) -> None:
         for view in views:
             canvas = self._blank
             if outputs.frames:
                 canvas = canvas[: outputs.frames[view.row].height, : outputs.frames[view.row].width]
             floats = None
-            if picture := decoded.pictures.get(view.image):
-                left, top, pixels = resized(picture, view, self._settings)
+            if shown := on_canvas(decoded.pictures.get(view.image), view, self._settings):
+                left, top, pixels = shown
                 place = np.s_[top : top + pixels.shape[0], left : left + pixels.shape[1]]
                 if pixels.dtype != np.uint8:
                     floats, pixels = pixels, np.rint(pixels * np.float32(self._divisor))

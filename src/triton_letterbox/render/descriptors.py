@@ -1,16 +1,18 @@
 """The structs that tell the render kernels what to read and where to write.
 
-source.cu and canvas.cu declare them, and explain each field.
+source.cu, canvas.cu, warp.cu and unpack.cu declare them, and explain each field.
 """
 
 from collections.abc import Iterable, Mapping
 
 from triton_letterbox.core.pictures import DevicePicture
-from triton_letterbox.core.views import Frame, View
-from triton_letterbox.gpu.pictures import PICTURE
+from triton_letterbox.core.views import Frame, View, Warp
+from triton_letterbox.gpu.pictures import NO_PICTURE, PICTURE
 from triton_letterbox.gpu.structs import DOUBLE, INT, INT64, POINTER, CudaStruct
 
-MAX_VIEWS = 64  # in one launch, so that their table and the levels fit in `TABLE_BYTES`
+MAX_VIEWS = (
+    64  # in a launch on a workspace, so that their table and the levels fit in `TABLE_BYTES`
+)
 
 VIEW = CudaStruct(
     "View",
@@ -39,6 +41,10 @@ OUTPUTS = CudaStruct(
     height=INT,
     fill=INT,
 )
+WARP = CudaStruct("Warp", a=DOUBLE, b=DOUBLE, c=DOUBLE, d=DOUBLE, e=DOUBLE, f=DOUBLE, row=INT)
+RUN = CudaStruct("Run", target=POINTER, first=INT64, count=INT64)
+COPIES = CudaStruct("Copies", table=POINTER)
+MAX_ENTRY_BYTES = PICTURE.size + max(VIEW.size + FRAME.size, WARP.size)  # of a table, for one view
 STRUCT_BYTES = {shared.name: shared.size for shared in (PICTURE, VIEW, FRAME, OUTPUTS)}
 STRUCT_BYTES["Descriptor"] = PICTURE.size + VIEW.size
 
@@ -66,6 +72,16 @@ def table(pictures: Mapping[int, DevicePicture], views: Iterable[View]) -> list[
                 row=view.row,
             )
         )
+    return pieces
+
+
+def warp_table(pictures: Mapping[int, DevicePicture], warps: Iterable[Warp]) -> list[bytes]:
+    """Return the pieces of a `WarpDescriptor` struct for each warp of these pictures."""
+    pieces: list[bytes] = []
+    for warp in warps:
+        a, b, c, d, e, f = warp.inverse or (0.0,) * 6
+        pieces.append(pictures[warp.image] if warp.inverse else NO_PICTURE)
+        pieces.append(WARP.pack(a=a, b=b, c=c, d=d, e=e, f=f, row=warp.row))
     return pieces
 
 

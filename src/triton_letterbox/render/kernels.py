@@ -1,6 +1,7 @@
 """Compiling the kernels that render."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from triton_letterbox.core import colours
 from triton_letterbox.core.resizing import SUPPORTS
@@ -18,17 +19,28 @@ class _Shape(NamedTuple):
     threads: tuple[int, ...]  # of a block
     tile: tuple[int, int]  # the canvas pixels of a block, across and down
 
+    def blocks(self, settings: Settings) -> tuple[int, int]:
+        """Return the blocks across and down that cover the canvas."""
+        return -(-settings.width // self.tile[0]), -(-settings.height // self.tile[1])
+
 
 _LINEAR = _Shape("letterbox", (64, 4), (64, 4))
 _FLOAT_LINEAR = _LINEAR._replace(name="float_linear")
+_WARP = _LINEAR._replace(name="warp")
 _ANTIALIAS = _Shape("antialias", (256,), (32, 16))
 
 
 class RenderKernel(NamedTuple):
-    """A compiled kernel, and the thread blocks across and down that cover the whole canvas."""
+    """A compiled kernel that fills a row of the outputs for each entry of a table.
+
+    Attributes:
+        grid: the thread blocks across and down that cover the whole canvas.
+        table: takes the pictures and the views, and returns the pieces of that table.
+    """
 
     kernel: Kernel
     grid: tuple[int, int]
+    table: Callable[[Any, Any], list[bytes]] = descriptors.table
 
 
 def _shape(settings: Settings, only_places: bool) -> _Shape:
@@ -42,11 +54,8 @@ def _constants(kind: str, **values: object) -> str:
     return "".join(f"constexpr {kind} {name} = {value};\n" for name, value in values.items())
 
 
-def source(settings: Settings, only_places: bool = False) -> str:
-    """Return the CUDA source of the kernel that renders by `settings`.
-
-    With `only_places`, it is the kernel for pictures that the host has resized already.
-    """
+def _shared_source(settings: Settings) -> str:
+    """Return the source for reading pictures, and for writing outputs by `settings`."""
     text = f"typedef {_ELEMENTS[DTYPES[settings.dtype].itemsize]} ELEMENT;\n" + _constants(
         "bool",
         IS_BGR=int(settings.channel_order == "bgr"),
@@ -54,8 +63,15 @@ def source(settings: Settings, only_places: bool = False) -> str:
         HAS_FRAMES=int(settings.stride is not None),
     )
     text += read_sources("render/source.cu", "render/canvas.cu")
-    text += "".join(size_check(*each) for each in descriptors.STRUCT_BYTES.items())
-    shape = _shape(settings, only_places)
+    return text + "".join(size_check(*each) for each in descriptors.STRUCT_BYTES.items())
+
+
+def source(settings: Settings, only_places: bool = False) -> str:
+    """Return the CUDA source of the kernel that renders by `settings`.
+
+    With `only_places`, it is the kernel for pictures that the host has resized already.
+    """
+    text, shape = _shared_source(settings), _shape(settings, only_places)
     if shape is _FLOAT_LINEAR:
         divisor, mean, std = colours.normalisation(settings)
         text += _constants("bool", IS_RESIZED=int(only_places))
@@ -82,9 +98,30 @@ def build(gpu: Gpu, settings: Settings, only_places: bool = False) -> RenderKern
     """Compile the kernel that `source` gives for the same arguments. Raises SetupError."""
     name, threads, (across, down) = shape = _shape(settings, only_places)
     (kernel,) = gpu.compile(source(settings, only_places), {name: threads})
-    columns, rows = -(-settings.width // across), -(-settings.height // down)
+    columns, rows = shape.blocks(settings)
     if shape is _ANTIALIAS and settings.pass_order == "by_size":
         # The blocks must also be enough for the transposed canvas.
         blocks = -(-settings.height // across) * -(-settings.width // down)
         rows = max(rows, -(-blocks // columns))
     return RenderKernel(kernel, (columns, rows))
+
+
+def warp_source(settings: Settings) -> str:
+    """Return the CUDA source of the kernel that warps, with the colours of `settings`."""
+    return _shared_source(settings) + read_sources("render/warp.cu")
+
+
+def build_warp(gpu: Gpu, settings: Settings) -> RenderKernel:
+    """Compile the kernel that `warp_source` gives. Raises SetupError."""
+    (kernel,) = gpu.compile(warp_source(settings), {_WARP.name: _WARP.threads})
+    return RenderKernel(kernel, _WARP.blocks(settings), descriptors.warp_table)
+
+
+def unpack_source() -> str:
+    """Return the CUDA source of the kernel that copies pictures which are to be held."""
+    return read_sources("render/source.cu", "render/unpack.cu")
+
+
+def build_unpack(gpu: Gpu) -> Kernel:
+    """Compile the kernel that `unpack_source` gives. Raises SetupError."""
+    return gpu.compile(unpack_source(), {"unpack": (256,)})[0]

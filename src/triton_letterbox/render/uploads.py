@@ -1,8 +1,7 @@
 """Copying pictures from host memory to the GPU, for the kernels that render them."""
 
-import threading
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +10,14 @@ from triton_letterbox.core import geometry
 from triton_letterbox.core.pictures import DevicePicture, Picture, StoredPicture
 from triton_letterbox.core.resizing import pixel_bytes
 from triton_letterbox.core.settings import Settings
-from triton_letterbox.core.views import View
-from triton_letterbox.gpu.cuda import Gpu
+from triton_letterbox.core.views import View, Warp
+from triton_letterbox.gpu.driver import Stream
 from triton_letterbox.gpu.pictures import packed_picture, planar_picture
-from triton_letterbox.gpu.workspace import TABLE_BYTES, Workspace, aligned
+from triton_letterbox.gpu.workspace import TABLE_BYTES, aligned
 from triton_letterbox.render import cpu
 from triton_letterbox.render.descriptors import MAX_VIEWS
+from triton_letterbox.render.launcher import Launcher
+from triton_letterbox.render.outputs import OutputBuffers
 from triton_letterbox.runtime.gpu_budget import rounded
 
 _UPLOAD_BYTES = 8 << 20  # for the host's pictures that one launch renders
@@ -30,17 +31,6 @@ def _slot_sizes(settings: Settings) -> list[int]:
 def kept_bytes(settings: Settings) -> int:
     """Return the GPU memory that a renderer keeps, so that it works even on a full GPU."""
     return rounded(TABLE_BYTES + sum(_slot_sizes(settings)))
-
-
-class Uploaded(NamedTuple):
-    """Copies of pictures on the GPU, and the views of them that one launch renders.
-
-    If `is_resized`, the pictures have their final size, and only need to be placed.
-    """
-
-    pictures: dict[int, DevicePicture]
-    views: list[View]
-    is_resized: bool
 
 
 def _described(picture: StoredPicture, address: int) -> DevicePicture:
@@ -66,46 +56,50 @@ def _described(picture: StoredPicture, address: int) -> DevicePicture:
 
 
 class PictureUploads:
-    """A few slots of GPU memory, each as large as the canvas. Call it with the GPU selected.
+    """A few slots of GPU memory, each as large as the canvas. It is for one thread at a time.
 
     Attributes:
-        workspace: holds the slots, and has the stream on which to render them.
-        capacity: the most views in a call of `send`.
-        lock: to hold from `send` until the launches are queued. The stream's order then keeps each
-            picture until it has been read.
+        capacity: the most views in a call of `render`.
     """
 
-    def __init__(self, settings: Settings, gpu: Gpu) -> None:
-        self._settings, self._runtime = settings, gpu.cupy.cuda.runtime
-        self.workspace, self.lock = Workspace(gpu), threading.Lock()
-        self.workspace.claim = kept_bytes(settings)
-        sizes = _slot_sizes(settings)
-        self._slots, self._slot_bytes = self.workspace.allocate(sizes), sizes[0]
-        self.capacity = len(sizes)
+    def __init__(self, launcher: Launcher, stream: Stream, address: int) -> None:
+        """It uses the `kept_bytes` from `address` on, and queues all its work on `stream`."""
+        self._launcher, self._stream, self._table = launcher, stream, address
+        sizes = _slot_sizes(launcher.settings)
+        self._slots = [*itertools.accumulate(sizes[:-1], initial=address + TABLE_BYTES)]
+        self._slot_bytes, self.capacity = sizes[0], len(sizes)
 
-    def send(self, pictures: Mapping[int, Picture], views: Sequence[View]) -> list[Uploaded]:
-        """Queue a copy of what each view shows, and return what to launch for them."""
-        resized, stored = Uploaded({}, [], is_resized=True), Uploaded({}, [], is_resized=False)
+    def render(
+        self, pictures: Mapping[int, Picture], views: Sequence[View | Warp], outputs: OutputBuffers
+    ) -> None:
+        """Queue a copy of what each view shows, and the launches that render those.
+
+        The stream's order keeps each picture in its slot until it has been read.
+        """
+        launcher = self._launcher
+        copies: dict[int, DevicePicture] = {}  # by slot
+        resized: list[View] = []  # these have their final size, and only need to be placed
+        stored: list[View] = []
         for slot, view in enumerate(views):
             picture, address = pictures.get(view.image), self._slots[slot]
             if isinstance(picture, StoredPicture):
+                assert isinstance(view, View)
                 self._copy(picture.samples, address)
-                stored.pictures[view.image] = _described(picture, address)
-                stored.views.append(view)
+                copies[slot] = _described(picture, address)
+                stored.append(View(slot, view.placement, view.row))
                 continue
             width, height, placement = 0, 0, geometry.NOWHERE
-            if picture:
-                left, top, pixels = cpu.resized(picture, view, self._settings)
+            if shown := cpu.on_canvas(picture, view, launcher.settings):
+                left, top, pixels = shown
                 self._copy(pixels, address)
                 height, width = pixels.shape[:2]
                 placement = geometry.unscaled(width, height, left, top)
-            resized.pictures[slot] = packed_picture(address, width, height)
-            resized.views.append(View(slot, placement, view.row))
-        return [each for each in (resized, stored) if each.views]
+            copies[slot] = packed_picture(address, width, height)
+            resized.append(View(slot, placement, view.row))
+        for kernel, some in (launcher.copying, resized), (launcher.resizing, stored):
+            if some:
+                launcher.launch(kernel, copies, some, outputs, self._stream, self._table)
 
     def _copy(self, array: NDArray[np.uint8], address: int) -> None:
         assert array.nbytes <= self._slot_bytes
-        runtime, stream = self._runtime, self.workspace.stream.cupy_stream.ptr
-        # The array is in pageable memory, so it has been read by the time that this returns.
-        kind = runtime.memcpyHostToDevice
-        runtime.memcpyAsync(address, array.ctypes.data, array.nbytes, kind, stream)
+        self._stream.upload(address, array)

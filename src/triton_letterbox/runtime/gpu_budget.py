@@ -52,11 +52,20 @@ class GpuBudget:
 
     `acquire` waits for other threads to give their holders back. So a thread must not call it while
     it has a holder, or is the one that will have to give a holder back.
+
+    The exception is a holder from `hold`, which may be kept for any time. Nobody waits for those,
+    so they take at most half of the limit.
+
+    Attributes:
+        claimed: the claims of all holders together.
+        held, max_held: the part of that which `hold` gave out, and its limit.
+        is_holding: whether `hold` has ever been called.
     """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit // PAGE_BYTES * PAGE_BYTES
-        self.claimed = 0
+        self.claimed = self.held = 0
+        self.max_held, self.is_holding = self.limit // 2 // PAGE_BYTES * PAGE_BYTES, False
         self._idle: list[Any] = []  # the longest unused comes first
         self._evicted: list[Any] = []  # their memory is being freed, and is not in `claimed`
         self._turn = threading.Lock()  # or small needs could keep a large one waiting for ever
@@ -69,17 +78,38 @@ class GpuBudget:
         Idle holders lose their memory to make room, and busy ones are waited for. The caller passes
         the holder to `give_back` when it has finished with it. Raises OverBudget.
         """
-        if need > self.limit:
-            raise OverBudget(
-                f"it needs {need >> 20:,} MB on the GPU, and gpu_memory_mb leaves "
-                f"{self.limit >> 20:,}"
-            )
+        return self._acquire(need, suits, new, is_held=False)
+
+    def hold(self, need: int, suits: Callable[[Holder], bool], new: Callable[[], H]) -> H:
+        """Do what `acquire` does, for a holder that the caller will pass to `stop_holding`.
+
+        The caller sees to it that the claim fits in `max_held` beside `held`.
+        """
+        self.is_holding = True
+        return self._acquire(need, suits, new, is_held=True)
+
+    def stop_holding(self, holder: Holder, is_reusable: bool = True) -> None:
+        """Do what `give_back` does, for a holder from `hold`."""
+        with self._lock:
+            self.held -= holder.claim
+        self.give_back(holder, is_reusable)
+
+    def _acquire(
+        self, need: int, suits: Callable[[Holder], bool], new: Callable[[], H], is_held: bool
+    ) -> H:
         with self._turn, self._lock:
+            # `held` cannot grow while this thread has the turn, so a need that passes will be met.
+            if need > self.limit - self.held:
+                raise OverBudget(
+                    f"it needs {need >> 20:,} MB on the GPU, and gpu_memory_mb leaves "
+                    f"{self.limit - self.held >> 20:,}" + " beside held pictures" * bool(self.held)
+                )
             while True:
                 suitable: list[H] = sorted(filter(suits, self._idle), key=_CLAIM)
                 for holder in suitable:
                     if holder.claim >= need:
                         self._idle.remove(holder)
+                        self.held += holder.claim * is_held
                         return holder
                 room = self.limit - sum(map(_CLAIM, self._evicted))
                 fits = self.claimed - sum(map(_CLAIM, self._idle)) + need <= room
@@ -92,11 +122,12 @@ class GpuBudget:
                 self._idle.remove(holder)
             self.claimed += need - holder.claim
             holder.claim = need
+            self.held += need * is_held
             evicted = self._evict_down_to(room)
         try:
             self._free(evicted)
         except BaseException:
-            self.give_back(holder, is_reusable=False)
+            (self.stop_holding if is_held else self.give_back)(holder, is_reusable=False)
             raise
         return holder
 

@@ -4,7 +4,7 @@ import hashlib
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 from triton_letterbox.runtime import slots
 from triton_letterbox.runtime.share import Share
@@ -77,20 +77,43 @@ class HostBudget:
     Large needs wait in line for the main pool, and nothing new enters it while one waits. Small
     needs pass them through a second pool. A need that is larger than the main pool takes the rest
     from the second one last, so it waits there only for small decodes.
+
+    Up to half of the budget may go to held pictures, which nobody waits for. Their bytes leave the
+    main pool until they are given back.
+
+    Attributes:
+        held, max_held: the bytes of this instance's held pictures, and their limit.
     """
 
-    def __init__(self, limit: int, owner_pid: int, share: Share) -> None:
+    def __init__(self, limit: int, owner_pid: int, share: Share, sets_aside: bool = False) -> None:
+        """With `sets_aside`, the half for held pictures is never in a pool, even while it is free.
+
+        Instances that share a budget need that, since one cannot see what another holds.
+        """
         model = hashlib.blake2b(share.model.encode(), digest_size=8).hexdigest()
-        self.limit = limit
+        self._whole, self._aside = limit, limit // 2 * sets_aside
+        self.held, self.max_held = 0, limit // 2 // share.in_all
         self._prefix = slots.prefix(owner_pid, f"host-{model}") if share.in_all > 1 else None
         self.reset()
 
     def reset(self) -> None:
-        """Start with nothing reserved, as a forked process must."""
-        small, prefix = self.limit // _SMALL_SHARE, self._prefix
-        self._main = _Pool(self.limit - small, prefix and prefix + "main/")
+        """Start with no decode reserved, as a forked process must."""
+        small, prefix = (self._whole - self._aside) // _SMALL_SHARE, self._prefix
+        main = self._whole - (self._aside or self.held) - small
+        self._main = _Pool(main, prefix and prefix + "main/")
         self._small = _Pool(small, prefix and prefix + "small/")
         self._changed, self._peak = threading.Condition(), 0
+
+    @property
+    def limit(self) -> int:
+        """The most bytes that one decode can reserve now."""
+        return self._main.limit + self._small.limit
+
+    @property
+    def limit_in_words(self) -> str:
+        """Say what `limit` is, for an error message."""
+        rest = f", which leaves {self.limit >> 20:,} beside held pictures"
+        return f"host_memory_mb is {self._whole >> 20:,}" + rest * (self.limit < self._whole)
 
     def is_large(self, need: int) -> bool:
         """Return whether a need waits in line with the large ones."""
@@ -98,21 +121,46 @@ class HostBudget:
 
     @contextmanager
     def reserve(self, need: int) -> Iterator[None]:
-        """Wait for `need` bytes, which must be within the limit, and keep them for the block."""
+        """Wait for `need` bytes, and keep them for the block. Raises MemoryError beyond `limit`."""
         main, small = self._main, self._small
         with ExitStack() as held:
-            if self.is_large(need):
-                held.enter_context(self._reserved(min(need, main.limit), main))
-                if need > main.limit:
-                    held.enter_context(self._reserved(need - main.limit, small))
-            else:
+            if not self.is_large(need):
                 held.enter_context(self._reserved(need, small, rather=main))
+            elif (rest := need - held.enter_context(self._reserved(need, main))) > small.limit:
+                raise MemoryError(self.limit_in_words)
+            elif rest:
+                held.enter_context(self._reserved(rest, small))
             yield
 
+    def hold(self, size: int) -> None:
+        """Take bytes for pictures until `stop_holding`. They must fit in `max_held` beside `held`.
+
+        It may wait for decodes that are running.
+        """
+        main = self._main
+        with nullcontext() if self._aside else main.turn, self._changed:
+            while not self._aside and main.used + size > main.limit:
+                self._changed.wait()
+            self._change_held(size)
+
+    def stop_holding(self, size: int) -> None:
+        with self._changed:
+            self._change_held(-size)
+            self._changed.notify_all()
+
+    def _change_held(self, change: int) -> None:
+        self.held += change
+        self._main.limit -= 0 if self._aside else change
+        self._peak = max(self._peak, self._used)
+
     @contextmanager
-    def _reserved(self, need: int, pool: _Pool, rather: _Pool | None = None) -> Iterator[None]:
-        """Wait in line for `pool`, but take the bytes from `rather` whenever that has room."""
+    def _reserved(self, need: int, pool: _Pool, rather: _Pool | None = None) -> Iterator[int]:
+        """Wait in line for `pool`, but take the bytes from `rather` whenever that has room.
+
+        A need that is larger than the pool takes all of it. Yields the bytes that were taken.
+        """
         with pool.turn, self._changed:
+            need = min(need, pool.limit)  # which cannot shrink while this thread has the turn
             try:
                 while not (passed := rather and rather.take_in_passing(need)):
                     if pool.take(need):
@@ -122,7 +170,7 @@ class HostBudget:
             finally:
                 pool.stop()
         try:
-            yield
+            yield need
         finally:
             with self._changed:
                 (rather if rather and passed else pool).give_back(need)
@@ -130,7 +178,7 @@ class HostBudget:
 
     @property
     def _used(self) -> int:
-        return self._main.used + self._small.used
+        return self._main.used + self._small.used + self.held
 
     def drain_peak(self) -> int:
         """Return the most bytes that were reserved at once since the last call."""

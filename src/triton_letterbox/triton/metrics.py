@@ -20,6 +20,8 @@ COUNTERS = {
     "errors": (("code",), "Images that failed"),
     "fallbacks": (("decoder", "reason"), "Images that a decoder passed on"),
     "declined": (("decoder", "format", "cause"), "Images that their format's decoder did not take"),
+    "views": (("kind",), "Tiles that the detector has seen, and crops that the second model has"),
+    "held_pictures": (("memory",), "Pictures that were held for tiles or crops"),
     "worker_restarts": (("decoder",), "Worker processes that were replaced"),
     "stage_seconds": (("stage",), "Time that batches spent in each stage"),
 }

@@ -7,12 +7,10 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-import simplejpeg
 import triton_python_backend_utils as pb_utils
 
 from triton_letterbox.core.errors import SetupError
@@ -25,6 +23,7 @@ from triton_letterbox.modelspec.config import ModelConfig, kinds_of
 from triton_letterbox.pipeline import memory_split
 from triton_letterbox.pipeline.engine import Engine
 from triton_letterbox.pipeline.submission import Submission
+from triton_letterbox.pipeline.trial import sample_file
 from triton_letterbox.render.uploads import kept_bytes
 from triton_letterbox.runtime.counters import Key
 from triton_letterbox.runtime.share import Share
@@ -35,7 +34,7 @@ from triton_letterbox.triton.outputs import GpuOutputs, HostOutputs, Outputs
 from triton_letterbox.triton.parameters import ParameterReader
 from triton_letterbox.triton.request_batch import RequestBatch
 from triton_letterbox.triton.response_batch import ResponseBatch
-from triton_letterbox.triton.responses import TensorSource, build_response, kept_tensor
+from triton_letterbox.triton.responses import build_response, kept_tensor
 from triton_letterbox.triton.watchdog import EXIT_S, Watchdog
 
 log = logging.getLogger(__name__)
@@ -94,18 +93,18 @@ class LetterboxModel:
             gpu.cupy.cuda.runtime.setDevice(gpu.index)
             device, here = f"cuda:{gpu.index}", config.placements.count(gpu.index)
             rows = memory_split.output_rows(settings, here, config.max_batch_size, declared)
-            outputs = memory_split.output_bytes(settings, rows, declared)
+            outputs = memory_split.output_bytes(settings, rows, declared) + self._more_gpu_bytes()
             share = share._replace(on_this_gpu=here, output_bytes=outputs)
         placed = dataclasses.replace(settings, device=device)
         if settings.device not in ("auto", placed.device, placed.device_kind):
             log.warning("device=%s has no effect: instance_group decides", settings.device)
         # Every instance of every model is a child of the server, so they share its decoder slots.
         self._engine = Engine(placed, os.getppid(), share)
-        self._host_outputs = HostOutputs(self._engine, declared)
+        self._host_outputs = HostOutputs(self._engine.style, declared)
         self._lends_gpu = rows > 0 and self._may_lend_gpu()
         self._kept_bytes = share.output_bytes + kept_bytes(settings) if rows else 0
         if rows:
-            self._gpu_outputs = GpuOutputs(self._engine, declared, rows, self._lends_gpu)
+            self._gpu_outputs = GpuOutputs(self._engine.style, declared, rows, self._lends_gpu)
         if 0 < rows < config.max_batch_size:
             log.warning(
                 "gpu_memory_mb=%d has room for the outputs of %d images in this instance. Larger "
@@ -127,6 +126,10 @@ class LetterboxModel:
     def _configure(self, args: dict[str, str]) -> frozenset[str]:
         """Finish reading the configuration, and return the kinds of output to keep memory for."""
         return kinds_of(self._config.outputs)
+
+    def _more_gpu_bytes(self) -> int:
+        """Return the GPU memory that an instance keeps for tensors besides its outputs."""
+        return 0
 
     def _select(self, overrides: Mapping[str, object]) -> Selection | None:
         """Return the selection for a request's parameters. Raises ValueError if there is none."""
@@ -152,9 +155,8 @@ class LetterboxModel:
         return workarounds.outputs_on_gpu(self._config.settings.output_memory)
 
     def _warm_up(self, on_gpu: bool, kinds: frozenset[str]) -> None:
-        sample = simplejpeg.encode_jpeg(np.zeros((48, 64, 3), np.uint8))
         outputs = self._gpu_outputs if on_gpu else self._host_outputs
-        plan = self._engine.plan([memoryview(sample)])
+        plan = self._engine.plan([sample_file()])
         (error,) = self._engine.process(plan, outputs.buffers(1, kinds)).errors
         if error and error.code == "decoder_crashed":
             raise SetupError(error.message)
@@ -241,12 +243,9 @@ class LetterboxModel:
 
     def _respond(self, call: Call, indices: Collection[int]) -> None:
         """Build the responses of these requests."""
-        self._build_responses(call, indices, call.outputs)
-
-    def _build_responses(self, call: Call, indices: Iterable[int], source: TensorSource) -> None:
         metadata, geometry = call.submission.metadata(), self._engine.geometry
         for index in indices:
-            response = build_response(call.batch.valid[index], source, metadata, geometry)
+            response = build_response(call.batch.valid[index], call.outputs, metadata, geometry)
             call.responses.put(index, response)
 
     def _gauges(self) -> dict[Key, float]:

@@ -10,7 +10,7 @@ import triton_python_backend_utils as pb_utils
 from triton_letterbox.core.views import Frame
 from triton_letterbox.gpu.workspace import PinnedBuffer
 from triton_letterbox.modelspec.config import PICTURES
-from triton_letterbox.pipeline.engine import Engine
+from triton_letterbox.pipeline.styles import Style
 from triton_letterbox.render.outputs import KINDS, OutputBuffers, rows_in
 
 
@@ -30,12 +30,12 @@ class HostOutputs:
     names = PICTURES.keys()
     lends_gpu_memory = False
 
-    def __init__(self, engine: Engine, kinds: frozenset[str]) -> None:
-        self._engine, self._kinds = engine, kinds
+    def __init__(self, style: Style, kinds: frozenset[str]) -> None:
+        self._style, self._kinds = style, kinds
         self._allocate(0)
 
     def _allocate(self, rows: int) -> None:
-        self._buffers, self._rows = self._engine.allocate(rows, False, self._kinds), rows
+        self._buffers, self._rows = self._style.allocate(rows, False, self._kinds), rows
         self._arrays = self._buffers.by_kind()
 
     def buffers(self, count: int, kinds: frozenset[str]) -> OutputBuffers:
@@ -67,16 +67,16 @@ class GpuOutputs:
     names = PICTURES.keys()
 
     def __init__(
-        self, engine: Engine, kinds: frozenset[str], rows: int, lends_gpu_memory: bool
+        self, style: Style, kinds: frozenset[str], rows: int, lends_gpu_memory: bool
     ) -> None:
-        assert engine.gpu
+        assert style.gpu
         self.rows, self.lends_gpu_memory = rows, lends_gpu_memory
-        self._buffers = engine.allocate(rows, True, kinds)
+        self._buffers = style.allocate(rows, True, kinds)
         self._arrays = self._buffers.by_kind()
         self._tensors: dict[tuple[str, int], Any] = {}
         self._pinned: dict[str, tuple[PinnedBuffer, Any]] = {}
         for kind, array in () if lends_gpu_memory else self._arrays.items():
-            buffer, size = PinnedBuffer(engine.gpu), math.prod(array.shape) * array.dtype.itemsize
+            buffer, size = PinnedBuffer(style.gpu), math.prod(array.shape) * array.dtype.itemsize
             buffer.reserve(size)
             self._pinned[kind] = buffer, np.ndarray(array.shape, array.dtype, buffer.view)
 

@@ -79,14 +79,14 @@ class CpuDecoder(Decoder):
 
     def decode(self, sub_batch: SubBatch, workspace: Workspace | None) -> DecodedBatch:
         (image,) = sub_batch.images
-        buffer = self._take_buffer()
+        buffer = self._take_buffer() if image.resize_to else None
         result = self._decode(image, sub_batch.layout, buffer)
         if isinstance(result, HostPicture | StoredPicture):
             decoded = DecodedBatch([image], {image.index: result})
         else:
             decoded = DecodedBatch([image], {}, statuses=[result])
-        # A renderer has read a picture in host memory by the time that it returns.
-        decoded.on_close = lambda _: self._free_buffers.append(buffer)
+        if buffer is not None:  # a renderer has read its picture by the time that it returns
+            decoded.on_close = lambda _: self._free_buffers.append(buffer)
         return decoded
 
     def decode_one(self, image: EncodedImage) -> HostPicture | Declined | ImageError:
@@ -105,7 +105,6 @@ class CpuDecoder(Decoder):
 
     def _decode(self, image: EncodedImage, need: int, into: memoryview | None) -> Result:
         """Wait for `need` bytes of host memory and a worker. A picture that fits uses `into`."""
-        limit = self._budget.limit
         if image.header.format == "JPEG" and self._budget.is_large(need):
             # The header shows neither a trailer nor bad scans, and neither should cost this much.
             try:
@@ -115,13 +114,13 @@ class CpuDecoder(Decoder):
             header = replace(image.header, length=length)
             image = replace(image, data=image.data[:length], header=header)
             need = need_of(image, self._settings)
-        if need > limit:
-            message = f"it needs {need >> 20:,} MB to decode, and host_memory_mb is {limit >> 20:,}"
+        if need > self._budget.limit:
+            message = f"it needs {need >> 20:,} MB to decode, and {self._budget.limit_in_words}"
             return Declined("out_of_memory", message)
         result, is_last = None, False
         try:
             while result is None:
-                need = limit if self._understated.find(image.data) else need
+                need = self._budget.limit if self._understated.find(image.data) else need
                 # The memory comes first, so that an image that waits for it keeps no worker.
                 with self._budget.reserve(need), self._workers.borrowed() as running_worker:
                     result = self._attempt(running_worker, image, need, into, is_last)
@@ -129,7 +128,7 @@ class CpuDecoder(Decoder):
         except SetupError as error:
             return Declined("decoder_crashed", str(error))
         except MemoryError:
-            return Declined("out_of_memory", "no host memory for the resized picture")
+            return Declined("out_of_memory", "no host memory for the picture")
         return result
 
     def _attempt(

@@ -64,14 +64,16 @@ class CpuFrames(Decoder):
         return DecodedBatch([image], {}, statuses=[result])
 
     def _decode(self, image: EncodedImage, need: int) -> HostPicture | Declined | ImageError:
-        if need > (limit := self._budget.limit):
-            message = f"it needs {need >> 20:,} MB to resize, and host_memory_mb is {limit >> 20:,}"
+        if need > self._budget.limit:
+            message = f"it needs {need >> 20:,} MB to resize, and {self._budget.limit_in_words}"
             return Declined("out_of_memory", message)
         try:
             with self._budget.reserve(need):
                 pixels = _on_the_host(image.pixels())
                 if not image.resize_to:
-                    return HostPicture(pixels)
+                    copy = np.empty(pixels.shape, np.uint8)
+                    frames.pack_into(copy, pixels)
+                    return HostPicture(copy)
                 return HostPicture(self._resized(pixels, image.resize_to), is_resized=True)
         except ImageError as error:
             return ImageError(error.code, error.message)  # a traceback would keep the frame

@@ -136,7 +136,10 @@ class NvImageCodec(Decoder):
 
     def _share(self) -> int:
         """Return the bytes of the budget for each of the decoders that are running."""
-        return self._room_bytes // len(self._pool.slots)
+        budget, room = self._budget, self._room_bytes
+        if budget.is_holding:  # or each batch of held pictures would evict a decoder's memory
+            room = min(room, budget.limit - budget.max_held)
+        return room // len(self._pool.slots)
 
     def _claim(self, remote: RemoteDecoder, wanted: Needs) -> None:
         """Claim memory for a borrowed decoder, and get its worker ready. On failure it has none."""
