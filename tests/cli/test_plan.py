@@ -86,3 +86,41 @@ def test_it_counts_the_network_of_an_onnx_file(tmp_path, photos):
     assert network("--instances", 2) == pytest.approx(2 * one, abs=1)
     assert network("--instances", 1, "--detector-batch-sizes", "1,4") < one
     assert network("--instances", 1, "--device", "cpu") < one / 2
+
+
+def test_it_counts_tiles_and_names_an_image_that_needs_too_many(photos):
+    done = command("plan", photos, "--tile-size", 640)
+    assert "Tiles of 640 x 640: 1 to 12 for an image, and 13 in all" in done.stdout
+    assert line(done, "Held pictures") >= 2 * 32 * 2000 * 1500 * 3 / 2**20
+    done = command("plan", photos, "--tile-size", 640, "--max-tiles", 11)
+    assert done.returncode == 1
+    assert re.search(r"large.jpg: too_large: .* give --max-tiles 12", done.stderr)
+
+
+def test_held_pictures_stay_within_the_budgets():
+    done = command("plan", "--tile-size", 640, "--gpu-memory-mb", 1000, "--host-memory-mb", 800)
+    assert 990 <= sum(line(done, name) for name in ("Outputs", "Decoding", "Held pictures")) <= 1000
+    assert line(done, "Held pictures, when they are not on a GPU") == 400
+    assert line(done, "Pictures being decoded") == 400
+
+
+def test_the_budgets_that_it_advises_are_enough(photos):
+    def plan(*options):
+        return command("plan", photos, "--tile-size=640", "--width=32", "--height=32", *options)
+
+    advice = re.search(
+        r"1 image .* on the host.* (--\S+) (\d+):\n  .*large.jpg", plan("--gpu-memory-mb=36").stdout
+    )
+    assert "on the host" not in plan(*advice.groups()).stdout
+    done = plan("--device=cpu", "--host-memory-mb=40")
+    advice = re.search(r"large.jpg: out_of_memory: .* give (\S+) (\d+)\n", done.stderr)
+    assert (done.returncode, plan("--device=cpu", *advice.groups()).returncode) == (1, 0)
+
+
+@pytest.mark.parametrize("device", ["auto", "cpu"])
+def test_it_counts_the_second_model(tmp_path, device):
+    first = onnx_models.yolo(tmp_path / "a.onnx")
+    second = onnx_models.yolo(tmp_path / "b.onnx", "classify", (224, 224))
+    done = command("plan", "--model", first, "--second-model", second, "--device", device)
+    assert line(done, "The second model's tensor.*") == 3 * 20  # 32 crops, in whole pages
+    assert line(done, r"The second model, in 3 instances \(estimated\)") > 0

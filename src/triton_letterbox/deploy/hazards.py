@@ -19,6 +19,7 @@ from triton_letterbox.deploy.doctor.finding import Finding, fail, from_error, wa
 from triton_letterbox.gpu import cuda
 from triton_letterbox.modelspec import backends, config, declared, pbtxt, stored
 from triton_letterbox.modelspec.flags import ServerFlags
+from triton_letterbox.modelspec.second import stored_second
 from triton_letterbox.modelspec.stored import StoredModel
 from triton_letterbox.networks import onnx_file
 from triton_letterbox.networks.session import require_gpu_runtime
@@ -104,7 +105,23 @@ def _of_ensemble(
                 yield warn(f"its step {step.name!r} {found.why_unsafe}", fix)
 
 
-def _of_our_model(model: StoredModel, repositories: set[Path]) -> Iterator[Finding]:
+def _of_second(
+    model: StoredModel, settings: DetectSettings, flags: ServerFlags
+) -> Iterator[Finding]:
+    """Yield what keeps a detect model's second model from loading, or from running on its GPU."""
+    try:
+        second = stored_second(settings, model.version_folder, flags)
+        config.check_second_outputs(pbtxt.tensors(model.config.output), second)
+    except (ValueError, SetupError, OSError) as error:
+        yield from_error("FAIL", error)
+        return
+    if second.described and not model.own_network:
+        yield from _of_onnx_file(model, second.described.file.path)
+
+
+def _of_our_model(
+    model: StoredModel, repositories: set[Path], flags: ServerFlags
+) -> Iterator[Finding]:
     try:
         settings = model.settings()
     except ValueError:
@@ -117,6 +134,8 @@ def _of_our_model(model: StoredModel, repositories: set[Path]) -> Iterator[Findi
     elif not any((each / settings.detector).is_dir() for each in repositories):
         fact = f"its detector {settings.detector!r} is not in the repository, so it finds no boxes"
         yield warn(fact, "add that model, or correct the setting `detector`")
+    if settings.second_model:
+        yield from _of_second(model, settings, flags)
 
 
 def _of_model(
@@ -134,7 +153,9 @@ def _of_model(
         if any(stored.is_ours(each.folder) for each in models if each.name in inner):
             yield from_error("FAIL" if flags else "warn", ValueError(config.NO_CACHE))
     if stored.is_ours(model.folder):
-        yield from _of_our_model(model, {each.folder.parent for each in models})
+        yield from _of_our_model(
+            model, {each.folder.parent for each in models}, flags or ServerFlags()
+        )
 
 
 def loaded_at_start(models: Sequence[StoredModel], flags: ServerFlags | None) -> set[str]:
@@ -166,5 +187,5 @@ def of_shared_memory(models: Sequence[StoredModel], flags: ServerFlags | None) -
     loaded = loaded_at_start(models, flags)
     ours = [each for each in models if each.name in loaded and stored.is_ours(each.folder)]
     with contextlib.suppress(OSError):  # Triton and `doctor` both report a missing /dev/shm
-        if shortage := shared_memory.shortage(ours, cuda.gpu_count()):
+        if shortage := shared_memory.shortage(ours, cuda.gpu_count(), flags):
             yield from_error("warn", ValueError(shortage))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from triton_letterbox.core import preprocessor
+from triton_letterbox.core.result_tensors import SECOND
 from triton_letterbox.core.settings import DetectSettings, Settings
 from triton_letterbox.modelspec.flags import ServerFlags
 from triton_letterbox.networks.interface import Tensors
@@ -52,7 +53,6 @@ _BY_FORMAT: dict[str, Tensors] = {
     "scrfd": _KEYPOINTS,
     "yolo_obb": {"oriented_boxes": ("TYPE_FP32", [-1, 5])},
 }
-SECOND_PREFIX = "second."  # comes before the name of each of the second model's own outputs
 _HAS_SECOND = {"has_second": ("TYPE_BOOL", [-1])}
 _SECOND_CLASS = {"second_labels": LABELS, "second_scores": ("TYPE_FP32", [-1])}
 # Some clients read outputs by position. So DALI's four keep its order, and the rest go by name.
@@ -102,13 +102,13 @@ def detect_outputs(settings: DetectSettings) -> Tensors:
 
 def second_outputs(second: Second) -> Tensors:
     """Return the outputs that a second model adds, each with a row for each detection."""
-    own = {SECOND_PREFIX + n: (kind, [-1, *dims]) for n, (kind, dims) in second.outputs.items()}
+    own = {SECOND + n: (kind, [-1, *dims]) for n, (kind, dims) in second.outputs.items()}
     return own | _HAS_SECOND | (_SECOND_CLASS if second.is_classifier else {})
 
 
 def is_of_second(name: str) -> bool:
     """Return whether the name of an output is one that a second model may add."""
-    return name.startswith(SECOND_PREFIX) or name in _HAS_SECOND | _SECOND_CLASS
+    return name.startswith(SECOND) or name in _HAS_SECOND | _SECOND_CLASS
 
 
 def outputs(settings: Settings) -> Tensors:

@@ -43,6 +43,7 @@ class Declared:
         replans: whether Triton's ONNX backend may run it on a GPU, where every change of the batch
             size takes over a second.
         mixes_images: whether its ONNX file shows that the images of a batch affect each other.
+        version_folder: the folder of the last version that Triton loads.
     """
 
     inputs: Tensors = field(default_factory=dict)
@@ -55,6 +56,7 @@ class Declared:
     claims: Claims = field(default_factory=Claims)
     replans: bool = False
     mixes_images: bool = False
+    version_folder: Path = Path()
 
     def image_input(self) -> str | None:
         return next((name for name in self.inputs if name not in (SIZES, MASK)), None)
@@ -100,6 +102,7 @@ def read(folder: Path, flags: ServerFlags | None = None, role: Role = DETECTOR) 
         claims=claims,
         replans=backend == _ONNX_BACKEND and model.may_use_gpu,
         mixes_images=bool(file and file.is_dynamically_quantised),
+        version_folder=model.version_folder,
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from triton_letterbox.core import colours
+from triton_letterbox.core import colours, preprocessor
 from triton_letterbox.core.labels import read_labels
 from triton_letterbox.core.settings import SECOND_SETTINGS, DetectSettings
 from triton_letterbox.gpu import cuda
@@ -50,7 +50,10 @@ def _beside(
         raise ValueError(f"the input and the outputs of {who} must be in its config.pbtxt")
     sources, claims = dict.fromkeys(given, report.GIVEN), found.claims
     chosen = inference.joined(given, detector.fitting_settings(found), report.SHAPES, sources)
-    if path := given.get("preprocessor"):
+    path = given.get("preprocessor")
+    if not (path or claims.pixels or inference.tells_pixels(given)):
+        path = preprocessor.find(found.version_folder) or preprocessor.find(folder)
+    if path:
         shapes = {
             n: (None, *(d if d > 0 else None for d in e[1])) for n, e in found.outputs.items()
         }
@@ -58,7 +61,7 @@ def _beside(
             chosen, claims = inference.with_config(
                 path, chosen, claims, sources, lambda _: shapes, SECOND
             )
-    claims = claims.of_a_second_model("labels" in given)
+    claims = claims.of_a_second_model(given)
     chosen = inference.with_claims(chosen, given, claims, defaults_for(settings), sources)
     claims.require_usable(who, chosen, SECOND)
     inference.require_complete(who, inference.missing_pixels(chosen, SECOND))

@@ -5,8 +5,13 @@ from collections.abc import Iterable
 
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.modelspec import config
+from triton_letterbox.networks.interface import Tensors
 
-_VALUE_BYTES = {"TYPE_FP16": 2, "TYPE_UINT8": 1}  # the other types of our outputs have 4
+_VALUE_BYTES = {  # the other types have 4
+    **dict.fromkeys(("TYPE_BOOL", "TYPE_INT8", "TYPE_UINT8"), 1),
+    **dict.fromkeys(("TYPE_FP16", "TYPE_INT16", "TYPE_UINT16"), 2),
+    **dict.fromkeys(("TYPE_FP64", "TYPE_INT64", "TYPE_UINT64"), 8),
+}
 
 
 def _picture_bytes(settings: Settings, data_type: str) -> int:
@@ -25,15 +30,25 @@ def tensor_bytes(settings: Settings) -> int:
     return _picture_bytes(settings, config.tensor_of(settings)[0])
 
 
-def bytes_per_image(settings: Settings, outputs: Iterable[str]) -> int:
-    """Return the bytes of these outputs for one image, apart from text and a detector's own."""
+def _second_bytes(settings: Settings, data_type: str, dims: list[int]) -> int:
+    """Return the most bytes of one of a second model's own outputs. A free size counts as 1."""
+    sizes = _sized(dims[:1], settings) + [max(size, 1) for size in dims[1:]]
+    return _VALUE_BYTES.get(data_type, 4) * math.prod(sizes)
+
+
+def bytes_per_image(
+    settings: Settings, outputs: Iterable[str], declared: Tensors | None = None
+) -> int:
+    """Return the bytes of these outputs for one image, apart from text and a raw detector's own.
+
+    A second model's own count only if the `declared` outputs give their dims.
+    """
     known, total = config.outputs(settings), 0
-    for name in known.keys() & outputs:
-        data_type, dims = known[name]
-        is_picture = name in config.PICTURES
-        total += (
-            _picture_bytes(settings, data_type)
-            if is_picture
-            else 4 * math.prod(_sized(dims, settings))
-        )
+    for name in set(outputs):
+        if name in config.PICTURES and name in known:
+            total += _picture_bytes(settings, known[name][0])
+        elif name in known:
+            total += 4 * math.prod(_sized(known[name][1], settings))
+        elif declared and config.is_of_second(name):
+            total += _second_bytes(settings, *declared[name])
     return total

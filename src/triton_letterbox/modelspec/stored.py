@@ -39,6 +39,12 @@ class StoredModel(NamedTuple):
         return path if path.is_file() else None
 
     @property
+    def own_second(self) -> Path | None:
+        """The ONNX file of a detect model's second model, or None if that is no file."""
+        path = self.version_folder / pbtxt.parameters(self.config).get("second_model", "")
+        return path if path.is_file() else None
+
+    @property
     def calls_a_model(self) -> bool:
         """Whether it is a detect model that sends its tensors to another model."""
         return "detector" in self.config.parameters and not self.own_network

@@ -48,12 +48,11 @@ class Claims:
             pixels = {k: v[::-1] if k in ("mean", "std") else v for k, v in pixels.items()}
         return {k: v for k, v in {**pixels, **self.settings}.items() if k not in chosen}
 
-    def of_a_second_model(self, has_labels: bool) -> "Claims":
+    def of_a_second_model(self, given: Mapping[str, Any]) -> "Claims":
         """Return the claims for a model that gets crops, which is a classifier or else `raw`."""
-        is_classifier = self.settings.get("detector_format") == "classify"
-        format = "classify" if is_classifier or has_labels else "raw"
-        # An exporter that does not tell the format may still list a classifier's classes.
-        names = self.names if is_classifier or "detector_format" not in self.settings else {}
+        is_classifier = "labels" in given or self.settings.get("detector_format") == "classify"
+        format = given.get("detector_format", "classify" if is_classifier else "raw")
+        names = self.names if format == "classify" else {}
         settings = {**self.settings, "detector_format": format}
         return replace(self, settings=settings, names=names, note="")
 

@@ -34,13 +34,16 @@ def gpu_sizes(described: Described, most: int) -> tuple[int, ...]:
     return batch_sizes.with_copies(sizes, most) if runs_in_parts else sizes
 
 
-def gpu_bytes(described: Described, most: int) -> int:
-    """Estimate the GPU memory of one instance's network, for batches of up to `most`."""
+def gpu_bytes(described: Described, most: int, is_first: bool = True) -> int:
+    """Estimate the GPU memory of one instance's network, for batches of up to `most`.
+
+    Only the network that `is_first` in its process pays for the libraries.
+    """
     file, each, sizes = described.file, per_image(described), gpu_sizes(described, most)
     shapes = session.input_shapes(described, 1).items()
     inputs = sum(math.prod(shape) * file.inputs[name].dtype.itemsize for name, shape in shapes)
     return (
-        _LIBRARY_BYTES
+        _LIBRARY_BYTES * is_first
         + len(sizes) * (_SESSION_BYTES + file.weight_bytes)
         + sum(sizes) * (inputs + _ARENA_FACTOR * each.peak + 2 * each.outputs)
         + most * each.outputs

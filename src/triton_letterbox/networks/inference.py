@@ -84,7 +84,7 @@ def describe(
     given = {k: v for k, v in chosen.items() if not _is_unset(k, v)} | {"detector": file.path}
     claims = own = _in_metadata(file)
     config = Path(given["preprocessor"]) if "preprocessor" in given else None
-    is_found = not (config or own.pixels or _tells_pixels(given))
+    is_found = not (config or own.pixels or tells_pixels(given))
     config = hub_config.beside(file.path) if is_found else config
     usual_layout = "nchw" if config or own.source else None
     fixed = image_input.fixed_settings(file, name, given, usual_layout, role)
@@ -97,7 +97,7 @@ def describe(
                 hub_config.require_its_own(config, file)
             chosen, claims = with_config(config, chosen, own, sources, shapes_for, role)
     if role is not DETECTOR:
-        claims = claims.of_a_second_model("labels" in given)
+        claims = claims.of_a_second_model(given)
     chosen = with_claims(chosen, given, claims, defaults or Claims(), sources)
     claims.require_usable(who, chosen, role)
     missing = missing_pixels(chosen, role)
@@ -140,7 +140,7 @@ def joined(
     return {**chosen, **new}
 
 
-def _tells_pixels(chosen: Mapping[str, Any]) -> bool:
+def tells_pixels(chosen: Mapping[str, Any]) -> bool:
     return "preset" in chosen or {"fit", "mean", "std"} <= chosen.keys()
 
 
@@ -192,7 +192,7 @@ def with_claims(
 ) -> dict[str, Any]:
     """Return `chosen` with what a model `claims` beneath the `given` settings, then `defaults`."""
     chosen = joined(chosen, claims.beneath(given), claims.source, sources)
-    if _tells_pixels(chosen):
+    if tells_pixels(chosen):
         defaults = replace(defaults, pixels={})
     return joined(chosen, defaults.beneath(chosen), defaults.source, sources)
 
@@ -200,7 +200,7 @@ def with_claims(
 def missing_pixels(chosen: Mapping[str, Any], role: Role) -> list[str]:
     """Return words for each part of the preprocessing that is still open."""
     missing = []
-    if not _tells_pixels(chosen):
+    if not tells_pixels(chosen):
         missing.append(
             f"how its images are prepared: give {role.option('preset')} ({', '.join(PRESETS)}) or "
             f"{role.option('preprocessor')} CONFIG"

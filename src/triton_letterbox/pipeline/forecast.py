@@ -1,12 +1,17 @@
-"""The most memory that an instance's decoders can take, for the command `plan`."""
+"""The most memory that an instance's decoders and held pictures can take, for `plan`."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from triton_letterbox.core.settings import Settings
+from triton_letterbox.core.settings import MB, Settings
 from triton_letterbox.decode.cpu.decoder import need_of
 from triton_letterbox.decode.factory import decoder_classes
 from triton_letterbox.decode.images import EncodedImage
 from triton_letterbox.decode.interface import Forecast
+from triton_letterbox.render.keeping import held_bytes
+from triton_letterbox.runtime.gpu_budget import GpuBudget, rounded, rounded_down
+from triton_letterbox.runtime.host_budget import HostBudget
+from triton_letterbox.runtime.share import Share
 
 
 def for_the_gpu(
@@ -36,3 +41,40 @@ def for_the_gpu(
 def for_the_cpu(settings: Settings, images: Sequence[EncodedImage], at_once: int) -> int:
     """Return the host memory of `at_once` decodes in bytes. Any image may end up on the CPU."""
     return at_once * max(need_of(image, settings) for image in images)
+
+
+def held_size(image: EncodedImage) -> int:
+    """Return the bytes that an image's picture takes while it is held."""
+    return held_bytes(*image.header.upright_size)
+
+
+class HeldLimits(NamedTuple):
+    """The limits, in bytes, of each instance of a model that holds its pictures.
+
+    Attributes:
+        on_gpu, on_host: the most that it holds there. The first is 0 without a GPU.
+        for_the_cpu: the most that one decode on the CPU may take.
+        kept: the part of its GPU memory that is neither for decoding nor for holding.
+    """
+
+    instances: int
+    on_gpu: int
+    on_host: int
+    for_the_cpu: int
+    kept: int
+
+    @classmethod
+    def of(cls, settings: Settings, instances: int, working: int, kept: int) -> "HeldLimits":
+        """Return the limits of instances that each have `working` bytes for decoding on a GPU."""
+        host = HostBudget(settings.host_memory_mb * MB, 0, Share(in_all=instances), True)
+        on_gpu = rounded_down(GpuBudget(working).max_held) if working else 0
+        return cls(instances, on_gpu, host.max_held, host.limit, kept)
+
+    def gpu_memory_mb_for(self, size: int) -> int:
+        """Return a `gpu_memory_mb` under which a picture of `size` bytes is held on the GPU."""
+        return -(-self.instances * (self.kept + 2 * rounded(size)) // MB)
+
+
+def held(images: Sequence[EncodedImage], batch: int, limit: int) -> int:
+    """Return the most bytes, within `limit`, that a `batch` of these images, or of any, holds."""
+    return min(rounded(batch * max(map(held_size, images))), limit) if images else limit

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from google.protobuf import json_format
 
 from triton_letterbox.core.errors import SetupError
-from triton_letterbox.core.settings import Settings, kind_for
+from triton_letterbox.core.settings import DetectSettings, Settings, kind_for, without_effect
 from triton_letterbox.decode.factory import MOST_THREADS, usable_cores
 from triton_letterbox.deploy import hazards, install
 from triton_letterbox.deploy.doctor.finding import Finding, fail, ok, warn
@@ -93,8 +93,8 @@ def _unsafe_settings(model: Any, settings: Settings, pool_is_off: bool | None) -
 
 def _consumers(name: str, model: Any, others: Mapping[str, Any]) -> Iterator[str]:
     """Yield the names of the models that receive the image tensor of the model `name`."""
-    if "detector" in model.parameters:
-        yield model.parameters["detector"].string_value
+    called = model.parameters.keys() & {"detector", "second_model"}
+    yield from (model.parameters[name].string_value for name in called)
     for steps in (other.ensemble_scheduling.step for other in others.values()):
         maps = (step.output_map for step in steps if step.model_name == name)
         pictures = {to for each in maps for output, to in each.items() if output in config.PICTURES}
@@ -116,6 +116,9 @@ def _check_model(
     yield from _queue(model)
     yield from _instances(model, settings)
     yield from _unsafe_settings(model, settings, pool_is_off)
+    if isinstance(settings, DetectSettings):
+        for fact in without_effect(sorted(model.parameters), settings):
+            yield warn(fact, "add that parameter, or remove the others")
     for consumer in sorted({*_consumers(name, model, models)} & models.keys()):
         consumer_config = models[consumer]
         copies = pbtxt.parameters(consumer_config).get("FORCE_CPU_ONLY_INPUT_TENSORS") != "no"
