@@ -6,12 +6,15 @@ import pytest
 pytest.importorskip("sahi")
 
 import shapely.affinity
+from sahi import AutoDetectionModel
 from sahi.postprocess import backends
-from sahi.predict import POSTPROCESS_NAME_TO_CLASS
+from sahi.predict import POSTPROCESS_NAME_TO_CLASS, get_sliced_prediction
 from sahi.prediction import ObjectPrediction
 from sahi.slicing import get_slice_bboxes
 
 from tests.postprocess.tiled import merging, part, rows, scene
+from tests.reference import exports
+from triton_letterbox import Detector
 from triton_letterbox.core import tiles
 from triton_letterbox.postprocess import merged, oriented
 
@@ -91,3 +94,46 @@ def test_oriented_boxes_overlap_as_their_polygons_do():
             if 0 < threshold <= 1:
                 found = merged([both], [(0, 0)], (640, 640), merging("nms", threshold), 300)
                 assert len(found.boxes) == count, (boxes.tolist(), overlap)
+
+
+# The model, the tile's width and height, and the settings that are not the defaults.
+# There is no run with masks, since SAHI replaces such a box with the one around its mask.
+RUNS = {
+    "defaults": ("yolo11n", (160, 160), {}),
+    "resized, oblong tiles": ("yolo11n", (400, 250), {"tile_overlap": 0.35}),
+    "tiles alone": ("yolo11n", (320, 320), {"tile_whole": False, "tile_merge_threshold": 0.3}),
+    "one tile": ("yolo11n", (2000, 2000), {}),
+    "tiles taller than a picture": ("yolo11n", (300, 900), {}),
+    "nms": ("yolo11n", (320, 320), {"tile_merge": "nms"}),
+    "end to end": ("yolo26n", (320, 320), {}),
+    "key points": ("yolo11n-pose", (320, 320), {"tile_merge": "nms"}),
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_detector_finds_what_sliced_prediction_does(run):
+    model, tile, settings = RUNS[run]
+    path = exports.export(model, **({"nms": False} if model == "yolo26n" else {}))
+    with Detector(path, device="cpu", tile_size=tile, max_detections=5000, **settings) as detector:
+        found = detector([each.read_bytes() for each in exports.photographs()])
+    adapter = AutoDetectionModel.from_pretrained(
+        "ultralytics", model_path=str(path), confidence_threshold=0.25, device="cpu"
+    )
+    for image, photograph in enumerate(exports.photographs()):
+        predictions = get_sliced_prediction(
+            str(photograph),
+            adapter,
+            slice_width=tile[0],
+            slice_height=tile[1],
+            overlap_width_ratio=settings.get("tile_overlap", 0.2),
+            overlap_height_ratio=settings.get("tile_overlap", 0.2),
+            perform_standard_pred=settings.get("tile_whole", True),
+            postprocess_type=METHODS[settings.get("tile_merge", "greedy_nmm")],
+            postprocess_match_threshold=settings.get("tile_merge_threshold", 0.5),
+            verbose=0,
+        ).object_prediction_list
+        theirs = np.array(sorted(their_rows(predictions), key=lambda row: (-row[0], row[1:])))
+        assert len(found.scores[image]) == len(theirs) > 0
+        assert found.classes[image].tolist() == theirs[:, 5].tolist()
+        np.testing.assert_allclose(found.scores[image], theirs[:, 0], atol=1e-5)
+        np.testing.assert_allclose(found.boxes[image], theirs[:, 1:5], atol=0.01)
