@@ -23,6 +23,7 @@ from triton_letterbox.cli.decoding import Decoded, PictureReader
 from triton_letterbox.cli.drawing import Painter
 from triton_letterbox.cli.labels import Labels
 from triton_letterbox.core import colours
+from triton_letterbox.core.regions import rectangles_in
 from triton_letterbox.core.result_json import plain
 from triton_letterbox.core.result_tensors import SECOND
 from triton_letterbox.core.results import Found
@@ -224,15 +225,16 @@ class Drawings(_Folder):
     def _write_crop(self, source: Record, whole: Decoded, found: Found, row: int) -> str | None:
         """Write a detection's crop and return its path, or None if it is empty or is not saved."""
         height, width, _ = whole.pixels.shape
-        left, top, right, bottom = found.boxes[row].clip(0, [width, height] * 2).astype(int)
-        if right <= left or bottom <= top:
+        (rectangle,) = rectangles_in(found.boxes[[row]], (width, height))
+        if isinstance(rectangle, ImageError):
             return None
+        left, top, across, down = rectangle
         # The number keeps apart classes whose names are alike, and makes even ".." a plain name.
         folder = f"{CROPS}/{found.classes[row]}-{_as_file_name(found.labels[row])}"
         name = f"{folder}/{self._name(source)}.{row}.png"
         try:
             (self._folder / folder).mkdir(exist_ok=True)
-            crop = Image.fromarray(whole.pixels[top:bottom, left:right])
+            crop = Image.fromarray(whole.pixels[top : top + down, left : left + across])
             self._write_picture(name, crop, "PNG", compress_level=1)
         except (OSError, UnicodeError, MemoryError) as error:
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

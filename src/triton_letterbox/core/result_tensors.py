@@ -68,13 +68,15 @@ def _texts(rows: list[list[bytes]], dtype: DTypeLike) -> Array:
 def stacked(rows: Sequence[Array | None], dtype: DTypeLike, dims: Sequence[int]) -> Array:
     """Stack one array for each image, padded with zeros to the largest. None is all zeros.
 
-    If all are None, the result has this `dtype` and these `dims`, with 0 for a -1.
+    If all are None, the result has this `dtype` and these `dims`, with 0 for a -1. A scalar
+    counts as an array of one value, unless `dims` is empty.
     """
+    as_array = np.atleast_1d if dims else np.asarray
     if len(rows) == 1 and rows[0] is not None:
-        return np.atleast_1d(rows[0])[None]
-    known = {index: np.atleast_1d(row) for index, row in enumerate(rows) if row is not None}
+        return as_array(rows[0])[None]
+    known = {index: as_array(row) for index, row in enumerate(rows) if row is not None}
     if not known:
-        return np.zeros((len(rows), *np.maximum(dims, 0)), dtype)
+        return np.zeros((len(rows), *(max(size, 0) for size in dims)), dtype)
     shape = np.max([row.shape for row in known.values()], axis=0)
     array = np.zeros((len(rows), *shape), next(iter(known.values())).dtype)
     for index, row in known.items():
