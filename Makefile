@@ -2,7 +2,7 @@
 
 .PHONY: demo detr perf docker-build docker-run test test-quick test-gpu test-sanitizer \
 	test-dali test-deploy test-install test-reference lint format kernels bench bench-model \
-	chart clean
+	chart clean detr-tiles
 
 PYTHON ?= $(shell for python in python3 python3.12 python3.11 python3.10; do \
 	$$python -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' 2>/dev/null \
@@ -44,6 +44,10 @@ demo: $(VENV)/installed
 detr: .venv-detr/installed
 	$(<D)/bin/python examples/detr/run.py --images="$$IMAGES"
 	$(<D)/bin/python examples/detr/check.py --most=3
+
+detr-tiles: .venv-detr/installed
+	$(<D)/bin/python examples/detr/tiles.py --images="$$IMAGES" $(if $(TILE_SIZE),--tile-size=$(TILE_SIZE))
+	$(<D)/bin/python examples/detr/check_crops.py
 
 perf: $(VENV)/installed-perf
 	$(if $(IMAGES),,$(BIN)/python examples/demo.py)

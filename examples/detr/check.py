@@ -4,7 +4,6 @@ ONNX Runtime and PyTorch add in different orders, so boxes and scores may differ
 """
 
 import argparse
-import json
 import sys
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 from export import CHECKPOINT, SIDE
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
-from run import CONFIDENCE, OUT
+from run import CONFIDENCE, OUT, lines
 from transformers import DetrForObjectDetection, DetrImageProcessorPil, logging
 
 # Of a score, and of a corner as a fraction of the picture's side. A GPU multiplies in TF32.
@@ -66,9 +65,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--most", type=int, help="check only so many pictures")
     most = parser.parse_args().most
-    lines = [json.loads(text) for text in (OUT / "results.jsonl").read_text().splitlines()]
     reference, verdicts = _Reference(), []
-    for line in lines[:most]:
+    for line in lines(OUT)[:most]:
         try:
             picture = ImageOps.exif_transpose(Image.open(line["input"])).convert("RGB")
         except OSError as error:
