@@ -250,6 +250,8 @@ def soak(count, seed=0, target="letterbox"):
         calls, next_kill = [pool.submit(send, request) for request in requests], 0
         while not calls[-1].done():
             period = min(outcomes["images"] * PERIODS // count, PERIODS - 1)
+            if not peaks["host"][period]:
+                print(f"{outcomes['images']} images so far, and peak MB of {peaks}", flush=True)
             for name, gauge in gauges.items():
                 peaks[name][period] = max(peaks[name][period], gauge() >> 20)
             if time.monotonic() > next_kill and (
