@@ -22,9 +22,9 @@ SMALL = {"width": 48, "height": 40, "dtype": "uint8"}
 @pytest.fixture(params=emulation.EMULATED_AND_REAL)
 def uploads(request, monkeypatch):
     """For each launch's worth of uploads, how the picture of each row arrived."""
-    calls, send = [], PictureUploads.send
+    calls, render = [], PictureUploads.render
 
-    def noting(self, pictures, views):
+    def noting(self, pictures, views, outputs):
         arrived = {view.row: pictures.get(view.image) for view in views}
         calls.append(
             {
@@ -32,9 +32,9 @@ def uploads(request, monkeypatch):
                 for row, picture in arrived.items()
             }
         )
-        return send(self, pictures, views)
+        return render(self, pictures, views, outputs)
 
-    monkeypatch.setattr(PictureUploads, "send", noting)
+    monkeypatch.setattr(PictureUploads, "render", noting)
     with emulation.gpu(request.param):
         yield calls
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,18 +30,19 @@ from triton_letterbox.render.outputs import OutputBuffers
 class HeldPictures:
     """The pictures of some of a plan's images. They count against the budgets until `close`.
 
-    One thread takes them from `arrivals`. Those that have arrived may be rendered by any thread.
+    One thread calls `collect`. The pictures that this has returned may be rendered by any thread.
 
     Attributes:
         errors, decoders: for each file of the plan, as in `BatchMetadata`. They are final for an
-            image that has arrived.
+            image that `collect` has returned.
     """
 
     def __init__(
         self, engine: Engine, plan: Plan, images: Sequence[EncodedImage], is_patient: bool = False
     ) -> None:
         """`is_patient` is for `Holdings.reserve`."""
-        self._engine, self._plan, self._is_patient = engine, plan, is_patient
+        self._engine, self._is_patient = engine, is_patient
+        self._plan = plan._replace(images=[])  # so that a finished image's file is let go
         self.errors = [*plan.errors]
         self.decoders: list[str | None] = [None] * len(plan.errors)
         self._sizes = {image.index: image.header.upright_size for image in images}
@@ -51,19 +52,19 @@ class HeldPictures:
         self._decoding: tuple[Submission, PictureKeeper, bool] | None = None
         self._dropper = weakref.finalize(self, _drop_all, engine, self._rooms)
 
-    def arrivals(self, patience_s: float | None = None) -> Iterator[list[int]]:
-        """Decode, and yield the indices of the images that have finished, failed ones included.
+    @property
+    def is_decoding(self) -> bool:
+        """Whether there is an image that `collect` has yet to return."""
+        return bool(self._pending)
 
-        With `patience_s`, it yields at that interval, even if none has. Otherwise it yields once.
+    def collect(self, patience_s: float | None = None) -> list[int]:
+        """Decode, and return the indices of the images that have finished since the last call.
+
+        Those include the failed ones. It waits for them all, or until `patience_s` has passed.
         """
-        while self._pending:
-            yield self._engine.with_fallback(functools.partial(self._collect, patience_s))
-        self._plan = self._plan._replace(images=[])  # which lets go of the caller's files
-
-    def wait(self) -> None:
-        """Decode, and return once every image has arrived."""
-        for _ in self.arrivals():
-            pass
+        if not self._pending:
+            return []
+        return self._engine.with_fallback(functools.partial(self._collect, patience_s))
 
     def size_of(self, index: int) -> Size:
         """Return the width and height of an image's upright picture."""
@@ -104,8 +105,8 @@ class HeldPictures:
         return engine.submit_to(keeper, plan, on_gpu), keeper, on_gpu
 
     def cancel(self, indices: Collection[int]) -> None:
-        """Skip those of these images that no decoder has begun. They arrive with an error."""
-        if self._decoding:
+        """Skip those of these images that no decoder has begun. They finish with an error."""
+        if self._decoding and indices:
             self._decoding[0].cancel(indices)
 
     def render(self, style: Style, rows: Rows, outputs: OutputBuffers) -> list[ImageError | None]:

@@ -44,7 +44,7 @@ class Pictures:
         self._calls = OpenCalls("batch of pictures")
         self._held = held = HeldPictures(engine, plan, plan.images)
         try:
-            held.wait()
+            held.collect()
         except BaseException:
             held.close()
             raise

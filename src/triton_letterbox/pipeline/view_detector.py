@@ -1,7 +1,6 @@
 """Detection that needs more of a picture than its letterbox: tiles, a second model, or both."""
 
 import contextlib
-from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -29,6 +28,7 @@ from triton_letterbox.render.keeping import held_bytes
 
 # A tile keeps at least this many boxes, since one that is not returned may still widen one that is.
 _LEAST_FOR_A_TILE = 300
+_GLANCE_S = 0.001  # the wait for slow decoders between two batches of the network
 
 
 class Outcome(NamedTuple):
@@ -37,6 +37,17 @@ class Outcome(NamedTuple):
     found: Found
     error: ImageError | None
     decoder: str | None
+
+
+class _Progress(NamedTuple):
+    """The rectangles that the detector is to see of a picture, and its results so far."""
+
+    rectangles: list[Rectangle]
+    parts: list[Found]
+
+    @property
+    def left(self) -> int:
+        return len(self.rectangles) - len(self.parts)
 
 
 class ViewDetector:
@@ -103,44 +114,46 @@ class ViewDetector:
         decoder, even if no image has finished. The caller may then add images to `cancelled`.
         `selections` has one for each file of the plan. Raises DetectorError.
         """
-        for arrived in held.arrivals(patience_s):
-            yield {n: self._outcome(held, n, error) for n in arrived if (error := held.errors[n])}
-            good = [index for index in arrived if not held.errors[index]]
-            yield from self._detect(held, good, selections, cancelled)
-            held.cancel(cancelled)
-
-    def _detect(
-        self,
-        held: HeldPictures,
-        images: list[int],
-        selections: Sequence[Selection],
-        cancelled: Collection[int],
-    ) -> Iterator[dict[int, Outcome]]:
-        rectangles = {index: self._rectangles(held.size_of(index)) for index in images}
-        # The images with the fewest tiles go first, so that a large one never delays them.
-        order = sorted(images, key=lambda index: len(rectangles[index]))
-        waiting = deque((index, each) for index in order for each in rectangles[index])
-        parts: dict[int, list[Found]] = {index: [] for index in images}
-        while waiting:
-            ended: dict[int, Found | ImageError] = {n: CANCELLED for n in parts if n in cancelled}
-            some: list[tuple[int, Rectangle]] = []
-            while waiting and len(some) < self._first.rows:
-                if (view := waiting.popleft())[0] in parts and view[0] not in ended:
-                    some.append(view)
-            for (index, _), result in zip(some, self._run(held, some, selections), strict=True):
-                if isinstance(result, ImageError):
-                    ended[index] = result
-                    continue
-                parts[index].append(result)
-                if len(parts[index]) == len(rectangles[index]):
-                    most, size = selections[index].max_detections, held.size_of(index)
-                    ended[index] = self._merged(parts[index], rectangles[index], size, most)
-            for index in ended:
-                del parts[index]
+        started: dict[int, _Progress] = {}
+        while started or held.is_decoding:
+            ended: dict[int, Found | ImageError] = {}
+            if held.is_decoding:
+                held.cancel(cancelled)
+                for index in held.collect(_GLANCE_S if started else patience_s):
+                    if error := held.errors[index]:
+                        ended[index] = error
+                    else:
+                        started[index] = _Progress(self._rectangles(held.size_of(index)), [])
+            ended |= {index: CANCELLED for index in started if index in cancelled}
+            ended |= self._advance(
+                held, {n: started[n] for n in started if n not in ended}, selections
+            )
+            started = {index: each for index, each in started.items() if index not in ended}
             if self._second:
                 found = {n: each for n, each in ended.items() if isinstance(each, Found)}
                 ended |= self._second.with_results(held, found)
             yield {index: self._outcome(held, index, each) for index, each in ended.items()}
+
+    def _advance(
+        self, held: HeldPictures, started: dict[int, _Progress], selections: Sequence[Selection]
+    ) -> dict[int, Found | ImageError]:
+        """Take one batch of views through the detector, and return the images that this ends."""
+        views: list[tuple[int, Rectangle]] = []
+        # The images with the fewest tiles left go first, so that a large one never delays them.
+        for index in sorted(started, key=lambda index: started[index].left):
+            rectangles, parts = started[index]
+            room = self._first.rows - len(views)
+            views += [(index, each) for each in rectangles[len(parts) : len(parts) + room]]
+        ended: dict[int, Found | ImageError] = {}
+        for (index, _), result in zip(views, self._run(held, views, selections), strict=True):
+            if isinstance(result, ImageError):
+                ended[index] = result
+                continue
+            started[index].parts.append(result)
+            if not started[index].left:
+                most = selections[index].max_detections
+                ended[index] = self._merged(started[index], held.size_of(index), most)
+        return ended
 
     def _rectangles(self, source_wh: Size) -> list[Rectangle]:
         """Return what the detector sees of a picture: its tiles, and then perhaps all of it."""
@@ -172,9 +185,8 @@ class ViewDetector:
         )
         return [error or each for each, error in zip(found, errors, strict=True)]
 
-    def _merged(
-        self, parts: list[Found], rectangles: list[Rectangle], source_wh: Size, most: int
-    ) -> Found:
+    def _merged(self, progress: _Progress, source_wh: Size, most: int) -> Found:
+        rectangles, parts = progress
         if not self._settings.tile_size:
             return parts[0]
         with self._engine.counters.timing("merge"):
@@ -193,7 +205,7 @@ class ViewDetector:
         """
         engine, plan = self._engine, self._engine.plan_to_hold([sample_file()])
         with contextlib.closing(HeldPictures(engine, plan, plan.images)) as held:
-            held.wait()
+            held.collect()
             if self._second:
                 self._second.warm_up(held if tries_second and not held.errors[0] else None)
         engine.counters.drain()
