@@ -1,8 +1,8 @@
 # Each target sets up what it needs, in virtual environments inside this folder.
 
-.PHONY: demo detr perf docker-build docker-run test test-quick test-gpu test-sanitizer \
+.PHONY: demo detr detr-tiles perf docker-build docker-run test test-quick test-gpu test-sanitizer \
 	test-dali test-deploy test-install test-reference lint format kernels bench bench-model \
-	chart clean detr-tiles
+	chart clean
 
 PYTHON ?= $(shell for python in python3 python3.12 python3.11 python3.10; do \
 	$$python -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' 2>/dev/null \
@@ -160,6 +160,7 @@ $(VENV)/installed-dali: $(VENV)/installed-perf
 	$(new_venv)
 	$(get_installer)
 	$(install) --editable '.[server,dev,$(ONNX_EXTRA)]' -r tests/reference/requirements.txt
+	$(install) --no-deps sahi==0.12.8
 	$(install) --upgrade --no-deps --target $(@D)/perf_analyzer tritonclient==2.51.0
 	touch $@
 

@@ -19,7 +19,7 @@ from tests.cli.test_serve import serve
 from tests.support import ROOT, assert_row, jpeg, onnx_models
 from tests.support.served.harness import command, needs_perf_analyzer
 from triton_letterbox.core.presets import PRESETS, Preset
-from triton_letterbox.core.settings import DetectSettings, Settings
+from triton_letterbox.core.settings import DetectSettings, Settings, switch_of
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [c for page in PAGES for c in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
@@ -47,6 +47,7 @@ def users_folder(tmp_path, monkeypatch):
     graph = onnx_models.Graph()  # It finds one object in any picture.
     graph.output("output0", graph.linear([[8, 8, 24, 40, 0.9, 0]] + [[0] * 6] * 299), [300, 6])
     graph.save(Path("yolo11n.onnx"), onnx_models.ultralytics_metadata(end2end=True))
+    onnx_models.yolo(Path("yolo11n-cls.onnx"), "classify")
 
 
 @pytest.mark.parametrize("words", OUR_COMMANDS, ids=str)
@@ -91,9 +92,17 @@ def test_python_examples(code, triton, users_folder):
     if "import torch" in code:
         pytest.importorskip("torch")  # tests/reference runs it
     names = {}
+    if "second_labels" in code:
+        with serve("yolo11n.onnx", "--second-model", "yolo11n-cls.onnx") as (_, _, url):
+            exec(code.replace("grpc://localhost:8001", url), names)
+        assert names["found"].second[0]["output0"].shape == (1, 3)
+        return
     exec(code.replace("localhost:8001", f"127.0.0.1:{triton.address.grpc_port}"), names)
     if "found" in names:
         assert [len(boxes) for boxes in names["found"].boxes] == [1, 0]
+        return
+    if "pictures" in names:
+        assert (names["crops"].images.shape, names["faces"].errors) == ((2, 3, 224, 224), [None])
         return
     shift = names["batch"].shift if "batch" in names else names["result"].as_numpy("shift")
     assert shift[0].tolist() == [0, 120]
@@ -101,7 +110,8 @@ def test_python_examples(code, triton, users_folder):
 
 @pytest.mark.parametrize("name", [setting.name for setting in fields(DetectSettings)])
 def test_each_setting_is_listed_with_its_default(name):
-    page = "reference" if hasattr(Settings(), name) else "detect"
+    page = {"tile_size": "tiles", "second_model": "second-model"}.get(switch_of(name), "detect")
+    page = "reference" if hasattr(Settings(), name) else page
     section = (ROOT / f"docs/{page}.md").read_text().split("\n## Settings\n")[1].split("\n## ")[0]
     (default,) = re.findall(rf"^\| [^|]*`{name}`[^|]* \| ([^|]*) \|", section, re.M)
     real = DetectSettings(detector="required").text(name)

@@ -199,6 +199,20 @@ def test_a_box_without_a_whole_pixel_has_no_crop(models, device):
     assert found.second[0]["means"].tolist() == [[0, 0, 0]] * 3
 
 
+def test_an_output_whose_size_follows_the_crop_is_an_error(models):
+    graph = onnx_models.Graph((32, 32))  # It keeps the channels that are dark in every crop.
+    is_small = graph.node(
+        "Less", graph.node("ReduceMax", graph.means, axes=[0], keepdims=0), np.float32(200)
+    )
+    graph.output("some", graph.node("Compress", graph.means, is_small, axis=1), ["some"])
+    chosen = {"second_model": graph.save(models / "ragged.onnx"), **ECHO}
+    with (
+        Detector(models / "detect.onnx", device="cpu", **chosen) as detector,
+        pytest.raises(RuntimeError, match=r"gave 'some' as \[0\] for a crop, and not as \[3\]"),
+    ):
+        detector([with_objects()])
+
+
 def test_memory_does_not_grow_with_the_tiles(models, device):
     """Every batch of tiles is rendered into one of the same few rows."""
     with (

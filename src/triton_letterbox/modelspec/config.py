@@ -1,7 +1,7 @@
 """The model's tensors, and reading the configuration that Triton hands to the model."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from triton_letterbox.core import preprocessor
 from triton_letterbox.core.result_tensors import SECOND
 from triton_letterbox.core.settings import DetectSettings, Settings
 from triton_letterbox.modelspec.flags import ServerFlags
-from triton_letterbox.networks.interface import Tensors
+from triton_letterbox.networks.interface import Tensors, fits
 from triton_letterbox.networks.second import Second
 
 log = logging.getLogger(__name__)
@@ -135,13 +135,6 @@ def settings_from(parameters: Mapping[str, Any], kind: type[Settings], folder: P
     """
     own = {k: v for k, v in parameters.items() if k not in _BACKEND_PARAMETERS}
     return kind.parse(preprocessor.expanded(own, folder))
-
-
-def fits(declared: Sequence[int], real: Sequence[int]) -> bool:
-    """Return whether the dims `declared` allow the shape `real`. A -1 allows any size."""
-    return len(declared) == len(real) and all(
-        wanted in (size, -1) for wanted, size in zip(declared, real, strict=True)
-    )
 
 
 def _check_outputs(declared: Tensors, settings: Settings) -> None:

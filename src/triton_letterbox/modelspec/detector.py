@@ -16,6 +16,7 @@ from triton_letterbox.networks.interface import (
     SIZES,
     DetectorSpec,
     Tensors,
+    fits,
     require_a_usable_mask,
 )
 from triton_letterbox.networks.role import DETECTOR, Role
@@ -109,7 +110,7 @@ def check(found: Declared, settings: DetectSettings, role: Role = DETECTOR) -> D
         if name not in found.inputs:
             raise ValueError(f"{who} has no input {name!r}, only {', '.join(found.inputs)}")
         (wanted_type, wanted_dims), (data_type, dims) = others.pop(name), config.tensor_of(settings)
-        if wanted_type != data_type or not config.fits(wanted_dims, dims):
+        if wanted_type != data_type or not fits(wanted_dims, dims):
             raise ValueError(
                 f"{who} takes {name!r} as {wanted_type} {wanted_dims}, but with these settings it "
                 f"is {data_type} {dims}" + (role is not DETECTOR) * _SECOND_TENSOR

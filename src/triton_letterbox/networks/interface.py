@@ -1,6 +1,6 @@
 """What every network takes and does, whether it is a model of the server or an ONNX file."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from triton_letterbox.core.settings import Settings
@@ -15,6 +15,13 @@ SIZES, MASK = "orig_target_sizes", "pixel_mask"
 Network = Callable[[Mapping[str, Any]], dict[str, Any]]
 
 Tensors = dict[str, tuple[str, list[int]]]  # each tensor's Triton data type and dims, by name
+
+
+def fits(declared: Sequence[int], real: Sequence[int]) -> bool:
+    """Return whether the dims `declared` allow the shape `real`. A -1 allows any size."""
+    return len(declared) == len(real) and all(
+        wanted in (size, -1) for wanted, size in zip(declared, real, strict=True)
+    )
 
 
 class DetectorSpec(NamedTuple):

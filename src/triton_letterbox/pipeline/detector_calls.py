@@ -133,7 +133,7 @@ def _checked(outputs: dict[str, Any], spec: DetectorSpec, count: int) -> dict[st
     for name, array in outputs.items():
         if array.shape[:1] != (count,):
             raise DetectorError(
-                f"the detector {spec.name!r} was given {count} images, but its output {name!r} has "
+                f"{spec.who} was given {count} images, but its output {name!r} has "
                 f"shape {list(array.shape)}"
             )
     return outputs

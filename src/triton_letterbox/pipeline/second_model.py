@@ -12,9 +12,10 @@ from triton_letterbox.core.errors import SERVER_FAULTS, ImageError, SetupError
 from triton_letterbox.core.metadata import BatchMetadata
 from triton_letterbox.core.result_tensors import stacked
 from triton_letterbox.core.results import Found
-from triton_letterbox.core.selection import Names, class_numbers
+from triton_letterbox.core.selection import Names
 from triton_letterbox.core.settings import DetectSettings
-from triton_letterbox.networks.interface import DetectorError, DetectorSpec
+from triton_letterbox.networks.inference import second_classes
+from triton_letterbox.networks.interface import DetectorError, DetectorSpec, fits
 from triton_letterbox.networks.second import Second
 from triton_letterbox.pipeline import memory_split
 from triton_letterbox.pipeline.detector_calls import DetectorResult
@@ -62,10 +63,10 @@ class SecondModel:
         self._second, self._counters = second, engine.counters
         rows = memory_split.crop_rows(second.settings)
         self._stage = Stage("second_model", engine, style, spec, rows, lend)
-        self._is_face, classes = settings.second_crop == "face", settings.second_classes
-        self._classes = sorted(class_numbers(classes, detector_names)) if classes else None
+        self._is_face = settings.second_crop == "face"
+        self._classes = second_classes(settings, detector_names)
         self._forms = {
-            name: (np.dtype(kind.removeprefix("TYPE_").replace("FP", "FLOAT").lower()), dims or [1])
+            name: (np.dtype(kind.removeprefix("TYPE_").replace("FP", "FLOAT").lower()), dims)
             for name, (kind, dims) in second.outputs.items()
         }
 
@@ -78,7 +79,7 @@ class SecondModel:
         for index, each in found.items():
             chosen = np.arange(len(each.scores))
             if self._classes is not None:
-                chosen = chosen[np.isin(each.classes, self._classes)]
+                chosen = chosen[np.isin(each.classes, [*self._classes])]
             its_own = self._regions(each, chosen, held.size_of(index))
             for detection, region in zip(chosen.tolist(), its_own, strict=True):
                 owners.append((index, detection))
@@ -124,7 +125,7 @@ class SecondModel:
         """Return the answer for each row that the network has seen."""
         second, answers = self._second, {}
         for rows, _canvas, _unmasked, outputs in results:
-            arrays = {name: to_host(outputs[name]) for name in self._forms}
+            arrays = {name: self._checked(name, to_host(outputs[name])) for name in self._forms}
             best: list[tuple[str, float]] = [("", 0)] * len(rows)
             if second.is_classifier:
                 try:
@@ -137,6 +138,16 @@ class SecondModel:
                 own = {name: array[place, ...] for name, array in arrays.items()}
                 answers[row] = _Answer(own, *best[place])
         return answers
+
+    def _checked(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        """Return an output [crops, ...] if it has its known sizes. Raises DetectorError."""
+        (_, dims), shape = self._forms[name], list(array.shape[1:])
+        if not fits(dims, shape):
+            raise DetectorError(
+                f"{self._second.spec.who} gave {name!r} as {shape} for a crop, and not as {dims}: "
+                "its outputs must have one size"
+            )
+        return array
 
     def joined(self, found: Found, answers: list[_Answer | None]) -> Found:
         """Return an image's detections with an answer for each, or None if it had no crop."""

@@ -82,7 +82,7 @@ class LetterboxModel:
         self._folder = Path(args["model_repository"])
         self._read_parameters = ParameterReader(settings.on_error, self._select)
         self._bytes_per_image = functools.lru_cache(
-            functools.partial(sizes.bytes_per_image, settings)
+            functools.partial(sizes.bytes_per_image, settings, declared=config.outputs)
         )
         model = {"model": args["model_name"], "version": args["model_version"]}
         share = Share("/".join(model.values()), in_all=len(config.placements))

@@ -54,5 +54,6 @@ class ModelNetwork:
     def _error(self, reason: str, count: int) -> DetectorError:
         is_transient = workarounds.is_transient(reason)
         if not self._spec.batch and count > 1 and _ABOUT_SHAPES.search(reason):
-            reason += f" (if it cannot take {count} images at once, set detector_batch_size)"
-        return DetectorError(f"the detector {self._spec.name!r} failed: {reason}", is_transient)
+            setting = self._spec.role.setting("detector_batch_size")
+            reason += f" (if it cannot take {count} images at once, set {setting})"
+        return DetectorError(f"{self._spec.who} failed: {reason}", is_transient)
