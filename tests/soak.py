@@ -9,6 +9,7 @@ import contextlib
 import os
 import random
 import signal
+import statistics
 import tempfile
 import threading
 import time
@@ -48,7 +49,7 @@ INSTANCES, CLIENTS = 4 if HAS_GPU else 2, 40
 KILL_EVERY_S = 2
 SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT)
 PERIODS = 5
-MOST_GROWTH = 1.05  # of the last period's peak over the earlier ones'
+MOST_GROWTH = 1.05  # of the last period's memory over the earlier ones'
 
 
 def good_files(chance, with_corpus):
@@ -223,7 +224,7 @@ def requests_of(count, chance, groups, shares, bad):
 
 
 def soak(count, seed=0, target="letterbox"):
-    """The counts of outcomes, and for each kind of memory its peak in each period."""
+    """The counts of outcomes, and for each kind of memory its readings in each period, in MB."""
     chance, bad, has_views = random.Random(seed), damaged_files(), target != "letterbox"
     # nvImageCodec's pixels may differ from the CPU's in the corpus, and so would the boxes.
     groups, shares = zip(*good_files(chance, with_corpus=not has_views), strict=True)
@@ -246,14 +247,16 @@ def soak(count, seed=0, target="letterbox"):
         ThreadPoolExecutor(CLIENTS) as pool,
     ):
         gauges["host"] = lambda: host_bytes(model.pid)
-        peaks = {name: [0] * PERIODS for name in gauges}
+        readings = {name: [[] for _ in range(PERIODS)] for name in gauges}
         calls, next_kill = [pool.submit(send, request) for request in requests], 0
         while not calls[-1].done():
             period = min(outcomes["images"] * PERIODS // count, PERIODS - 1)
-            if not peaks["host"][period]:
-                print(f"{outcomes['images']} images so far, and peak MB of {peaks}", flush=True)
+            is_new = not readings["host"][period]
             for name, gauge in gauges.items():
-                peaks[name][period] = max(peaks[name][period], gauge() >> 20)
+                readings[name][period].append(gauge() >> 20)
+            if is_new:
+                now = {name: each[period][0] for name, each in readings.items()}
+                print(f"After {outcomes['images']} images, MB:", now, flush=True)
             if time.monotonic() > next_kill and (
                 workers := [w for w in faulty.workers(model.pid) if w not in of_other_tests]
             ):
@@ -265,7 +268,7 @@ def soak(count, seed=0, target="letterbox"):
         for call in calls:
             call.result()
         outcomes.update(model.totals(), requests=len(calls))
-    return outcomes, peaks
+    return outcomes, readings
 
 
 def main():
@@ -279,12 +282,18 @@ def main():
         help="the served letterbox, or tiles and a second model: served (views) or in process",
     )
     options, start = parser.parse_args(), time.monotonic()
-    outcomes, peaks = soak(options.count, options.seed, options.target)
+    outcomes, readings = soak(options.count, options.seed, options.target)
     print(f"{time.monotonic() - start:.0f} s:", dict(sorted(outcomes.items())))
-    print(f"Peak MB in each of {PERIODS} periods:", peaks)
+    peaks, medians = (
+        {name: [of(period or [0]) for period in periods] for name, periods in readings.items()}
+        for of in (max, statistics.median_low)
+    )
+    print(f"Peak MB in each of {PERIODS} periods:", peaks, "and median MB:", medians)
     assert outcomes["images"] == options.count
     assert not [outcome for outcome in outcomes if outcome.startswith("WRONG")]
-    assert all(peak[-1] <= MOST_GROWTH * max(peak[:-2]) for peak in peaks.values())
+    # With held pictures, the host's peak depends on how many large ones happen to meet.
+    judged = peaks if options.target == "letterbox" else peaks | {"host": medians["host"]}
+    assert all(mb[-1] <= MOST_GROWTH * max(mb[:-2]) for mb in judged.values())
 
 
 if __name__ == "__main__":
