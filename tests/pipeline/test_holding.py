@@ -1,5 +1,6 @@
 """Held pictures count against the budgets, are given back, and never cause a deadlock."""
 
+import functools
 import gc
 import multiprocessing
 import threading
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from tests.support import emulation, encode, jpeg, noise, on_host, opencv_decode, ultralytics
+from tests.support.served.harness import wait_for
 from triton_letterbox import Letterbox
 from triton_letterbox.core.settings import MB
 from triton_letterbox.gpu.workspace import DeviceBuffer
@@ -166,6 +168,30 @@ def test_a_lost_gpu_costs_the_pictures_that_it_held_and_no_later_ones():
         assert (batch.images == 114).all()
         held.close()
         assert held_mb(letterbox) == (0, 0)
+
+
+@emulation.needs_compiler
+def test_a_kernel_that_cannot_load_on_a_full_gpu_moves_its_call_to_the_cpu():
+    with emulation.gpu("emulated"), Letterbox(device="cuda", **SMALL) as letterbox:
+        with mock.patch.object(letterbox._engine.gpu.cupy, "RawModule", side_effect=GpuMemoryError):
+            check(letterbox.decode([jpeg()]).render(), [jpeg()])
+        assert letterbox._engine.counters.drain()["fallbacks", "gpu", "out_of_memory"] == 1
+
+
+def test_small_pictures_pass_a_large_one_that_waits_for_room_only_so_often():
+    with Letterbox(device="cpu", host_memory_mb=32) as letterbox, ThreadPoolExecutor(2) as pool:
+        shared = letterbox._engine.holdings
+        patiently = functools.partial(shared.reserve, on_gpu=False, is_patient=True)
+        first, large = patiently({0: 2 * MB}), pool.submit(patiently, {0: 15 * MB})
+        wait_for(lambda: shared._waiting)
+        for _ in range(holdings._MOST_PASSES):
+            shared.release(patiently({0: 2 * MB}))
+        late = pool.submit(patiently, {0: 2 * MB})
+        wait_for(lambda: len(shared._waiting) == 2)
+        shared.release(first)
+        assert large.result(60).on_host == {0: 15 * MB} and not late.done()
+        shared.release(large.result())
+        assert late.result(60).on_host == {0: 2 * MB}
 
 
 def _render_in_a_child(letterbox, held):

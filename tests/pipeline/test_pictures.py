@@ -318,6 +318,7 @@ def test_no_images_and_no_views(device):
         ("crops", [[[], np.zeros((3, 6))]], {}, r"boxes\[1\] has shape \[3, 6\]"),
         ("crops", [[[], [[0, 0, 5], [0]]]], {}, r"boxes\[1\] must be numbers \[K, 4\]"),
         ("crops", [[[], None]], {}, r"boxes\[1\] has shape \[\]"),
+        ("crops", [[[], [[0, 0, 10**400, 5]]]], {}, r"boxes\[1\] must be numbers"),
         ("crops", [None], {}, "and not be NoneType"),
         ("warps", [[[], np.zeros((1, 3, 3))]], {}, r"\[K, 2, 3\].*has shape \[1, 3, 3\]"),
         ("warps", [[[], []]], {"fit": "crop"}, "fit cannot apply to a warp"),

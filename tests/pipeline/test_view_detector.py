@@ -190,6 +190,24 @@ def test_faces_are_aligned_by_their_key_points(models, device):
         np.testing.assert_array_equal(got, references.tensor(face, 127.5, 127.5))
 
 
+@pytest.mark.parametrize("crop", ["box", "face"])
+def test_key_points_pass_a_tiles_edge_and_for_a_face_the_pictures_too(models, crop):
+    beyond = onnx_models.FACE * 3
+    path, sides = (
+        onnx_models.finder(models / "beyond.onnx", "pose", face=beyond),
+        BOXES[:, 2:] - BOXES[:, :2],
+    )
+    chosen = {"second_model": models / "face.onnx", "second_crop": crop, **ECHO}
+    with Detector(
+        path, device="cpu", tile_size=64, tile_overlap=0.5, tile_whole=False, **chosen
+    ) as detector:
+        found = detector([with_objects()])
+    points = (BOXES[:, None, :2] + beyond * sides[:, None])[found.classes[0]]
+    np.testing.assert_allclose(
+        found.keypoints[0], points if crop == "face" else points.clip(0, SIZE), atol=1e-3
+    )
+
+
 def test_a_box_without_a_whole_pixel_has_no_crop(models, device):
     chosen = {"second_model": models / "echo.onnx", "confidence": 0.1} | ECHO
     with Detector(onnx_models.yolo(models / "fixed.onnx"), device=device, **chosen) as detector:
@@ -241,6 +259,22 @@ def test_large_pictures_wait_for_room_and_are_not_refused(models, device):
             ]
 
 
+@emulation.needs_compiler
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
+def test_threads_wait_for_the_gpus_room_and_a_lost_gpu_refuses_no_picture(models, device):
+    chosen = {"tile_size": 900, "host_memory_mb": 16, "gpu_memory_mb": 50}
+    files = [noise(900, 900) // 2] * 6
+    with (
+        Detector(models / "detect.onnx", device=device, **chosen) as detector,
+        ThreadPoolExecutor(12) as pool,
+    ):
+        assert not any(any(found.errors) for found in pool.map(detector, [files] * 12))
+        counted = detector._engine.counters.drain()
+        assert (counted["held_pictures", "gpu"], counted["held_pictures", "host"]) == (72, 0)
+        emulation.lose_the_gpu()
+        assert detector(files).errors == [None] * 6
+
+
 def test_a_small_picture_passes_another_threads_large_ones(models):
     """Their tiles stand still in every thread of the pool until the small one has finished."""
     started, small_is_done, run = threading.Semaphore(0), threading.Event(), Stage.run
@@ -260,7 +294,9 @@ def test_a_small_picture_passes_another_threads_large_ones(models):
         for _ in range(3):
             assert started.acquire(timeout=60)
         try:
-            assert len(detector([with_objects()]).boxes[0]) >= 3
+            file = bytearray(encode(with_objects(), "PNG"))
+            assert len(detector([file]).boxes[0]) >= 3
+            file.clear()  # which raises BufferError while anything has a view of it
         finally:
             small_is_done.set()
         assert large.result().labels == [[]] * 9

@@ -172,13 +172,13 @@ def yolo(
 FACE = np.array([[0.3, 0.3], [0.7, 0.4], [0.5, 0.55], [0.3, 0.7], [0.6, 0.8]], np.float32)
 
 
-def finder(path, task="detect", size=(64, 64), batch="batch"):
+def finder(path, task="detect", size=(64, 64), face=FACE):
     """Write a detector that really finds things: the box around each channel's bright pixels.
 
     Channel N gives class N, with a score from 0.5 up that grows with the area on the canvas. A mask
-    fills its box, an oriented box is upright, and the key points are those of FACE.
+    fills its box, an oriented box is upright, and the key points are those of `face`.
     """
-    graph, (width, height) = Graph(size, batch), size
+    graph, (width, height) = Graph(size), size
     node = graph.node
     bright = node("Cast", node("Greater", "images", np.float32(0.6)), to=onnx.TensorProto.FLOAT)
 
@@ -194,7 +194,7 @@ def finder(path, task="detect", size=(64, 64), batch="batch"):
     values = node("Concat", left, top, reach(2, across), reach(3, down), score, axis=2)
     # Every column of a row is linear in those five values.
     eye = np.eye(4, dtype=np.float32)
-    points = [(1 - f) * eye[axis] + f * eye[2 + axis] for xy in FACE for axis, f in enumerate(xy)]
+    points = [(1 - f) * eye[axis] + f * eye[2 + axis] for xy in face for axis, f in enumerate(xy)]
     extra = {"pose": np.transpose(points), "obb": np.zeros((4, 1)), "segment": np.zeros((4, 32))}
     slopes = np.hstack(
         [_centred(eye) if task == "obb" else eye, np.zeros((4, 2)), extra.get(task, eye[:, :0])]

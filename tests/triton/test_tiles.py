@@ -95,6 +95,8 @@ def test_the_tiles_of_a_cancelled_request_are_skipped(served):
 
 def test_a_detector_that_fails_on_a_tile_fails_its_request_and_the_next_is_served(served):
     (triton, _), flat = served, encode(np.zeros((64, 64, 3), np.uint8))
+    cancelled = triton.metric("errors_total", model="pairs", code="cancelled")
     with pytest.raises(InferenceServerException, match="'finder' failed: an image without"):
         triton.call([SMALL, flat], model="pairs")
     assert triton.call([SMALL] * 2, model="pairs").as_numpy("count").tolist() == [[1], [1]]
+    assert triton.metric("errors_total", model="pairs", code="cancelled") == cancelled

@@ -1,9 +1,27 @@
 """Decoded pixels on their way from a decoder to a renderer."""
 
+import mmap
 from typing import Any, Literal, NamedTuple, NewType
 
 import numpy as np
 from numpy.typing import NDArray
+
+_OWN_PAGES_BYTES = 256 << 10
+
+
+def new_pixels(width: int, height: int) -> NDArray[np.uint8]:
+    """Return room [height, width, 3] for a whole picture. Raises MemoryError.
+
+    A large one gets pages of its own, which go back to the system with it. In a server the heap
+    keeps freed memory, and pictures of ever different sizes would go on enlarging it.
+    """
+    if (size := 3 * width * height) < _OWN_PAGES_BYTES:
+        return np.empty((height, width, 3), np.uint8)
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot map {size:,} bytes: {error}") from None
+    return np.frombuffer(pages, np.uint8).reshape(height, width, 3)
 
 
 class HostPicture(NamedTuple):

@@ -36,7 +36,7 @@ def for_each_image(
     for index, given in enumerate(arrays):
         try:
             array = np.asarray(given, np.float64)
-        except (TypeError, ValueError, RuntimeError) as error:
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
             message = f"{name}[{index}] must be numbers {shape} in host memory: {error}"
             raise ValueError(message) from None
         if array.shape != (0,) and array.shape[1:] != dims:

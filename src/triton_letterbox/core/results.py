@@ -71,6 +71,16 @@ class Detections:
         return len(self.errors)
 
 
+def alike(found: list[Found]) -> list[Found]:
+    """Return the results of several images, with no key points if any of them has none.
+
+    Some exports of SCRFD give none, which a failed image's empty results cannot know.
+    """
+    if len({each.keypoints is None for each in found}) < 2:
+        return found
+    return [each._replace(keypoints=None) for each in found]
+
+
 def joined(found: list[Found], errors: list[ImageError | None]) -> Detections:
     """Return the results of several images as one `Detections`."""
     columns: dict[str, Any] = {

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from triton_letterbox.core.batch import may_refill, require_many
 from triton_letterbox.core.errors import ImageError
-from triton_letterbox.core.results import Detections, Found, joined
+from triton_letterbox.core.results import Detections, Found, alike, joined
 from triton_letterbox.core.selection import IOU_CANNOT_APPLY, PER_REQUEST, Selection, selection_of
 from triton_letterbox.core.settings import MB
 from triton_letterbox.core.sources import ImageInput, Source, source_of
@@ -43,6 +43,10 @@ _IMAGES = frozenset({"images"})
 
 _Results = tuple[list[Found], list[ImageError | None]]
 _Job = Callable[[], _Results]
+
+
+def _do(unstarted: list[_Job]) -> _Results:
+    return unstarted.pop()()
 
 
 class Detector:
@@ -129,19 +133,21 @@ class Detector:
                     raise ValueError(IOU_CANNOT_APPLY)
                 found += its_found
                 errors += its_errors
-        return joined(found, errors)
+        return joined(alike(found), errors)
 
     def _in_batches(
         self, files: Iterable[ImageInput], selection: Selection
     ) -> Generator[_Results, None, None]:
         """Yield the results of each batch in order, with a few of the next ones under way."""
-        pending: deque[tuple[Future[_Results], _Job]] = deque()
+        pending: deque[tuple[Future[_Results], list[_Job]]] = deque()
         try:
             for work in self._jobs(files, selection):
-                if not (job := try_submit(self._pool, work)):
+                # A cancelled job stays in the pool's queue, where it must not keep the files.
+                unstarted = [work]
+                if not (job := try_submit(self._pool, functools.partial(_do, unstarted))):
                     job = Future[_Results]()
-                    job.set_result(work())
-                pending.append((job, work))
+                    job.set_result(_do(unstarted))
+                pending.append((job, unstarted))
                 if len(pending) > 2 * _AT_ONCE:
                     yield self._result(*pending.popleft())
             while pending:
@@ -149,9 +155,9 @@ class Detector:
         finally:  # after an error, nothing may go on reading the caller's buffers
             wait([job for job, _ in pending if not job.cancel()])
 
-    def _result(self, job: "Future[_Results]", work: _Job) -> _Results:
+    def _result(self, job: "Future[_Results]", unstarted: list[_Job]) -> _Results:
         # Another call's large pictures can fill the pool for long, so a caller does not queue.
-        return work() if self._view_detector and job.cancel() else job.result()
+        return _do(unstarted) if self._view_detector and job.cancel() else job.result()
 
     def _jobs(self, files: Iterable[ImageInput], selection: Selection) -> Iterator[_Job]:
         """Yield the work for each run of the files, in order."""

@@ -160,6 +160,10 @@ class Engine:
                 return attempt(True)
             except self.gpu.errors as error:
                 self._note_gpu_failure(self.gpu, error)
+            except SetupError as error:  # a kernel that is loaded on first use
+                if not isinstance(error.__cause__, self.gpu.errors):
+                    raise
+                self._note_gpu_failure(self.gpu, error.__cause__)
         return attempt(False)
 
     def _note_gpu_failure(self, gpu: cuda.Gpu, error: Exception) -> None:

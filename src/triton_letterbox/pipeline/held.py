@@ -7,12 +7,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from triton_letterbox.core import frames
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.core.geometry import Size
-from triton_letterbox.core.pictures import HostPicture, Picture
+from triton_letterbox.core.pictures import HostPicture, Picture, new_pixels
 from triton_letterbox.core.regions import Rows
 from triton_letterbox.decode.images import EncodedImage
 from triton_letterbox.gpu.driver import Stream
@@ -141,8 +139,7 @@ class HeldPictures:
         if isinstance(picture, HostPicture):
             return picture
         assert gpu
-        width, height = self._sizes[index]
-        pixels = np.empty((height, width, 3), np.uint8)
+        pixels = new_pixels(*self._sizes[index])
         address = self._rooms[0].addresses[index]
         try:
             with gpu.selected():

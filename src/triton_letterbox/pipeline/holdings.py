@@ -23,6 +23,7 @@ from triton_letterbox.runtime.gpu_budget import (
 from triton_letterbox.runtime.host_budget import HostBudget
 
 _SMALL_STORE_BYTES = 32 << 20  # an idle store of up to this size serves any smaller need
+_MOST_PASSES = 32  # of a caller that waits for room, by later ones that fit
 
 
 class _Store(Workspace):
@@ -60,12 +61,14 @@ class Holdings:
 
     def after_fork(self) -> None:
         self._turn, self._released = threading.Lock(), threading.Condition()
-        self._releases = 0
+        self._releases = self._admitted = 0  # these count rooms
+        self._waiting: dict[object, int] = {}  # in order, each with `_admitted` as it first was
 
     @property
     def fast_bytes(self) -> int:
-        """The most that can be held at once on the device that renders."""
-        return _unrounded(self._gpu_budget.max_held) if self._gpu else self._host_budget.max_held
+        """The most to hold at once, so that it fits on any GPU, and on the host if that fails."""
+        on_host = self._host_budget.max_held
+        return min(_unrounded(self._gpu_budget.max_held), on_host) if self._gpu else on_host
 
     def places(self, room: Room) -> GpuPlaces:
         """Return what a `PictureKeeper` must know of a room. Raises SetupError."""
@@ -82,25 +85,46 @@ class Holdings:
     def reserve(self, sizes: Mapping[int, int], on_gpu: bool, is_patient: bool = False) -> Room:
         """Find room for pictures of these sizes in bytes, which are by their images' indices.
 
-        A caller that `is_patient` waits for other rooms to be released before it is refused any
-        picture. That is only safe if it has no room, and all the others are released soon.
+        A caller that `is_patient` waits for other rooms to be released, where that would give it a
+        better one. That is only safe if it has no room, and all the others are released soon.
         """
-        while True:
-            releases = self._releases
-            with self._turn:
-                self.release_dropped()
-                gpu, host = self._gpu_budget, self._host_budget
-                others_hold = gpu.held or host.held
-                on_the_gpu = _first_fit(sizes, _unrounded(gpu.max_held - gpu.held) * on_gpu)
-                room = self._room_for(sizes, on_the_gpu)
-                largest = max(_unrounded(gpu.max_held) * on_gpu, host.max_held)
-                if not (
-                    is_patient and others_hold and any(sizes[n] <= largest for n in room.refused)
-                ):
-                    return self._taken(room, sizes, on_the_gpu)
-            with self._released:
-                if self._releases == releases:
-                    self._released.wait()
+        caller = object()
+        try:
+            while True:
+                releases = self._releases
+                with self._turn:
+                    self.release_dropped()
+                    gpu = self._gpu_budget
+                    on_the_gpu = _first_fit(sizes, _unrounded(gpu.max_held - gpu.held) * on_gpu)
+                    room = self._room_for(sizes, on_the_gpu)
+                    if not (is_patient and self._should_wait(caller, sizes, room, on_gpu)):
+                        self._admitted += 1
+                        return self._taken(room, sizes, on_the_gpu)
+                    self._waiting.setdefault(caller, self._admitted)
+                with self._released:
+                    if self._releases == releases:
+                        self._released.wait()
+        finally:
+            if caller in self._waiting:
+                with self._turn:
+                    del self._waiting[caller]
+                self._wake_the_waiting()
+
+    def _should_wait(
+        self, caller: object, sizes: Mapping[int, int], room: Room, on_gpu: bool
+    ) -> bool:
+        """Return whether a patient caller should do without `room`. It has the turn."""
+        first, since = next(iter(self._waiting.items()), (caller, 0))
+        if first is not caller and self._admitted - since >= _MOST_PASSES:
+            return True
+        gpu, host = self._gpu_budget, self._host_budget
+        fitting = _unrounded(gpu.max_held) * on_gpu
+        return any(
+            (gpu.held and size <= fitting)
+            or (host.held and index in room.refused and size <= host.max_held)
+            for index, size in sizes.items()
+            if index in room.on_host or index in room.refused
+        )
 
     def _room_for(self, sizes: Mapping[int, int], on_the_gpu: Mapping[int, int]) -> Room:
         """Return a room that is not yet taken, for the pictures that are not on the GPU."""
@@ -162,6 +186,9 @@ class Holdings:
             self._gpu_budget.stop_holding(store)
         if on_host:
             self._host_budget.stop_holding(on_host)
+        self._wake_the_waiting()
+
+    def _wake_the_waiting(self) -> None:
         with self._released:
             self._releases += 1
             self._released.notify_all()

@@ -77,7 +77,7 @@ class Duplicates:
         return np.concatenate([kept, rest])
 
     def _unclaimed(self, some: Indices) -> Indices:
-        return some[self.owners[some] == some]
+        return some.compress(self.owners[some] == some)
 
     def _neighbourhoods(self, better: Indices, worse: Indices) -> Iterator[tuple[Indices, Indices]]:
         """Split `worse` into small sets, and yield each with those of `better` near it."""

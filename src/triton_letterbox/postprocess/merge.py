@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_letterbox.core import masks
+from triton_letterbox.core import geometry, masks
 from triton_letterbox.core.geometry import Size
 from triton_letterbox.core.results import Found
 from triton_letterbox.core.settings import DetectSettings
+from triton_letterbox.postprocess import oriented
 from triton_letterbox.postprocess.duplicates import Duplicates, Indices
+from triton_letterbox.postprocess.results import clips_keypoints
 
 
 def merged(
@@ -63,6 +65,10 @@ def merged(
     if (keypoints := column("keypoints")) is not None:
         keypoints = keypoints[kept]
         keypoints[..., :2] += shifts[kept, None, :2]
+        if clips_keypoints(settings):
+            keypoints = geometry.points_to_source(keypoints, 0, 1, source_wh)
+    if turned is not None:  # A tile's upright box ends at its edge, and the turned one does not.
+        boxes = geometry.boxes_to_source(oriented.enclosing(turned[kept]), 0, 1, source_wh)
     return Found(
         boxes,
         scores[kept],

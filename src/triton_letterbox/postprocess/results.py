@@ -85,10 +85,17 @@ def _in_source(
         return {"boxes": upright, "oriented_boxes": turned}
     columns = {"boxes": geometry.boxes_to_source(found.boxes, shift, scale, size)}
     if found.extras is not None and (shape := _keypoint_shape(settings)):
-        # A face is aligned by its key points, which clipping would distort.
-        points, clip = found.extras.reshape(-1, *shape), format != "scrfd"
+        # A tile's points may lie beyond its edge, so they are clipped when the tiles are merged.
+        clip = clips_keypoints(settings) and not settings.tile_size
+        points = found.extras.reshape(-1, *shape)
         columns["keypoints"] = geometry.points_to_source(points, shift, scale, size, clip)
     return columns
+
+
+def clips_keypoints(settings: DetectSettings) -> bool:
+    """Return whether key points stay inside the picture. That would distort a face's alignment."""
+    aligns_faces = settings.second_model and settings.second_crop == "face"
+    return not (aligns_faces or settings.detector_format == "scrfd")
 
 
 def _keypoint_shape(settings: DetectSettings) -> tuple[int, int] | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_letterbox.core.pictures import DevicePicture, HostPicture, Picture
+from triton_letterbox.core.pictures import DevicePicture, HostPicture, Picture, new_pixels
 from triton_letterbox.core.views import View
 from triton_letterbox.gpu.cuda import Gpu
 from triton_letterbox.gpu.driver import Kernel, Stream
@@ -69,7 +69,7 @@ class PictureKeeper:
                 else:
                     copies.append((cast("DevicePicture", picture), address, 0, width * height))
             elif workspace:
-                pixels = np.empty((height, width, 3), np.uint8)
+                pixels = new_pixels(width, height)
                 self._download(cast("DevicePicture", picture), pixels, workspace)
                 self.pictures[index] = HostPicture(pixels)
             else:

@@ -171,7 +171,7 @@ class DetectModel(LetterboxModel):
                     self._answer(batch, responses, ready, held.found(), held.metadata())
         except DetectorError as error:
             _refuse(responses, responses.open, error)
-        return held.metadata()
+        return held.of_finished_files()
 
     def _respond(self, call: Call, indices: Collection[int]) -> None:
         wanted = _results_wanted(call.batch, indices)

@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 
 from triton_letterbox.core import geometry
 from triton_letterbox.core.metadata import BatchMetadata
-from triton_letterbox.core.results import Found
+from triton_letterbox.core.results import Found, alike
 from triton_letterbox.core.selection import Selection
 from triton_letterbox.decode.scheduler import CANCELLED
 from triton_letterbox.pipeline.engine import Engine
@@ -71,7 +71,8 @@ class HeldRequests:
     def found(self) -> list[Found]:
         """Return what was found in each file of the batch, which is nothing if it is unfinished."""
         unfinished = self._detector.failed(CANCELLED)
-        return [self._outcomes.get(row, unfinished).found for row in range(len(self._plan.errors))]
+        rows = range(len(self._plan.errors))
+        return alike([self._outcomes.get(row, unfinished).found for row in rows])
 
     def metadata(self) -> BatchMetadata:
         """Return the batch's metadata, in which an unfinished file counts as cancelled.
@@ -88,3 +89,12 @@ class HeldRequests:
                 rules.share_a_canvas([placement])
         decoders = [each.decoder if each else None for each in outcomes]
         return BatchMetadata(*geometry.shift_scale_size(placements), errors, decoders, plan.formats)
+
+    def of_finished_files(self) -> BatchMetadata:
+        """Return the errors, decoders and formats for the metrics, which omit unfinished files."""
+        outcomes = self._outcomes
+        return self.metadata()._replace(
+            errors=[each.error for each in outcomes.values()],
+            decoders=[each.decoder for each in outcomes.values()],
+            formats=[self._plan.formats[row] for row in outcomes],
+        )

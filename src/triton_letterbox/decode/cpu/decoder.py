@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from triton_letterbox.core.errors import ImageError, SetupError
-from triton_letterbox.core.pictures import HostPicture, StoredPicture
+from triton_letterbox.core.pictures import HostPicture, StoredPicture, new_pixels
 from triton_letterbox.core.resizing import pixel_bytes
 from triton_letterbox.core.settings import MB, Settings
 from triton_letterbox.decode.cpu.messages import pack_image, unpack_picture
@@ -119,6 +119,8 @@ class CpuDecoder(Decoder):
             return Declined("out_of_memory", message)
         result, is_last = None, False
         try:
+            if not image.resize_to:
+                into = new_pixels(image.header.width, image.header.height).reshape(-1).data
             while result is None:
                 need = self._budget.limit if self._understated.find(image.data) else need
                 # The memory comes first, so that an image that waits for it keeps no worker.

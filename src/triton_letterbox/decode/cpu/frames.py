@@ -12,7 +12,7 @@ from triton_letterbox.core import frames, resizing
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.core.frames import DecodedFrame, DeviceFrame
 from triton_letterbox.core.geometry import Placement
-from triton_letterbox.core.pictures import HostPicture
+from triton_letterbox.core.pictures import HostPicture, new_pixels
 from triton_letterbox.decode.cpu.decoder import max_in_flight
 from triton_letterbox.decode.cpu.needs import resizing_bytes
 from triton_letterbox.decode.images import Declined, EncodedImage
@@ -71,7 +71,7 @@ class CpuFrames(Decoder):
             with self._budget.reserve(need):
                 pixels = _on_the_host(image.pixels())
                 if not image.resize_to:
-                    copy = np.empty(pixels.shape, np.uint8)
+                    copy = new_pixels(image.header.width, image.header.height)
                     frames.pack_into(copy, pixels)
                     return HostPicture(copy)
                 return HostPicture(self._resized(pixels, image.resize_to), is_resized=True)
