@@ -79,7 +79,7 @@ test-dali: .venv-cuda/installed
 	$(<D)/bin/pytest tests/pipeline/test_dali.py
 
 test-reference: .venv-reference/installed
-	OMP_NUM_THREADS=1 $(<D)/bin/pytest -n auto tests/reference
+	OMP_NUM_THREADS=1 $(<D)/bin/pytest -n auto tests/reference tests/test_benchmarks.py::TestViews
 
 test-deploy: $(VENV)/installed-deploy
 	$(BIN)/pytest tests/container

@@ -36,11 +36,17 @@ ALONE = "The network alone"
 Detect = Callable[..., Detections]  # a `Detector`, or `Client.detect`
 
 
-def _replays(described: Described, batch: int) -> timing.Step:
-    """Return a step that runs the network's CUDA graph `_REPLAYS` times, and waits for it."""
+@functools.cache
+def _gpu_and_stream() -> tuple[cuda.Gpu, Stream]:
+    """Return a stream that outlives every session, since a session uses it as it is destroyed."""
     gpu = cuda.Gpu(None)
     with gpu.selected():
-        stream = Stream(gpu.cupy)
+        return gpu, Stream(gpu.cupy)
+
+
+def _replays(described: Described, batch: int) -> timing.Step:
+    """Return a step that runs the network's CUDA graph `_REPLAYS` times, and waits for it."""
+    gpu, stream = _gpu_and_stream()
     with gpu.selected(), stream.cupy_stream:
         shapes = session.input_shapes(described, batch)
         inputs = {n: gpu.cupy.ones(s, described.file.inputs[n].dtype) for n, s in shapes.items()}

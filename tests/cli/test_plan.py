@@ -122,5 +122,5 @@ def test_it_counts_the_second_model(tmp_path, device):
     first = onnx_models.yolo(tmp_path / "a.onnx")
     second = onnx_models.yolo(tmp_path / "b.onnx", "classify", (224, 224))
     done = command("plan", "--model", first, "--second-model", second, "--device", device)
-    assert line(done, "The second model's tensor.*") == 3 * 20  # 32 crops, in whole pages
+    assert line(done, "The second model's tensor.*") == 3 * 64  # as many crops as fit
     assert line(done, r"The second model, in 3 instances \(estimated\)") > 0

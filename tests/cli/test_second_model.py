@@ -91,6 +91,9 @@ def test_run_takes_two_files_and_tiles():
     assert done.returncode == 0 and "Tiles    64 x 64 with an overlap of 0," in done.stderr
     labels = [line["second_labels"] for line in lines(Path("found"))]
     assert labels == [["red"] * 4, [""] * 4, ["blue"] * 4]
+    assert "max_detections" not in done.stderr
+    done = command("run", "photos", "--out=found", "--model=a.onnx", "--max-detections=2", *tiles)
+    assert done.stderr.count("may have more than max_detections=2") == 1
 
 
 def test_a_face_is_judged_by_the_format_that_the_file_gives():
@@ -101,3 +104,4 @@ def test_a_face_is_judged_by_the_format_that_the_file_gives():
     metadata = onnx_models.ultralytics_metadata("pose", kpt_shape=[5, 3])
     onnx_models.yolo(Path("a.onnx"), "pose", metadata=metadata)
     assert command(*options).returncode == 0
+    assert "always with the linear filter" in command(*options, "--second-filter=bicubic").stderr

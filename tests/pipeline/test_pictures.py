@@ -215,6 +215,8 @@ def test_a_warp_maps_its_points_and_boxes_back():
     assert batch.points_to_source(0, [-30, 0]).tolist() == [50, 0]
     assert batch.points_to_source(0, [-30, 0], clip=False).tolist() == [50, -10]
     assert batch.boxes_to_source(0, [[10, 20, 30, 40]]).tolist() == [[30, 10, 40, 20]]
+    each = batch.boxes_to_source(np.array([0, 1]), [[10, 20, 30, 41]] * 2)
+    assert each.tolist() == [[29.5, 10, 40, 20], [10, 5, 20, 12]]
     assert np.isnan(batch.scale[0]).all()
     assert (batch.shift[1].tolist(), batch.scale[1].tolist()) == ([-10, 5], [2, 3])
 
@@ -286,6 +288,13 @@ def test_a_warp_that_is_far_from_the_picture_is_all_fill(device):
     assert (on_host(batch.images) == 114).all()
 
 
+def test_an_array_of_rows_maps_a_box_for_each():
+    with Letterbox(device="cpu", width=40, height=40) as letterbox:
+        batch = letterbox.decode([noise(36, 20)]).tiles(20)
+    boxes = batch.boxes_to_source(np.array([0, 1]), [[0, 0, 40, 40]] * 2)
+    assert boxes.tolist() == [[0, 0, 20, 20], [16, 0, 36, 20]]
+
+
 def test_a_failed_image_has_no_tiles_and_too_many_are_one_error():
     with Letterbox(device="cpu", **SMALL) as letterbox:
         held = letterbox.decode([b"", noise(100, 50), noise(30, 20)])
@@ -312,14 +321,14 @@ def test_no_images_and_no_views(device):
             "crops",
             [[[[0, 0, 5, 5]]]],
             {},
-            r"one array \[K, 4\] for each of the 2 images, and not 1",
+            r"\[K, 4\] for each image \(2 in all\), but it has 1",
         ),
         ("crops", [np.zeros((2, 4))], {}, r"boxes\[0\] has shape \[4\]"),
         ("crops", [[[], np.zeros((3, 6))]], {}, r"boxes\[1\] has shape \[3, 6\]"),
         ("crops", [[[], [[0, 0, 5], [0]]]], {}, r"boxes\[1\] must be numbers \[K, 4\]"),
         ("crops", [[[], None]], {}, r"boxes\[1\] has shape \[\]"),
         ("crops", [[[], [[0, 0, 10**400, 5]]]], {}, r"boxes\[1\] must be numbers"),
-        ("crops", [None], {}, "and not be NoneType"),
+        ("crops", [None], {}, "not None"),
         ("warps", [[[], np.zeros((1, 3, 3))]], {}, r"\[K, 2, 3\].*has shape \[1, 3, 3\]"),
         ("warps", [[[], []]], {"fit": "crop"}, "fit cannot apply to a warp"),
         ("warps", [[[], []]], {"filter": "bicubic"}, "always linear"),

@@ -90,18 +90,18 @@ def test_masks_key_points_and_oriented_boxes_move_with_their_tiles(models, devic
     chosen = {"tile_size": 64, "tile_overlap": 0.5, "tile_whole": False}
     with Detector(models / f"{task}.onnx", device=device, **chosen) as detector:
         found = detector([with_objects(), b""])
-    np.testing.assert_allclose(by_class(found), BOXES, atol=1e-3)
+    np.testing.assert_allclose(by_class(found), BOXES, atol=0.05)  # a GPU multiplies in TF32
     for row, number in enumerate(found.classes[0]):
         corner, sides = BOXES[number, :2], BOXES[number, 2:] - BOXES[number, :2]
         if task == "segment":
             np.testing.assert_array_equal(found.masks[0][row], with_objects()[..., number] > 153)
         elif task == "pose":
             np.testing.assert_allclose(
-                found.keypoints[0][row], corner + onnx_models.FACE * sides, atol=1e-3
+                found.keypoints[0][row], corner + onnx_models.FACE * sides, atol=0.05
             )
         else:
             np.testing.assert_allclose(
-                found.oriented_boxes[0][row], [*corner + sides / 2, *sides, 0], atol=1e-3
+                found.oriented_boxes[0][row], [*corner + sides / 2, *sides, 0], atol=0.05
             )
 
 

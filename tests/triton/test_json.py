@@ -74,6 +74,13 @@ def test_the_file_itself_is_answered_with_two_lines_of_json(served):
     assert (status, first["model_name"], second) == (200, "detect_json", {"detections": [DOG]})
 
 
+def test_a_large_file_that_curl_calls_a_form_does_not_crash_the_server(served):
+    large, _ = with_rectangle((2400, 1600), [25 * side for side in BOX], format="BMP")
+    status, text = curl(served[0], large, "detect_json/infer", *RAW)
+    assert (status, len(large) >> 20) == (200, 10)
+    assert json.loads(text.splitlines()[1])["detections"][0]["label"] == DOG["label"]
+
+
 def test_tritons_own_form_of_json(served):
     image = {"name": "image", "datatype": "BYTES", "shape": [1], "data": [TEXT]}
     _, text = curl(served[0], {"inputs": [image], "parameters": {"iou": 1}}, "detect_json/infer")

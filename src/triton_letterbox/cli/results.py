@@ -186,11 +186,17 @@ class Drawings(_Folder):
         super().__init__(folder)
         settings = _settings_for_previews(model)
         self._model, self._labels, self._saves_crops = model, labels, saves_crops
+        own = model.settings()
+        # With tiles, it warns once if a picture has this many results.
+        self._most = own.max_detections if isinstance(own, DetectSettings) and own.tile_size else -1
         self._reader, self._painter = settings and PictureReader(settings), Painter()
 
     def add(self, source: Record, reply: Reply) -> None:
         """Write one image's line and files. It has a preview and crops only if it decodes here."""
         found = found_in(self._model, reply)
+        if len(found.scores) == self._most:
+            log.warning("%s may have more than max_detections=%d: raise that", source, self._most)
+            self._most = -1
         if self._labels.path:
             found = found._replace(labels=[*map(self._labels.name, found.classes.tolist())])
         values: dict[str, Any] = {"labels": found.labels}

@@ -11,6 +11,8 @@ from triton_letterbox.core import geometry
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.core.sources import ImageInput, Source, source_of
 
+Row = int | NDArray[np.integer[Any]]
+
 
 @dataclass(frozen=True, eq=False)
 class Batch:
@@ -46,20 +48,22 @@ class Batch:
     def __len__(self) -> int:
         return len(self.errors)
 
-    def boxes_to_source(self, index: int, xyxy: ArrayLike) -> NDArray[np.float32]:
+    def boxes_to_source(self, index: Row, xyxy: ArrayLike) -> NDArray[np.float32]:
         """Map boxes [..., 4] of row `index` from canvas to source pixels, and clip them.
 
         For 1920 x 1080 on a 640 x 640 canvas, [0, 140, 320, 500] becomes [0, 0, 960, 1080]. A
-        warp's box becomes the upright one around its four corners.
+        warp's box becomes the upright one around its four corners. With an array of rows, there is
+        a box for each.
         """
+        rows = np.arange(len(self))[index, None]  # the new axis is that of a box's corners
         if self.matrices is not None:
-            corners = self.points_to_source(index, geometry.corners_of(xyxy))
+            corners = self.points_to_source(rows, geometry.corners_of(xyxy))
             return np.concatenate([corners.min(axis=-2), corners.max(axis=-2)], axis=-1)
         return geometry.boxes_to_source(
-            xyxy, self.shift[index], self.scale[index], self.source_size[index]
+            xyxy, self.shift[rows], self.scale[rows], self.source_size[rows]
         )
 
-    def points_to_source(self, index: int, xy: ArrayLike, clip: bool = True) -> NDArray[np.float32]:
+    def points_to_source(self, index: Row, xy: ArrayLike, clip: bool = True) -> NDArray[np.float32]:
         """Map points [..., 2] of row `index` from canvas to source pixels.
 
         Use this for the corners of a polygon, or for key points. Those may be [..., 3], with a

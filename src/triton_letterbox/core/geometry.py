@@ -230,9 +230,10 @@ def points_to_source(
 
 
 def unwarped(xy: ArrayLike, matrix: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Return the points [..., 2 or 3] that an affine matrix [2, 3] maps to `xy`."""
+    """Return the points [..., 2 or 3] that affine matrices [..., 2, 3] map to `xy`."""
     points = _coordinates(xy, "xy", 2, 3).copy()
-    points[..., :2] = (points[..., :2] - matrix[:, 2]) @ np.linalg.inv(matrix[:, :2]).T
+    moved = points[..., :2] - matrix[..., 2]
+    points[..., :2] = (np.linalg.inv(matrix[..., :2]) @ moved[..., None])[..., 0]
     return points
 
 

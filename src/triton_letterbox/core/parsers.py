@@ -18,8 +18,16 @@ from triton_letterbox.core.presets import Colour, PerChannel
 T = TypeVar("T")
 Parser = Callable[[object], T]
 
-_SPELLINGS = {"center": "centre", "center_floor": "centre_floor"}
+_SPELLINGS = {"center": "centre", "center_floor": "centre_floor", "greedynmm": "greedy_nmm"}
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def named(name: str, parser: Parser[T], value: object) -> T:
+    """Parse the value of a setting or an argument. Its ValueError says what `name` must be."""
+    try:
+        return parser(value)
+    except ValueError as expected:
+        raise ValueError(f"{name} must be {expected}, not {value!r}") from None
 
 
 def choice(choices: Collection[str]) -> Parser[str]:
@@ -177,8 +185,11 @@ def tile_size(value: object) -> tuple[int, int]:
         sides = [*map(whole(1, 65536), _several(value))]
         width, height = sides * 2 if len(sides) == 1 else sides
     except (ValueError, TypeError):
-        raise ValueError("a size in pixels from 1 to 65536, such as 640 or 640x480") from None
+        raise ValueError("a size in whole pixels from 1 to 65536, such as 640 or 640x480") from None
     return width, height
+
+
+tile_overlap = real(0, 0.99)
 
 
 def keypoint_shape(value: object) -> tuple[int, int]:

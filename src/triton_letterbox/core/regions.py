@@ -29,9 +29,9 @@ def for_each_image(
     Raises ValueError for a wrong count or shape.
     """
     shape = f"[K, {', '.join(map(str, dims))}]"
-    expected = f"{name} must have one array {shape} for each of the {count} images"
+    expected = f"{name} must be a list with an array {shape} for each image ({count} in all)"
     if not isinstance(arrays, Iterable):
-        raise ValueError(f"{expected}, and not be {type(arrays).__name__}")
+        raise ValueError(f"{expected}, not {arrays!r}")
     checked = []
     for index, given in enumerate(arrays):
         try:
@@ -40,10 +40,11 @@ def for_each_image(
             message = f"{name}[{index}] must be numbers {shape} in host memory: {error}"
             raise ValueError(message) from None
         if array.shape != (0,) and array.shape[1:] != dims:
-            raise ValueError(f"{expected}, but {name}[{index}] has shape {list(array.shape)}")
+            hint = f": for one image, give [{name}]" if count == 1 and array.shape == dims else ""
+            raise ValueError(f"{expected}, but {name}[{index}] has shape {[*array.shape]}{hint}")
         checked.append(array.reshape(-1, *dims))
     if len(checked) != count:
-        raise ValueError(f"{expected}, and not {len(checked)}")
+        raise ValueError(f"{expected}, but it has {len(checked)}")
     return checked
 
 

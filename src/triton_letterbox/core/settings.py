@@ -60,6 +60,8 @@ SECOND_SETTINGS = {
     "detector_batch_size": "second_batch_size",
     **{name: f"second_{name}" for name in ("labels", "score_activation", *VIEW_SETTINGS)},
 }
+# A warp's matrix takes the place of these settings.
+NOT_OF_WARPS = ("fit", "crop_fraction", "anchor", "rounding", "enlarge", "pass_order", "stride")
 _ACTIVATIONS = ("auto", "none", "softmax", "sigmoid")
 DTYPES: dict[str, np.dtype[Any]] = {
     "fp32": np.dtype(np.float32),
@@ -181,10 +183,7 @@ class Settings:
     @classmethod
     def parse_one(cls, name: str, value: object) -> Any:
         """Parse the value of one setting. Raises ValueError, with what was expected."""
-        try:
-            return cls.__dataclass_fields__[name].metadata["parse"](value)
-        except ValueError as expected:
-            raise ValueError(f"{name} must be {expected}, not {value!r}") from None
+        return parsers.named(name, cls.__dataclass_fields__[name].metadata["parse"], value)
 
     @classmethod
     def parse(cls: type[S], values: Mapping[str, Any]) -> S:
@@ -195,7 +194,10 @@ class Settings:
         names = [each.name for each in fields(cls)]
         for name in values:
             if name not in names and name in DetectSettings.__dataclass_fields__:
-                raise ValueError(f"{name} is a setting of the model that `init --detector` writes")
+                raise ValueError(
+                    f"{name} is a setting of the model that `init --detector` writes, and of "
+                    "`Detector`: give an ONNX file too, as in `run --model FILE`"
+                )
             if name not in names:
                 raise ValueError(f"unknown setting {name!r}; the settings are {', '.join(names)}")
         return cls(**expanded(values))
@@ -282,7 +284,9 @@ class DetectSettings(Settings):
     tile_size: tuple[int, int] | None = setting(
         None, optional(parsers.tile_size), "detect on tiles of N or WxH source pixels, and merge"
     )
-    tile_overlap: float = setting(0.2, real(0, 0.99), "the part of a tile that the next one shares")
+    tile_overlap: float = setting(
+        0.2, parsers.tile_overlap, "the part of a tile that the next one shares"
+    )
     tile_whole: bool = setting(True, flag, "with tiles, whether to detect on the whole picture too")
     tile_merge: str = setting(
         None,

@@ -25,9 +25,16 @@ from triton_letterbox.modelspec.flags import ServerFlags
 from triton_letterbox.triton import allocator, regions, workarounds
 
 # Runs its arguments after prctl(PR_SET_PDEATHSIG, SIGTERM). preexec_fn is unsafe beside threads.
-_DIE_WITH_PARENT = (
-    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
-)
+# It also enlarges the threads' stacks, whose pages cost nothing until they are used. Triton's HTTP
+# library parses a form there, in twice the body's size, and curl calls any body a form by default.
+_PREPARE_AND_RUN = """
+import ctypes, os, resource, sys
+ctypes.CDLL(None).prctl(1, 15)
+soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+soft = max(soft, 128 << 20)
+resource.setrlimit(resource.RLIMIT_STACK, (soft if hard < 0 else min(soft, hard), hard))
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 _STOP_WAIT_S = 40  # Triton gives the requests in flight 30
 _BATCHES_IN_POOL = 4
 _POOL_BYTES = (64 << 20, 2 << 30)  # least and most
@@ -156,7 +163,7 @@ class Server:
             )
             command += [f"--{service}-address={host}", f"--{service}-port={port}"]
         self.process = subprocess.Popen(
-            [sys.executable, "-I", "-c", _DIE_WITH_PARENT, *command, *flags],
+            [sys.executable, "-I", "-c", _PREPARE_AND_RUN, *command, *flags],
             env=allocator.ENVIRONMENT | environment,
             stdin=subprocess.DEVNULL,
             stdout=log,

@@ -12,6 +12,7 @@ from triton_letterbox.modelspec import config, declared, detector, onnx_detector
 from triton_letterbox.modelspec.flags import ServerFlags
 from triton_letterbox.modelspec.onnx_detector import Files
 from triton_letterbox.networks import hub_config, inference, preflight, report
+from triton_letterbox.networks.batch_sizes import MOST_CROPS
 from triton_letterbox.networks.interface import Tensors
 from triton_letterbox.networks.role import SECOND
 from triton_letterbox.networks.second import (
@@ -67,7 +68,7 @@ def _beside(
     inference.require_complete(who, inference.missing_pixels(chosen, SECOND))
     own = DetectSettings.parse(chosen)
     # The number of crops differs from call to call, and Triton's ONNX backend is slow to follow it.
-    size = detector.steady_size(found, own, crop_rows(own))
+    size = detector.steady_size(found, own, min(crop_rows(own), MOST_CROPS))
     if size and cuda.gpu_count():
         own = DetectSettings.parse(chosen | {"detector_batch_sizes": size})
     spec = detector.check(found, own, SECOND)._replace(unbatched=found.unbatched)

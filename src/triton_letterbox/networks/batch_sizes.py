@@ -3,6 +3,9 @@
 import functools
 
 _USUAL = (1, 4, 8, 16, 32)
+# The most crops that a second model runs at once. A call with more queues them in parts, which
+# takes no more memory and saves the waits for the GPU in between.
+MOST_CROPS = _USUAL[-1]
 # The tensors of the largest batch stay under this. A heavy network fills a GPU with a small batch.
 _MOST_TENSOR_BYTES = 1 << 30
 _MOST_COPIES = 4

@@ -5,6 +5,7 @@ import math
 from triton_letterbox.core.settings import MB
 from triton_letterbox.networks import batch_sizes, gpu_session, session, tensor_memory
 from triton_letterbox.networks.inference import Described
+from triton_letterbox.networks.role import SECOND
 from triton_letterbox.networks.tensor_memory import TensorBytes
 
 # The weights and one image's tensors, in a network so light that one session leaves the GPU idle.
@@ -26,6 +27,7 @@ def per_image(described: Described) -> TensorBytes:
 def gpu_sizes(described: Described, most: int) -> tuple[int, ...]:
     """Return the batch size of each session on a GPU, for batches of up to `most` images."""
     spec, each = described.spec, per_image(described).peak
+    most = min(most, batch_sizes.MOST_CROPS) if spec.role is SECOND else most
     is_light = described.file.weight_bytes + each <= _LIGHT_BYTES
     runs_in_parts = is_light and gpu_session.may_be_a_graph(described)
     largest = min(-(-most // 2) if runs_in_parts else most, spec.batch or most)

@@ -34,6 +34,8 @@ def _run_options(**entries: str) -> Any:
 class GpuSession:
     """A session that queues its work on `stream`. It is for one thread, with its GPU selected.
 
+    The caller must keep the stream alive until the session has been destroyed.
+
     Attributes:
         outputs: if it is a CUDA graph, the arrays that every run fills. Otherwise None.
     """

@@ -103,6 +103,14 @@ def require_usable(second: Second, crop: str) -> None:
             f"takes {own.width} x {own.height}: give --second-width and --second-height, or "
             "--second-crop box"
         )
+    if crop == "face" and (own.filter != "linear" or own.fit in ("crop", "squash")):
+        log.warning(
+            "%s has fit=%s and filter=%s, but a face is placed by its key points, and always with "
+            "the linear filter",
+            who,
+            own.fit,
+            own.filter,
+        )
     if second.is_classifier:
         _require_a_classifier(who, second.outputs, own)
     elif own.labels:

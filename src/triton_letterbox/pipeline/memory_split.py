@@ -7,7 +7,7 @@ from triton_letterbox.runtime.gpu_budget import PAGE_BYTES
 from triton_letterbox.runtime.share import Share
 
 _LEAST_FOR_DECODING = 4 * PAGE_BYTES
-_MAX_CROPS, _MAX_CROP_BYTES = 32, 64 * MB
+_MAX_CROPS, _MAX_CROP_BYTES = 128, 64 * MB
 
 
 def _after_the_renderer(settings: Settings, instances: int) -> int:

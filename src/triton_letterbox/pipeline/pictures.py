@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from triton_letterbox.core import regions, tiles
+from triton_letterbox.core import parsers, regions, tiles
 from triton_letterbox.core.batch import Batch
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.core.geometry import NOWHERE, Size
 from triton_letterbox.core.regions import Rows
-from triton_letterbox.core.settings import DetectSettings, Settings
+from triton_letterbox.core.settings import NOT_OF_WARPS, DetectSettings, Settings
 from triton_letterbox.core.tiles import Rectangle
 from triton_letterbox.core.views import frames_of
 from triton_letterbox.pipeline import styles
@@ -22,9 +22,6 @@ from triton_letterbox.pipeline.engine import Engine
 from triton_letterbox.pipeline.held import HeldPictures
 from triton_letterbox.pipeline.plan import Plan
 from triton_letterbox.pipeline.styles import Style
-
-# A matrix takes the place of these settings.
-_NOT_OF_WARPS = ("fit", "crop_fraction", "anchor", "rounding", "enlarge", "pass_order", "stride")
 
 
 class Pictures:
@@ -81,10 +78,8 @@ class Pictures:
         `max_tiles` has a single row of padding, with the error `too_large`.
         """
         style = self._style(settings)
-        tile_wh = DetectSettings.parse_one("tile_size", size)
-        if not tile_wh:
-            raise ValueError(f"size must be a size in pixels, such as 640, not {size!r}")
-        overlap = DetectSettings.parse_one("tile_overlap", overlap)
+        tile_wh = parsers.named("size", parsers.tile_size, size)
+        overlap = parsers.named("overlap", parsers.tile_overlap, overlap)
         max_tiles = DetectSettings.parse_one("max_tiles", max_tiles)
         found: list[tuple[int, Rectangle | ImageError]] = []
         for index, source_wh in self._good():
@@ -117,7 +112,7 @@ class Pictures:
         canvas. Whatever lies outside the picture is `fill`. A singular matrix, or one of a failed
         image, is a row of padding with an error.
         """
-        if unused := [name for name in _NOT_OF_WARPS if name in settings]:
+        if unused := [name for name in NOT_OF_WARPS if name in settings]:
             raise ValueError(f"{unused[0]} cannot apply to a warp, whose matrix places the picture")
         if Settings.parse_one("filter", settings.get("filter") or "linear") != "linear":
             raise ValueError(f"a warp's filter is always linear, and not {settings['filter']!r}")
