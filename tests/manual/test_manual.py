@@ -25,7 +25,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [c for page in PAGES for c in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
 
 
-README_LINES = "".join(re.findall(r"```sh\n(.*?)```", PAGES[0].read_text(), re.S)).splitlines()
+README_SHELL = "".join(re.findall(r"```sh\n(.*?)```", PAGES[0].read_text(), re.S))
+README_LINES = README_SHELL.replace("\\\n", "").splitlines()
 COMMANDS = [shlex.split(line, comments=True) for line in README_LINES]
 OUR_COMMANDS = [
     # `doctor` inspects every Triton on the machine, and fails on those that other tests break.
