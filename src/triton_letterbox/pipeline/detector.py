@@ -89,10 +89,8 @@ class Detector:
                 try_network(engine, network, buffers, self._names)
             second_model = None
             if second:
-                lend, spec = (
-                    functools.partial(slots.lend, crops, second_network),
-                    second_network.spec,
-                )
+                spec = second_network.spec
+                lend = functools.partial(slots.lend, crops, second_network)
                 second_model = SecondModel(engine, second, crops, spec, lend, self._names)
             self._view_detector = None
             if self._settings.holds_pictures:
