@@ -20,13 +20,8 @@ from triton_letterbox.runtime.counters import Key
 
 Drain = Callable[[], dict[Key, float]]  # returns what has been counted since its last call
 
-_OF_AN_INSTANCE = (
-    "model",
-    "version",
-    "instance",
-    "device",
-    "pid",
-)  # labels that the sums leave out
+# The labels that the sums leave out.
+_OF_AN_INSTANCE = ("model", "version", "instance", "device", "pid")
 _SAMPLE_EVERY_S = 0.005
 
 

@@ -66,7 +66,7 @@ class PictureReader:
         if not isinstance(decoded, HostPicture):
             log.warning("%s %s: %s", source, consequence, decoded and decoded.message)
             return None
-        at = plan.views[0][0].placement
+        at = plan.views[0].placement
         return Decoded(decoded.pixels, (at.scale_x, at.scale_y) if may_shrink else (1, 1))
 
     def close(self) -> None:

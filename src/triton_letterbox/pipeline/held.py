@@ -9,7 +9,6 @@ from typing import Any
 
 from triton_letterbox.core import frames
 from triton_letterbox.core.errors import ImageError
-from triton_letterbox.core.geometry import Size
 from triton_letterbox.core.pictures import HostPicture, Picture, new_pixels
 from triton_letterbox.core.regions import Rows
 from triton_letterbox.decode.images import EncodedImage
@@ -33,6 +32,7 @@ class HeldPictures:
     Attributes:
         errors, decoders: for each file of the plan, as in `BatchMetadata`. They are final for an
             image that `collect` has returned.
+        sizes: the upright width and height that each image's header gives, by its index.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class HeldPictures:
         self._plan = plan._replace(images=[])  # so that a finished image's file is let go
         self.errors = [*plan.errors]
         self.decoders: list[str | None] = [None] * len(plan.errors)
-        self._sizes = {image.index: image.header.upright_size for image in images}
+        self.sizes = {image.index: image.header.upright_size for image in images}
         self._pending = {image.index: image for image in images}
         self._pictures: dict[int, Picture] = {}
         self._rooms: list[Room] = []  # a second one follows if the batch has had to leave the GPU
@@ -63,10 +63,6 @@ class HeldPictures:
         if not self._pending:
             return []
         return self._engine.with_fallback(functools.partial(self._collect, patience_s))
-
-    def size_of(self, index: int) -> Size:
-        """Return the width and height of an image's upright picture."""
-        return self._sizes[index]
 
     def _collect(self, patience_s: float | None, on_gpu: bool) -> list[int]:
         if self._decoding and self._decoding[2] and not on_gpu:
@@ -89,7 +85,7 @@ class HeldPictures:
         engine, holdings = self._engine, self._engine.holdings
         if not self._pictures:
             self._release_rooms()
-        sizes = {index: held_bytes(*self._sizes[index]) for index in self._pending}
+        sizes = {index: held_bytes(*self.sizes[index]) for index in self._pending}
         room = holdings.reserve(sizes, on_gpu, self._is_patient and not self._rooms)
         self._rooms.append(room)
         errors = [room.refused.get(index, error) for index, error in enumerate(self._plan.errors)]
@@ -139,7 +135,7 @@ class HeldPictures:
         if isinstance(picture, HostPicture):
             return picture
         assert gpu
-        pixels = new_pixels(*self._sizes[index])
+        pixels = new_pixels(*self.sizes[index])
         address = self._rooms[0].addresses[index]
         try:
             with gpu.selected():

@@ -46,8 +46,7 @@ class Pictures:
             held.close()
             raise
         self._errors = held.errors
-        self._header_sizes = {image.index: image.header.upright_size for image in plan.images}
-        sizes = [(0, 0) if error else self._header_sizes[n] for n, error in enumerate(held.errors)]
+        sizes = [(0, 0) if error else held.sizes[n] for n, error in enumerate(held.errors)]
         self._source_size = np.array(sizes, np.int32).reshape(-1, 2)
         self.source_size, self.errors = self._source_size.copy(), [*held.errors]
 
@@ -56,7 +55,7 @@ class Pictures:
 
     def render(self, **settings: object) -> Batch:
         """Return each whole picture on a canvas, as calling the `Letterbox` with the files does."""
-        style, sizes = self._style(settings), self._header_sizes
+        style, sizes = self._style(settings), self._held.sizes
         # As in that call, an image that fails after its header still counts towards `stride`.
         wholes: list[tuple[int, Any]] = [
             (index, (0, 0, *sizes[index]) if index in sizes else error)
@@ -101,7 +100,7 @@ class Pictures:
             if error := self._errors[index]:
                 found += [(index, error)] * len(xyxy)
             else:
-                rectangles = regions.rectangles_in(xyxy, self._header_sizes[index])
+                rectangles = regions.rectangles_in(xyxy, self._held.sizes[index])
                 found += [(index, each) for each in rectangles]
         return self._rectangles(style, found)
 
@@ -132,7 +131,7 @@ class Pictures:
         return dataclasses.replace(batch, matrices=to_canvas)
 
     def _good(self) -> list[tuple[int, Size]]:
-        return [each for each in self._header_sizes.items() if not self._errors[each[0]]]
+        return [each for each in self._held.sizes.items() if not self._errors[each[0]]]
 
     def _style(self, given: dict[str, Any]) -> Style:
         with self._calls:

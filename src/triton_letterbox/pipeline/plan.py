@@ -28,7 +28,7 @@ class Plan(NamedTuple):
     """
 
     images: list[EncodedImage]
-    views: Sequence[Sequence[View]]
+    views: list[View]
     errors: list[ImageError | None]
     formats: list[str | None]
     frames: list[Frame] | None = None
@@ -47,7 +47,7 @@ def plan_letterbox(
     """
     geometry = geometry or Geometry(settings)
     images: list[EncodedImage] = []
-    views: list[tuple[View]] = []
+    views: list[View] = []
     errors: list[ImageError | None] = [None] * len(files)
     format_names: list[str | None] = []
     header: formats.Header | ImageError
@@ -66,7 +66,7 @@ def plan_letterbox(
                 errors[index] = header
                 is_file = type(data) is memoryview
                 format_names.append(formats.sniff(data) if is_file else frame.FORMAT)
-                views.append((View(index, NOWHERE, index),))
+                views.append(View(index, NOWHERE, index))
                 continue
         format_names.append(header.format)
         if header.orientation == 1:
@@ -83,7 +83,7 @@ def plan_letterbox(
             )
         else:  # only an array has no bytes
             images.append(ArrayImage(index, _NO_BYTES, header, placement, array=data))
-        views.append((View(index, placement, index),))
+        views.append(View(index, placement, index))
     frames = _frames(views, geometry, requests or [len(files)]) if settings.stride else None
     return Plan(images, views, errors, format_names, frames)
 
@@ -101,10 +101,10 @@ def _peek_as_text(
     return data, ImageError(error.code, error.message)  # a traceback would keep the file
 
 
-def _frames(views: list[tuple[View]], geometry: Geometry, requests: Sequence[int]) -> list[Frame]:
+def _frames(views: list[View], geometry: Geometry, requests: Sequence[int]) -> list[Frame]:
     """Move the pictures of each request to the smallest canvas that they can share."""
     sizes = []
     for start, stop in pairwise(accumulate(requests, initial=0)):
-        placed = [view.placement for (view,) in views[start:stop] if view.placement is not NOWHERE]
+        placed = [view.placement for view in views[start:stop] if view.placement is not NOWHERE]
         sizes += [geometry.share_a_canvas(placed)] * (stop - start)
     return frames_of(sizes)

@@ -80,7 +80,7 @@ class SecondModel:
             chosen = np.arange(len(each.scores))
             if self._classes is not None:
                 chosen = chosen[np.isin(each.classes, [*self._classes])]
-            its_own = self._regions(each, chosen, held.size_of(index))
+            its_own = self._regions(each, chosen, held.sizes[index])
             for detection, region in zip(chosen.tolist(), its_own, strict=True):
                 owners.append((index, detection))
                 crops.append((index, region))
@@ -172,7 +172,7 @@ class SecondModel:
                 _ = style.launcher.warping
         if not held:
             return
-        region = [1, 0, 0, 0, 1, 0] if self._is_face else (0, 0, *held.size_of(0))
+        region = [1, 0, 0, 0, 1, 0] if self._is_face else (0, 0, *held.sizes[0])
         try:
             self._run(held, [(0, region)])
         except DetectorError as error:

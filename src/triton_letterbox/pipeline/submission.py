@@ -69,8 +69,7 @@ class Submission:
             errors = scheduler.errors.copy()
             placements = [
                 geometry.NOWHERE if error else view.placement
-                for views, error in zip(plan.views, errors, strict=True)
-                for view in views
+                for view, error in zip(plan.views, errors, strict=True)
             ]
             arrays = geometry.shift_scale_size(placements)
             known = BatchMetadata(
@@ -136,8 +135,8 @@ class Submission:
         self._padded += failed
 
     def _render(self, decoded: Pictures, files: Iterable[int]) -> None:
-        views_of = self._plan.views
-        views = [view for index in files for view in views_of[index]]
+        view_of = self._plan.views
+        views = [view_of[index] for index in files]
         if not (views and self._wants_pixels):
             return
         if decoded.workspace:  # this time counts toward the decoder, whose lease waits for it

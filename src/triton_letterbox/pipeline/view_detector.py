@@ -123,7 +123,7 @@ class ViewDetector:
                     if error := held.errors[index]:
                         ended[index] = error
                     else:
-                        started[index] = _Progress(self._rectangles(held.size_of(index)), [])
+                        started[index] = _Progress(self._rectangles(held.sizes[index]), [])
             ended |= {index: CANCELLED for index in started if index in cancelled}
             ended |= self._advance(
                 held, {n: started[n] for n in started if n not in ended}, selections
@@ -152,7 +152,7 @@ class ViewDetector:
             started[index].parts.append(result)
             if not started[index].left:
                 most = selections[index].max_detections
-                ended[index] = self._merged(started[index], held.size_of(index), most)
+                ended[index] = self._merged(started[index], held.sizes[index], most)
         return ended
 
     def _rectangles(self, source_wh: Size) -> list[Rectangle]:

@@ -10,9 +10,8 @@ from triton_letterbox.core.views import Frame, View, Warp
 from triton_letterbox.gpu.pictures import NO_PICTURE, PICTURE
 from triton_letterbox.gpu.structs import DOUBLE, INT, INT64, POINTER, CudaStruct
 
-MAX_VIEWS = (
-    64  # in a launch on a workspace, so that their table and the levels fit in `TABLE_BYTES`
-)
+# The most in a launch on a workspace, so that their table and the levels fit in `TABLE_BYTES`.
+MAX_VIEWS = 64
 
 VIEW = CudaStruct(
     "View",

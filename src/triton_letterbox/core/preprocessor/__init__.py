@@ -66,10 +66,7 @@ def expanded(chosen: Mapping[str, Any], folder: Path = Path()) -> dict[str, Any]
     """
     rest = dict(chosen)
     given = rest.pop("preprocessor", None)
-    try:
-        path = parsers.optional(parsers.path)(given)
-    except ValueError as expected:
-        raise ValueError(f"preprocessor must be {expected}, not {given!r}") from None
+    path = parsers.named("preprocessor", parsers.optional(parsers.path), given)
     if path is None:
         return rest
     rest = {k: v for k, v in rest.items() if v is not None or k not in Preset._fields}
