@@ -76,6 +76,19 @@ def test_an_object_across_a_tiles_edge_comes_back_once_in_every_orientation(
         np.testing.assert_allclose(by_class(found, index), BOXES, atol=tolerance)
 
 
+@pytest.mark.parametrize("format", ["PNG", "JPEG"])
+def test_it_is_within_a_pixel_at_the_default_settings(tmp_path, device, format):
+    """On this canvas, the detector's own box in the whole picture is right to within a pixel."""
+    options = {"quality": 98, "subsampling": 0} if format == "JPEG" else {}
+    files = [encode(stored_as(with_objects(), n), format, n, **options) for n in range(1, 9)]
+    path = onnx_models.finder(tmp_path / "finer.onnx", size=(128, 128))
+    with Detector(path, device=device, tile_size=64) as detector:
+        found = detector(files)
+    for index in range(8):
+        assert sorted(found.labels[index]) == ["blue", "green", "red"]
+        np.testing.assert_allclose(by_class(found, index), BOXES, rtol=0, atol=1)
+
+
 def test_tiles_find_an_object_that_the_letterbox_loses(models, device):
     pixels = np.zeros((640, 640, 3), np.uint8)
     pixels[300:303, 507:510, 1] = 255
@@ -280,7 +293,7 @@ def test_a_small_picture_passes_another_threads_large_ones(models):
     started, small_is_done, run = threading.Semaphore(0), threading.Event(), Stage.run
 
     def held_up(self, held, rows, read):
-        if held.size_of(rows.views[0].image) != SIZE:
+        if held.sizes[rows.views[0].image] != SIZE:
             started.release()
             assert small_is_done.wait(60)
         return run(self, held, rows, read)
