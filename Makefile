@@ -1,7 +1,7 @@
 # Each target sets up what it needs, in virtual environments inside this folder.
 
 .PHONY: demo detr detr-tiles perf docker-build docker-run test test-quick test-gpu test-sanitizer \
-	test-dali test-deploy test-install test-reference lint format kernels bench bench-model \
+	test-dali test-deploy test-install test-jobs test-reference lint format kernels bench bench-model \
 	chart clean
 
 PYTHON ?= $(shell for python in python3 python3.12 python3.11 python3.10; do \
@@ -81,6 +81,9 @@ test-dali: .venv-cuda/installed
 test-reference: .venv-reference/installed
 	OMP_NUM_THREADS=1 $(<D)/bin/pytest -n auto tests/reference tests/test_benchmarks.py::TestViews
 
+test-jobs: .venv-jobs/installed
+	$(<D)/bin/pytest tests/jobs
+
 test-deploy: $(VENV)/installed-deploy
 	$(BIN)/pytest tests/container
 
@@ -113,7 +116,7 @@ chart: $(VENV)/installed-plot
 	$(BIN)/python tools/chart.py
 
 clean:
-	rm -rf .venv .venv-cu12 .venv-cu13 .venv-cuda .venv-detr .venv-reference demo dist
+	rm -rf .venv .venv-cu12 .venv-cu13 .venv-cuda .venv-detr .venv-jobs .venv-reference demo dist
 
 $(VENV)/installed: pyproject.toml
 	$(new_venv)
@@ -162,6 +165,15 @@ $(VENV)/installed-dali: $(VENV)/installed-perf
 	$(install) --editable '.[server,dev,$(ONNX_EXTRA)]' -r tests/reference/requirements.txt
 	$(install) --no-deps sahi==0.12.8
 	$(install) --upgrade --no-deps --target $(@D)/perf_analyzer tritonclient==2.51.0
+	touch $@
+
+# Ray, PyTorch and the clients of object stores, with SeaweedFS as a real S3 server. There is no
+# Triton here, which shows that `run` needs none.
+.venv-jobs/installed: pyproject.toml tests/jobs/requirements.txt
+	$(new_venv)
+	$(get_installer)
+	$(install) --editable '.[dev,ray,$(ONNX_EXTRA)]' -r tests/jobs/requirements.txt
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D)/seaweedfs --channel conda-forge seaweedfs
 	touch $@
 
 # One install, so that pip picks a PyTorch for the same CUDA as the GPU extra.

@@ -15,7 +15,7 @@ from tests.support import PATHS  # noqa: E402
 from triton_letterbox import Letterbox  # noqa: E402
 
 # These download gigabytes, so they run only when named, as `make test-deploy` does.
-collect_ignore = ["container", "reference"]
+collect_ignore = ["container", "jobs", "reference"]
 
 settings.register_profile(
     "seeded",
