@@ -255,7 +255,7 @@ def test_memory_does_not_grow_with_the_tiles(models, device):
         detector([noise(480, 320) // 2])
         rows = [len(call.args[3].images) for call in render.call_args_list]
         assert sum(rows) == 601 and max(rows) <= 32
-        engine = detector._engine
+        engine = detector._pipeline._engine
         assert engine.gpu_budget.held == engine.host_budget.held == 0
 
 
@@ -282,7 +282,7 @@ def test_threads_wait_for_the_gpus_room_and_a_lost_gpu_refuses_no_picture(models
         ThreadPoolExecutor(12) as pool,
     ):
         assert not any(any(found.errors) for found in pool.map(detector, [files] * 12))
-        counted = detector._engine.counters.drain()
+        counted = detector._pipeline._engine.counters.drain()
         assert (counted["held_pictures", "gpu"], counted["held_pictures", "host"]) == (72, 0)
         emulation.lose_the_gpu()
         assert detector(files).errors == [None] * 6
