@@ -2,12 +2,29 @@
 
 from collections.abc import Iterator
 
+from letterbox_client.datasets.ahead import read_ahead
 from letterbox_client.datasets.files import Files, Input
+from letterbox_client.datasets.location import Location, Stamp, stamp_of
+from letterbox_client.datasets.parts import WHOLE, Part
 from letterbox_client.datasets.record import Record
+from letterbox_client.datasets.remote import RemoteFile, StorageError
 from letterbox_client.datasets.shards import records_in
 from triton_letterbox.core.settings import Settings
 
-__all__ = ["Files", "Record", "read_records", "records_in"]
+__all__ = [
+    "WHOLE",
+    "Files",
+    "Location",
+    "Part",
+    "Record",
+    "RemoteFile",
+    "Stamp",
+    "StorageError",
+    "read_ahead",
+    "read_records",
+    "records_in",
+    "stamp_of",
+]
 
 
 def read_records(

@@ -1,6 +1,7 @@
 """Expanding folders, globs and brace patterns into files."""
 
 import glob
+import itertools
 import os
 import stat
 from collections import Counter
@@ -10,7 +11,9 @@ from pathlib import Path
 from braceexpand import UnbalancedBracesError, braceexpand
 
 from letterbox_client.datasets import shards
-from letterbox_client.datasets.record import IMAGE_SUFFIX
+from letterbox_client.datasets.location import Location
+from letterbox_client.datasets.parts import WHOLE, Part
+from letterbox_client.datasets.record import IMAGE_SUFFIX, Record
 from triton_letterbox.formats import sniff
 
 _MOST_SUFFIXES = 100
@@ -89,18 +92,29 @@ class Files:
         skipped: the other files that the last iteration met, counted by suffix.
     """
 
-    def __init__(self, inputs: Iterable[Input], excluded: Collection[Path] = ()) -> None:
+    def __init__(
+        self, inputs: Iterable[Input], excluded: Collection[Path] = (), part: Part = WHOLE
+    ) -> None:
         self._inputs, self._excluded = list(inputs), {_real(folder) for folder in excluded}
         self._excluded_names = {path.name for path in self._excluded}
         self.skipped: Counter[str] = Counter()
         for given in self._inputs:  # now, and not hours into a run
             for _ in _expand(given):
                 pass
-        if next(iter(self), None) is None:
+        if not (count := sum(1 for _ in itertools.islice(self._all(), part.count))):
             names = ", ".join(repr(os.fspath(given)) for given in self._inputs)
             raise ValueError(f"found no images in {names or 'no inputs'}")
+        self._of_files, self.of_records = part.among(count)
 
-    def __iter__(self) -> Iterator[Path]:
+    def __iter__(self) -> Iterator[Location]:
+        return itertools.islice(self._all(), self._of_files.number, None, self._of_files.count)
+
+    def read(self, file: Location, key: str | None, max_bytes: int) -> Iterator[Record]:
+        """Return this part's records of one of its files."""
+        number, count = self.of_records
+        return itertools.islice(shards.records_in(file, key, max_bytes), number, None, count)
+
+    def _all(self) -> Iterator[Path]:
         self.skipped.clear()
         for given in self._inputs:
             for path, is_named in _expand(given):

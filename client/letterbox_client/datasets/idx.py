@@ -4,14 +4,15 @@ import logging
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
+
+from letterbox_client.datasets.location import Location
 
 log = logging.getLogger(__name__)
 
 _LONGEST_LINE = 4096
 
 
-def _entries(path: Path) -> Iterator[tuple[str, int]]:
+def _entries(path: Location) -> Iterator[tuple[str, int]]:
     """Yield each key and byte offset.
 
     Raises ValueError at a line that is not an entry, or whose offset goes backwards.
@@ -35,7 +36,7 @@ class IdxReader:
     It has no entries if the .idx is missing, malformed or out of order.
     """
 
-    def __init__(self, shard: Path) -> None:
+    def __init__(self, shard: Location) -> None:
         path = shard.with_suffix(".idx")
         self._entries: Iterator[tuple[str, int]] = iter(())
         try:

@@ -6,9 +6,9 @@ A photograph can hold further JPEGs too, such as a preview or a gain map. It is 
 import itertools
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from letterbox_client.datasets import jpeg
+from letterbox_client.datasets.location import Location
 from letterbox_client.datasets.record import Record, record_of
 from letterbox_client.datasets.stream import CHUNK, Stream
 from triton_letterbox.core.errors import ImageError, too_many_bytes
@@ -113,7 +113,7 @@ def _next_picture(stream: Stream, window: int, max_bytes: int) -> tuple[jpeg.Pic
         window *= 2
 
 
-def records(path: Path, stream: Stream, key: str | None, max_bytes: int) -> Iterator[Record]:
+def records(path: Location, stream: Stream, key: str | None, max_bytes: int) -> Iterator[Record]:
     """Yield the frames of a Motion JPEG stream. `key` is unused, because a frame is one image."""
     indices, window = itertools.count(), _FIRST_WINDOW
     announced, frames_are_closed = 0, False

@@ -2,8 +2,8 @@
 
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from letterbox_client.datasets.location import Location, Stamp
 from triton_letterbox.core.errors import ImageError
 
 IMAGE_SUFFIX = re.compile(
@@ -23,14 +23,16 @@ class Record:
         name: what the shard calls it, if anything.
         data: the encoded image, which has not been looked at.
         error: why there is no `data`.
+        stamp: the size and the version that the file had when it was opened, if they are known.
     """
 
-    file: Path
+    file: Location
     index: int | None = None
     offset: int | None = None
     name: str | None = None
     data: bytes = field(default=b"", repr=False)
     error: ImageError | None = None
+    stamp: Stamp | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         """Return the image's location, on one line that is safe to print."""
@@ -41,7 +43,7 @@ class Record:
 
 
 def record_of(
-    file: Path, index: int, offset: int, name: str | None, content: bytes | ImageError
+    file: Location, index: int, offset: int, name: str | None, content: bytes | ImageError
 ) -> Record:
     """Return the record of an image in a shard, whose `content` is its bytes or its error."""
     if isinstance(content, ImageError):

@@ -7,9 +7,9 @@ labels.
 import re
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 
 from letterbox_client.datasets.idx import IdxReader
+from letterbox_client.datasets.location import Location
 from letterbox_client.datasets.record import Record, record_of
 from letterbox_client.datasets.stream import CHUNK, Header, Stream
 from triton_letterbox.core.errors import ImageError, too_many_bytes
@@ -133,7 +133,7 @@ class _IndexRecords:
     form a chain from 1. Record 0 goes on from its end, and stands before it, behind it or first.
     """
 
-    def __init__(self, path: Path, stream: Stream) -> None:
+    def __init__(self, path: Location, stream: Stream) -> None:
         self._path, self._stream = path, stream
         self._first = _range(stream.peek(_RANGE.size))
         self._is_inside = False
@@ -160,7 +160,7 @@ class _IndexRecords:
         return self._is_inside
 
 
-def records(path: Path, stream: Stream, key: str | None, max_bytes: int) -> Iterator[Record]:
+def records(path: Location, stream: Stream, key: str | None, max_bytes: int) -> Iterator[Record]:
     """Yield the images of a RecordIO shard, and an error for each record that is lost.
 
     `key` is unused, because a record holds one image.

@@ -5,11 +5,12 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from letterbox_client.datasets import compression, mjpeg, recordio, tar, tfrecord, webdataset
+from letterbox_client.datasets.location import Location, Stamp, stamp_from
 from letterbox_client.datasets.record import IMAGE_SUFFIX, Record, record_of
+from letterbox_client.datasets.remote import StorageError
 from letterbox_client.datasets.stream import CHUNK, Stream, unreadable
 from triton_letterbox.core.errors import ImageError, too_many_bytes
 from triton_letterbox.formats import mistakes, sniff
@@ -24,7 +25,7 @@ class Format(NamedTuple):
 
     starts: Callable[[bytes], bool]
     ending: str
-    records: Callable[[Path, Stream, str | None, int], Iterator[Record]]
+    records: Callable[[Location, Stream, str | None, int], Iterator[Record]]
 
 
 _MOTION_JPEG = Format(mjpeg.starts_with_a_part, mjpeg.ENDING, mjpeg.records)
@@ -45,7 +46,7 @@ _FORMATS = (
 _NAMES = [(re.compile(rf"({f.ending})({compression.SUFFIX})?\Z", re.I), f) for f in _FORMATS]
 
 
-def format_by_name(path: Path) -> Format | None:
+def format_by_name(path: Location) -> Format | None:
     """Return the kind of shard that a file's name suggests, or None."""
     return next((kind for pattern, kind in _NAMES if pattern.search(path.name)), None)
 
@@ -54,7 +55,7 @@ def _format_by_content(head: bytes) -> Format | None:
     return next((kind for kind in _FORMATS if kind.starts(head)), None)
 
 
-def identify(path: Path, file: io.BufferedReader) -> tuple[Format | None, Stream]:
+def identify(path: Location, file: io.BufferedReader) -> tuple[Format | None, Stream]:
     """Return a file's kind of shard, or None, and a stream of its content.
 
     A compressed shard is decompressed. The content decides the kind, or the name does if the start
@@ -79,7 +80,7 @@ def identify(path: Path, file: io.BufferedReader) -> tuple[Format | None, Stream
     return kind, unpacked or stream
 
 
-def _in_file(path: Path, stream: Stream, size: int, max_bytes: int) -> Iterator[Record]:
+def _in_file(path: Location, stream: Stream, size: int, max_bytes: int) -> Iterator[Record]:
     """Yield the one record of an image file, or the frames if it turns out to be Motion JPEG.
 
     The look-ahead grows in steps, so that a long or endless stream is not read whole first.
@@ -114,7 +115,7 @@ def _frames(record: Record, max_bytes: int) -> Iterator[Record]:
 
 
 def _in_shard(
-    path: Path, kind: Format, stream: Stream, key: str | None, max_bytes: int
+    path: Location, kind: Format, stream: Stream, key: str | None, max_bytes: int
 ) -> Iterator[Record]:
     index = -1
     for record in () if stream.at_end() else kind.records(path, stream, key, max_bytes):
@@ -131,21 +132,52 @@ def _in_shard(
         yield record_of(path, 0, 0, None, ImageError("empty", "the shard has no records"))
 
 
-def records_in(path: Path, key: str | None, max_bytes: int) -> Iterator[Record]:
-    """Yield the records of one image file or shard. Any fault becomes a record's error."""
+def _whole_image(descriptor: int, size: int, max_bytes: int) -> bytes | None:
+    """Return the content of a small file that holds one image, or else None, having read nothing.
+
+    Most inputs are such files. A stream would copy each twice, and make more system calls.
+    """
+    if not 0 < size <= min(max_bytes, _READ_AT_ONCE):
+        return None
+    data = os.pread(descriptor, size + 1, 0)
+    return data if len(data) == size and not mjpeg.is_stream(data) else None
+
+
+def _in_opened(
+    path: Location,
+    file: io.BufferedReader,
+    size: int,
+    stamp: Stamp | None,
+    key: str | None,
+    max_bytes: int,
+) -> Iterator[Record]:
+    kind, stream = identify(path, file)
+    if kind:
+        records = _in_shard(path, kind, stream, key, max_bytes)
+    else:
+        records = _in_file(path, stream, size, max_bytes)
+    return (Record(path, r.index, r.offset, r.name, r.data, r.error, stamp) for r in records)
+
+
+def records_in(path: Location, key: str | None, max_bytes: int) -> Iterator[Record]:
+    """Yield the records of one image file or shard. Any fault of the file becomes a record's error.
+
+    Raises StorageError if the network or the store fails.
+    """
     try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            # Most inputs are small image files, and a stream would copy each of them twice.
-            if 0 < size <= min(max_bytes, _READ_AT_ONCE) and IMAGE_SUFFIX.search(path.name):
-                if len(data := file.read(size + 1)) <= size and not mjpeg.is_stream(data):
-                    yield Record(path, data=data)
-                    return
-                file.seek(0)
-            kind, stream = identify(path, file)
-            if kind:
-                yield from _in_shard(path, kind, stream, key, max_bytes)
-            else:
-                yield from _in_file(path, stream, size, max_bytes)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            stamp = stamp_from(os.fstat(descriptor))
+            size = stamp.size if stamp else 0
+            is_named = IMAGE_SUFFIX.search(path.name)
+            if is_named and (data := _whole_image(descriptor, size, max_bytes)):
+                yield Record(path, None, None, None, data, None, stamp)
+                return
+            with open(descriptor, "rb", closefd=False) as file:
+                yield from _in_opened(path, file, size, stamp, key, max_bytes)
+        finally:
+            os.close(descriptor)
+    except StorageError:
+        raise
     except OSError as error:
         yield Record(path, error=unreadable(error))

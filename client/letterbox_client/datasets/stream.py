@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
+from letterbox_client.datasets.remote import StorageError
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.formats import mistakes
 
@@ -43,6 +44,7 @@ class Stream:
     """A forward-only reader with look-ahead, whose `offset` counts the bytes consumed.
 
     A failure to read is raised only by `read`. It ends the stream early, and `cut` then says why.
+    A StorageError says nothing about the file, so every method passes it on.
     """
 
     def __init__(self, file: io.BufferedIOBase) -> None:
@@ -54,6 +56,8 @@ class Stream:
         while len(self._buffer) < size and not self._ended:
             try:
                 more = self._file.read1(CHUNK)
+            except StorageError:
+                raise
             except ImageError as error:
                 more, self._failure = b"", error
             except (EOFError, zlib.error, OSError) as error:

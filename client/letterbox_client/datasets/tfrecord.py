@@ -7,12 +7,12 @@ import functools
 import re
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
+from letterbox_client.datasets.location import Location
 from letterbox_client.datasets.record import Record, record_of
 from letterbox_client.datasets.stream import Header, Stream
 from triton_letterbox.core.errors import ImageError, too_many_bytes
@@ -140,7 +140,7 @@ def _next_data(stream: Stream, max_bytes: int) -> bytes | ImageError:
     return stream.damage(HEADER, what)  # bytes were lost or added
 
 
-def records(path: Path, stream: Stream, key: str | None, max_bytes: int) -> Iterator[Record]:
+def records(path: Location, stream: Stream, key: str | None, max_bytes: int) -> Iterator[Record]:
     """Yield the images of a TFRecord shard. `key` names their feature, or is None to guess."""
     index = 0
     while not stream.at_end():

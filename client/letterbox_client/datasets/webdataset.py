@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 
 from letterbox_client.datasets import mjpeg, tar
 from letterbox_client.datasets.layout import Layout, Sample
+from letterbox_client.datasets.location import Location
 from letterbox_client.datasets.record import IMAGE_SUFFIX, Record, record_of
 from letterbox_client.datasets.stream import Stream
 from triton_letterbox.core.errors import ImageError
@@ -43,7 +43,7 @@ def _wants(key: str | None, name: str, head: bytes) -> bool:
 
 
 def _contents(
-    path: Path, stream: Stream, key: str | None, max_bytes: int
+    path: Location, stream: Stream, key: str | None, max_bytes: int
 ) -> Iterator[Record | Sample]:
     """Yield a record for each image and each damaged stretch, and each sample once it has ended."""
     index, follows_damage = -1, False
@@ -75,7 +75,7 @@ def _contents(
         yield sample
 
 
-def records(path: Path, stream: Stream, key: str | None, max_bytes: int) -> Iterator[Record]:
+def records(path: Location, stream: Stream, key: str | None, max_bytes: int) -> Iterator[Record]:
     """Yield the images of a tar, and an error for each WebDataset sample that has none.
 
     `key` is the images' extension, or None to find them by name or content.

@@ -1,21 +1,14 @@
-"""The images that a command is given, and its progress through them."""
+"""The images that a command is given, and the lines that report on them."""
 
 import argparse
-import sys
-import time
-from collections.abc import Iterator
-from typing import TextIO
+import re
+from collections.abc import Generator
 
-from tqdm import tqdm
-
-from letterbox_client.datasets import Files, Record, records_in
-from letterbox_client.datasets.record import IMAGE_SUFFIX, printable
+from letterbox_client.datasets import WHOLE, Files, Part, Record, read_ahead
+from letterbox_client.datasets.record import printable
 from letterbox_client.model import Model
 from triton_letterbox.core.errors import ImageError
 from triton_letterbox.core.settings import Settings
-
-_MOST_COUNTED = 1_000_000
-_LINE_EVERY_S = 10
 
 
 def add_key(parser: argparse.ArgumentParser) -> None:
@@ -34,61 +27,44 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
         "inputs",
         metavar="INPUT",
         nargs="+",
-        help="an image, a shard (RecordIO, TFRecord, tar or Motion JPEG), a folder, or a pattern",
+        help="an image, a shard (RecordIO, TFRecord, tar or Motion JPEG), a folder, or a pattern, "
+        "as a path or a URL such as s3://bucket/key",
     )
     add_key(parser)
 
 
-def records(files: Files, options: argparse.Namespace, model: Model) -> Iterator[Record]:
-    """Return the records of all `files`, read lazily.
+def _part(text: str) -> Part:
+    if not (words := re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)):
+        raise argparse.ArgumentTypeError(f"must be K/N, as in 0/4, not {text!r}")
+    part = Part(int(words[1]), int(words[2]))
+    if not part.count:
+        raise argparse.ArgumentTypeError(f"N in K/N must be at least 1, not {text!r}")
+    if part.number >= part.count:
+        first, last = Part(0, part.count), Part(part.count - 1, part.count)
+        raise argparse.ArgumentTypeError(f"K counts from 0, so give {first} to {last}, not {part}")
+    return part
+
+
+def add_part(parser: argparse.ArgumentParser) -> None:
+    """Add --shard, which picks one part of the inputs."""
+    parser.add_argument(
+        "--shard",
+        metavar="K/N",
+        type=_part,
+        default=WHOLE,
+        help="take only part K of N, from 0. The N parts cover every record once",
+    )
+
+
+def records(
+    files: Files, options: argparse.Namespace, model: Model
+) -> Generator[Record, None, None]:
+    """Return the records of all `files`, which are read ahead from the first one on.
 
     An image over `--max-bytes`, or by default over the model's limit, is not read and has an error.
     """
     max_bytes = Settings(max_bytes=options.max_bytes or min(model.max_bytes, 1 << 31)).max_bytes
-    return (record for path in files for record in records_in(path, options.key, max_bytes))
-
-
-def _total(files: Files) -> int | None:
-    """Return the number of images, or None if they are too many or there may be shards."""
-    count = 0
-    for count, path in enumerate(files, start=1):
-        if count > _MOST_COUNTED or not IMAGE_SUFFIX.search(path.name):
-            return None
-    return count
-
-
-class Progress:
-    """Shows progress on stderr, as a bar on a terminal and otherwise as an occasional line."""
-
-    def __init__(self, files: Files) -> None:
-        self._total, self._count = _total(files), 0
-        self._start = self._shown = time.monotonic()
-        self._bar = tqdm(total=self._total, unit=" images") if sys.stderr.isatty() else None
-
-    def _print_line(self) -> None:
-        self._shown = time.monotonic()
-        of_total, elapsed = f"/{self._total}" * bool(self._total), self._shown - self._start
-        print(f"Images: {self._count}{of_total} in {elapsed:.0f} s", file=sys.stderr)
-
-    def step(self) -> None:
-        """Count one more image."""
-        self._count += 1
-        if self._total and self._count > self._total:  # A file has turned out to be Motion JPEG.
-            self._total = None
-            if self._bar is not None:
-                self._bar.total = None
-        if self._bar is not None:
-            self._bar.update()
-        elif time.monotonic() > self._shown + _LINE_EVERY_S:
-            self._print_line()
-
-    def say(self, line: str, file: TextIO) -> None:
-        """Print a line to `file` without breaking the bar."""
-        tqdm.write(line, file)
-        file.flush()
-
-    def close(self) -> None:
-        self._print_line() if self._bar is None else self._bar.close()
+    return read_ahead(files, lambda file: files.read(file, options.key, max_bytes))
 
 
 def complaint(record: Record, error: ImageError) -> str:

@@ -102,6 +102,7 @@ def _sample(
             size += len(record.data)
         if len(good) == options.images or size >= _MOST_BYTES or (bad == _MOST_BAD and not good):
             break
+    records.close()
     if not good:
         raise ValueError("none of the images that were tried can be decoded")
     return good

@@ -10,6 +10,7 @@ from letterbox_client.connection import Connection
 from letterbox_client.datasets import Files, Record
 from letterbox_client.datasets.record import printable
 from triton_letterbox.cli import calling, inputs
+from triton_letterbox.cli.progress import Progress
 from triton_letterbox.cli.summary import Summary
 from triton_letterbox.core.errors import ImageError
 
@@ -20,6 +21,7 @@ _SMALL_CANVAS = {"width": "32", "height": "32"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options of `scan` to its parser."""
     inputs.add_inputs(parser)
+    inputs.add_part(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
     calling.add_arguments(parser)
     parser.epilog = "A server of its own gets a canvas of 32 x 32, unless one is set."
@@ -40,7 +42,7 @@ def _scan(
     model = connection.model(options.model)
     outputs = [name for name in ("info", "source_size") if name in model.outputs]
     records = inputs.records(files, options, model)
-    with closing(inputs.Progress(files)) as progress:
+    with closing(records), closing(Progress(files)) as progress:
         for record, (arrays, error) in connection.ask(model, records, outputs, together=True):
             if error:
                 progress.say(line_for(record, error), sys.stdout)
@@ -49,12 +51,12 @@ def _scan(
                 format = json.loads(arrays["info"][0])["format"] if "info" in arrays else None
                 size = arrays["source_size"].tolist() if "source_size" in arrays else None
                 summary.add(len(record.data), format, size)
-            progress.step()
+            progress.step(record)
 
 
 def main(options: argparse.Namespace) -> int:
     """Print each bad image and then a summary. Return 1 if some were bad, and otherwise 0."""
-    files, summary, is_complete = Files(options.inputs), Summary(), False
+    files, summary, is_complete = Files(options.inputs, part=options.shard), Summary(), False
     canvas = {} if options.width or options.height or options.stride else _SMALL_CANVAS
 
     def json_line(record: Record, error: ImageError) -> str:
