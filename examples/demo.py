@@ -93,14 +93,15 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if options.images:
         try:
-            pictures = list(Files([options.images], excluded=[out]))
-        except ValueError as error:
+            files = Files([options.images], excluded=[out])
+            pictures = [file if isinstance(file, Path) else file.url for file in files]
+        except (ValueError, OSError) as error:
             sys.exit(str(error))
         if len(pictures) > _MOST_PICTURES:
             print(f"Taking the first {_MOST_PICTURES} of {len(pictures)} images", flush=True)
             del pictures[_MOST_PICTURES:]
     else:
-        pictures = _draw_pictures(folder)
+        pictures = [*_draw_pictures(folder)]
     pictures.insert(len(pictures) // 2, _write_half_a_jpeg(folder / "broken-on-purpose.jpg"))
     (out / "results.jsonl").unlink(missing_ok=True)
     run = [sys.executable, "-m", "triton_letterbox", "run", f"--out={out}", "--"]

@@ -1,5 +1,6 @@
 """Images from folders, globs, RecordIO, TFRecord and WebDataset, read as a stream."""
 
+import functools
 from collections.abc import Iterator
 
 from letterbox_client.datasets.ahead import read_ahead
@@ -35,7 +36,11 @@ def read_records(
     What cannot be read is a record with an `error`, and reading goes on behind it. `key` is the
     feature of a TFRecord, or the extension in a WebDataset, that holds the image.
 
-    Raises ValueError at once if an input matches nothing.
+    An input may be a URL, such as `s3://bucket/prefix`. Raises ValueError at once if one matches
+    nothing, and OSError whenever the network or a store fails for good.
     """
-    files = Files(inputs)
-    return (record for path in files for record in records_in(path, key, max_bytes))
+    files, read = Files(inputs), functools.partial(records_in, key=key, max_bytes=max_bytes)
+    # Local files are read without threads, so that reading can go on after a fork.
+    if files.has_remote:
+        return read_ahead(files, read)
+    return (record for file in files for record in read(file))

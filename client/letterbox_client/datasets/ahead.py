@@ -44,7 +44,10 @@ def _runs(files: Iterable[Location]) -> Iterator[tuple[list[Location], int]]:
 
 
 def _share(file: Location) -> int:
-    return _SHARD_SHARE
+    if isinstance(file, Path):
+        return _SHARD_SHARE
+    size = file.size or (0 if IMAGE_SUFFIX.search(file.name) else _SHARD_SHARE)
+    return min(max(size + 2 * _RECORD_BYTES, _LEAST_SHARE), _SHARD_SHARE)
 
 
 class _Task:
@@ -170,4 +173,7 @@ def read_ahead(files: Iterable[Location], read: Read) -> Generator[Record, None,
     Nothing is read before the first record is asked for. An exception comes after the records
     before it. Closing the generator stops the threads, and does not wait for them.
     """
+    # Once glibc has seen a block this large freed, it keeps twice as much for reuse. Otherwise it
+    # returns each task's memory to the system, and the page faults cost as much as the reading.
+    bytes(_SHARD_SHARE)
     yield from _Readers(files, read).records()

@@ -1,11 +1,13 @@
 """Reading the .idx file beside a RecordIO shard, which has a key and an offset on each line."""
 
+import io
 import logging
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
 
 from letterbox_client.datasets.location import Location
+from letterbox_client.datasets.remote import Refused, StorageError
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +19,7 @@ def _entries(path: Location) -> Iterator[tuple[str, int]]:
 
     Raises ValueError at a line that is not an entry, or whose offset goes backwards.
     """
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+    with io.TextIOWrapper(path.open("rb"), "utf-8-sig", "surrogateescape") as file:
         last = -1
         for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), ""), start=1):
             if not (words := line.strip().rsplit(None, 1)):
@@ -44,6 +46,9 @@ class IdxReader:
                 deque(_entries(path), maxlen=0)  # all of it is checked before any is used
                 self._entries = _entries(path)
         except (OSError, ValueError) as error:
+            # A URL that is signed for the shard does not open its .idx.
+            if isinstance(error, StorageError) and not isinstance(error, Refused):
+                raise
             log.warning("%r is not used: %s", str(path), error)
         self._next = next(self._entries, None)
 

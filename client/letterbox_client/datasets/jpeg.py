@@ -105,6 +105,6 @@ def may_hold_several(data: bytes) -> bool:
     for start in range(at, size - 2, _STEP):
         for first in start, start + 1:
             pairs = np.frombuffer(data, "<u2", min(_STEP, size - first) // 2, first)
-            if np.count_nonzero(pairs == _START_MARKER):
+            if b"\1" in (pairs == _START_MARKER).tobytes():  # NumPy would give up the GIL again.
                 return True
     return False

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator
 
 from letterbox_client.datasets.idx import IdxReader
-from letterbox_client.datasets.location import Location
+from letterbox_client.datasets.location import Location, size_of
 from letterbox_client.datasets.record import Record, record_of
 from letterbox_client.datasets.stream import CHUNK, Header, Stream
 from triton_letterbox.core.errors import ImageError, too_many_bytes
@@ -139,10 +139,10 @@ class _IndexRecords:
         self._is_inside = False
 
     def _last(self) -> tuple[int, float, float] | None:
-        if not self._path.is_file():
+        if not (size := size_of(self._path)):
             return None
         with self._path.open("rb") as file:
-            file.seek(max(self._path.stat().st_size - _RANGE.size, 0))
+            file.seek(max(size - _RANGE.size, 0))
             return _range(file.read(_RANGE.size))
 
     def one_is_next(self) -> bool:

@@ -5,15 +5,18 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from letterbox_client.datasets import compression, mjpeg, recordio, tar, tfrecord, webdataset
-from letterbox_client.datasets.location import Location, Stamp, stamp_from
+from letterbox_client.datasets.location import Location, Stamp, local_stamp, remote_stamp
 from letterbox_client.datasets.record import IMAGE_SUFFIX, Record, record_of
-from letterbox_client.datasets.remote import StorageError
+from letterbox_client.datasets.remote import RemoteFile, StorageError
 from letterbox_client.datasets.stream import CHUNK, Stream, unreadable
 from triton_letterbox.core.errors import ImageError, too_many_bytes
 from triton_letterbox.formats import mistakes, sniff
+
+if TYPE_CHECKING:
+    from letterbox_client.datasets.stores.download import Download
 
 HEAD_BYTES = 512
 _READ_AT_ONCE = 16 << 20
@@ -46,9 +49,14 @@ _FORMATS = (
 _NAMES = [(re.compile(rf"({f.ending})({compression.SUFFIX})?\Z", re.I), f) for f in _FORMATS]
 
 
-def format_by_name(path: Location) -> Format | None:
+def format_by_name(name: str) -> Format | None:
     """Return the kind of shard that a file's name suggests, or None."""
-    return next((kind for pattern, kind in _NAMES if pattern.search(path.name)), None)
+    return next((kind for pattern, kind in _NAMES if pattern.search(name)), None)
+
+
+def is_named_so(name: str) -> bool:
+    """Return whether a file has the name of an image or a shard."""
+    return bool(IMAGE_SUFFIX.search(name) or format_by_name(name))
 
 
 def _format_by_content(head: bytes) -> Format | None:
@@ -68,7 +76,7 @@ def identify(path: Location, file: io.BufferedReader) -> tuple[Format | None, St
     if kind := _format_by_content(stream.peek(HEAD_BYTES)):
         return kind, stream
     unpacked = compression.decompressed(stream, path.name)
-    head, named = (unpacked or stream).peek(HEAD_BYTES), format_by_name(path)
+    head, named = (unpacked or stream).peek(HEAD_BYTES), format_by_name(path.name)
     if named is _MOTION_JPEG:  # Other videos get this name too, and the model says what they are.
         fits_name = sniff(head) == "JPEG" or not (sniff(head) or mistakes.recognise(head, ""))
     else:
@@ -78,6 +86,13 @@ def identify(path: Location, file: io.BufferedReader) -> tuple[Format | None, St
         file.seek(0)
         return None, Stream(file)
     return kind, unpacked or stream
+
+
+def starts_so(path: Location) -> bool:
+    """Return whether a file has the content of an image or a shard."""
+    with path.open("rb") as file:
+        kind, stream = identify(path, file)
+        return bool(kind or sniff(stream.peek(HEAD_BYTES)))
 
 
 def _in_file(path: Location, stream: Stream, size: int, max_bytes: int) -> Iterator[Record]:
@@ -165,9 +180,15 @@ def records_in(path: Location, key: str | None, max_bytes: int) -> Iterator[Reco
     Raises StorageError if the network or the store fails.
     """
     try:
+        if isinstance(path, RemoteFile):
+            with path.open() as file:
+                download = cast("Download", file.raw)
+                stamp = remote_stamp(download.size, download.version)
+                yield from _in_opened(path, file, download.size or 0, stamp, key, max_bytes)
+            return
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            stamp = stamp_from(os.fstat(descriptor))
+            stamp = local_stamp(os.fstat(descriptor))
             size = stamp.size if stamp else 0
             is_named = IMAGE_SUFFIX.search(path.name)
             if is_named and (data := _whole_image(descriptor, size, max_bytes)):

@@ -56,15 +56,17 @@ def add_part(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def max_bytes(options: argparse.Namespace, of_the_model: int) -> int:
+    """Return the size above which an image is not read: `--max-bytes`, or else the model's."""
+    return Settings(max_bytes=options.max_bytes or min(of_the_model, 1 << 31)).max_bytes
+
+
 def records(
     files: Files, options: argparse.Namespace, model: Model
 ) -> Generator[Record, None, None]:
-    """Return the records of all `files`, which are read ahead from the first one on.
-
-    An image over `--max-bytes`, or by default over the model's limit, is not read and has an error.
-    """
-    max_bytes = Settings(max_bytes=options.max_bytes or min(model.max_bytes, 1 << 31)).max_bytes
-    return read_ahead(files, lambda file: files.read(file, options.key, max_bytes))
+    """Return the records of all `files`, which are read ahead from the first one on."""
+    most = max_bytes(options, model.max_bytes)
+    return read_ahead(files, lambda file: files.read(file, options.key, most))
 
 
 def complaint(record: Record, error: ImageError) -> str:

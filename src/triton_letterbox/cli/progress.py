@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from letterbox_client.datasets import Files, Record
 from letterbox_client.datasets.location import size_of
+from letterbox_client.datasets.record import IMAGE_SUFFIX
 from letterbox_client.datasets.shards import format_by_name
 
 _LINE_EVERY_S, _BAR_EVERY_S = 10, 0.2
@@ -34,10 +35,10 @@ class _Total:
             for file in files:
                 if self._is_closed:
                     return
-                if format_by_name(file):
-                    shard_bytes += size_of(file)
-                else:
+                if IMAGE_SUFFIX.search(file.name) or not format_by_name(file.name):
                     images += files.of_records.number == 0
+                else:
+                    shard_bytes += size_of(file)
             self._counted = images, shard_bytes
 
     def add(self, record: Record) -> None:
