@@ -1,7 +1,6 @@
 """`Detector`, with tiny ONNX files in ONNX Runtime, on each device."""
 
 import logging
-import multiprocessing
 import subprocess
 import sys
 import threading
@@ -216,18 +215,6 @@ def test_closing_ends_its_threads_and_refuses_calls(model, device):
     }
     with pytest.raises(RuntimeError, match="this Detector is closed"):
         detector([picture(0)])
-
-
-def test_a_forked_child_is_told_to_make_its_own(model):
-    def call():
-        with pytest.raises(RuntimeError, match="make one in each process"):
-            detector([picture(0)])
-
-    with Detector(model, device="cpu") as detector:
-        child = multiprocessing.get_context("fork").Process(target=call)
-        child.start()
-        child.join()
-    assert child.exitcode == 0
 
 
 def test_a_thread_may_call_it_after_the_main_one_has_returned(model, device):

@@ -25,6 +25,7 @@ SLOW = (
     "decode/cuda_jpeg/progressive/test_exact.py",
     "decode/cuda_jpeg/test_exact.py",
     "pipeline/test_memory.py",
+    "pipeline/test_pickling.py",
     "pipeline/test_presets.py",
     "render/test_kernel.py",
     "runtime/test_native.py",

@@ -1,22 +1,34 @@
 """`Detector`: from files to results with a user's ONNX model, in this process."""
 
 import contextlib
+import copyreg
+import functools
+import hashlib
 import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from triton_letterbox.core.batch import may_refill, require_many
-from triton_letterbox.core.errors import ImageError
+from triton_letterbox.core.errors import ImageError, SetupError
 from triton_letterbox.core.results import Detections, Found, alike, joined
 from triton_letterbox.core.selection import IOU_CANNOT_APPLY, PER_REQUEST, selection_of
+from triton_letterbox.core.settings import MB, DetectSettings
 from triton_letterbox.core.sources import ImageInput, Source, source_of
-from triton_letterbox.networks.inference import describe
-from triton_letterbox.networks.second import describe_second
-from triton_letterbox.pipeline.calls import OpenCalls
+from triton_letterbox.networks.inference import Described, describe
+from triton_letterbox.networks.role import DETECTOR, Role
+from triton_letterbox.networks.second import Second, describe_second
 from triton_letterbox.pipeline.detection_pipeline import DetectionPipeline
+from triton_letterbox.pipeline.per_process import PerProcess
 
 log = logging.getLogger(__name__)
+
+# ONNX Runtime starts a thread for its telemetry on import, and a forked child that lacks the thread
+# hangs or crashes as it exits.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# Roles are compared by identity, so a pickle must refer to them by their names.
+copyreg.pickle(Role, lambda role: "DETECTOR" if role is DETECTOR else "SECOND")
 
 
 def _in_batches(files: Iterable[ImageInput], rows: int) -> Iterator[list[Source]]:
@@ -26,12 +38,65 @@ def _in_batches(files: Iterable[ImageInput], rows: int) -> Iterator[list[Source]
         yield batch
 
 
+def _digest(path: Path) -> bytes:
+    digest = hashlib.sha256()
+    try:
+        with path.open("rb") as file:
+            while block := file.read(MB):
+                digest.update(block)
+    except OSError as error:
+        raise SetupError(
+            f"cannot read {str(path)!r}: {error.strerror}. Every process that uses a Detector "
+            "opens its model at the same path"
+        ) from None
+    return digest.digest()
+
+
+class _Models:
+    """The described ONNX files of a `Detector`, with absolute paths and digests of their bytes."""
+
+    def __init__(self, first: Described, second: Second | None) -> None:
+        self._digests: dict[Path, bytes] = {}
+        self.first = self._pinned(first)
+        self.second = second
+        if second and second.described:
+            self.second = second._replace(described=self._pinned(second.described))
+
+    def _pinned(self, described: Described) -> Described:
+        file = described.file._replace(path=described.file.path.absolute())
+        for path in file.path, *(file.path.parent / name for name in file.data_files):
+            self._digests[path] = _digest(path)
+        return described._replace(file=file)
+
+    def require_unchanged(self) -> None:
+        """Raise SetupError unless each file still has the bytes that it was described with."""
+        for path, digest in self._digests.items():
+            if _digest(path) != digest:
+                raise SetupError(
+                    f"{str(path)!r} has changed since this Detector was made: put the old file "
+                    "back, or make a new Detector"
+                )
+
+
+class _Running(DetectionPipeline):
+    """The pipeline of a `Detector` in one process."""
+
+    def __init__(self, models: _Models, settings: DetectSettings) -> None:
+        models.require_unchanged()
+        super().__init__(models.first._replace(settings=settings), models.second)
+        self.uses_gpu = self._engine.gpu is not None
+
+    def after_fork(self) -> bool:
+        return False  # ONNX Runtime's threads stay with the parent.
+
+
 class Detector:
     """Finds objects in images with an ONNX model, in this process.
 
     Takes the settings of the model `detect` as keyword arguments, and infers the others from the
     file as docs/models.md describes. It raises ValueError for a bad or missing setting, and
-    RuntimeError if the model or the device cannot run.
+    RuntimeError if the model or the device cannot run. A pickle carries the settings and the
+    model's path, and its copy starts on first use.
 
         with Detector("yolo11n.onnx") as detector:
             found = detector([jpeg_bytes, png_bytes], confidence=0.5)
@@ -40,14 +105,19 @@ class Detector:
     def __init__(self, model: str | os.PathLike[str], **settings: object) -> None:
         self._described = described = describe(model, settings)
         second = describe_second(described.settings) if described.settings.second_model else None
-        self._pid, self._calls = os.getpid(), OpenCalls("Detector")
-        self._pipeline = DetectionPipeline(described, second)
+        start = functools.partial(_Running, _Models(described, second))
+        self._running = PerProcess("Detector", start, described.settings)
+        self._running.get()
         for line in (
             *described.report,
             *(second.report if second else ()),
             *self._pipeline.summaries,
         ):
             log.info("%s", line)
+
+    @property
+    def _pipeline(self) -> DetectionPipeline:
+        return self._running.get()
 
     def __call__(
         self,
@@ -64,26 +134,25 @@ class Detector:
         decoded while the network runs. The keyword arguments replace the settings of the same names
         for this call. A bad image raises nothing: `errors` says which and why.
         """
-        if os.getpid() != self._pid:
-            raise RuntimeError("a Detector does not survive a fork: make one in each process")
         require_many(files)
         overrides = dict(zip(PER_REQUEST, (confidence, iou, max_detections, classes), strict=True))
         selection = selection_of(self._described.settings, self._described.names, overrides)
         found: list[Found] = []
         errors: list[ImageError | None] = []
-        batches = _in_batches(files, self._pipeline.rows)
-        with self._calls, contextlib.closing(self._pipeline.results(batches, selection)) as results:
-            for its_found, its_errors, _ in results:
-                if any(each.ignored_iou for each in its_found):
-                    raise ValueError(IOU_CANNOT_APPLY)
-                found += its_found
-                errors += its_errors
+        with self._running.calls:
+            pipeline = self._pipeline
+            batches = _in_batches(files, pipeline.rows)
+            with contextlib.closing(pipeline.results(batches, selection)) as results:
+                for its_found, its_errors, _ in results:
+                    if any(each.ignored_iou for each in its_found):
+                        raise ValueError(IOU_CANNOT_APPLY)
+                    found += its_found
+                    errors += its_errors
         return joined(alike(found), errors)
 
     def close(self) -> None:
         """Wait for the calls in progress, then free the network, the decoders and their memory."""
-        with self._calls.closing():
-            self._pipeline.close()
+        self._running.close()
 
     def __enter__(self) -> "Detector":
         return self

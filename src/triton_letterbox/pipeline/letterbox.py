@@ -1,39 +1,68 @@
 """`Letterbox`: the engine as a Python callable."""
 
+import copyreg
 import functools
 import os
 import weakref
 from collections.abc import Iterable
+from typing import NoReturn
 
 from triton_letterbox.core.batch import Batch, byte_views
 from triton_letterbox.core.metadata import BatchMetadata
 from triton_letterbox.core.settings import Settings
 from triton_letterbox.core.sources import ImageInput, Source
-from triton_letterbox.pipeline.calls import OpenCalls
 from triton_letterbox.pipeline.engine import Engine
+from triton_letterbox.pipeline.per_process import PerProcess
 from triton_letterbox.pipeline.pictures import Pictures
 from triton_letterbox.pipeline.styles import Style
 
 _KEPT_STYLES = 32  # the sets of settings for views whose kernels stay loaded
 
 
+class _Running:
+    """The engine of a `Letterbox` in one process, with its styles and the pictures it holds."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.engine = Engine(settings, slot_owner_pid=os.getpid())
+        self.uses_gpu = self.engine.gpu is not None
+        self.pictures: weakref.WeakSet[Pictures] = weakref.WeakSet()
+        new_style = functools.partial(Style, gpu=self.engine.gpu)
+        self.style_of = functools.lru_cache(_KEPT_STYLES)(new_style)
+
+    def after_fork(self) -> bool:
+        """Go on with the same pictures on the CPU. Those on a GPU count as closed."""
+        for pictures in self.pictures:
+            pictures._calls.reset()
+            if self.uses_gpu:
+                with pictures._calls.closing():
+                    pass
+        self.engine.after_fork()
+        return not self.uses_gpu
+
+    def close(self) -> None:
+        for pictures in [*self.pictures]:
+            pictures.close()
+        self.engine.close()
+
+
 class Letterbox:
     """Turns encoded images and decoded frames into a detector's input, in this process.
 
     Takes the settings of docs/reference.md as keyword arguments. It raises ValueError for a bad
-    setting, and RuntimeError if the device or the decoders asked for cannot run.
+    setting, and RuntimeError if the device or the decoders asked for cannot run. A pickle carries
+    the settings, and its copy starts on first use.
 
         with Letterbox(width=640, height=640) as letterbox:
             batch = letterbox([jpeg_bytes, png_bytes, rgb_frame])
     """
 
     def __init__(self, **settings: object) -> None:
-        self._engine = Engine(Settings.parse(settings), slot_owner_pid=os.getpid())
-        self._calls = OpenCalls("Letterbox")
-        self._pictures: weakref.WeakSet[Pictures] = weakref.WeakSet()
-        new_style = functools.partial(Style, gpu=self._engine.gpu)
-        self._style_of = functools.lru_cache(_KEPT_STYLES)(new_style)
-        _OPEN.add(self)
+        self._running = PerProcess("Letterbox", _Running, Settings.parse(settings))
+        self._running.get()
+
+    @property
+    def _engine(self) -> Engine:
+        return self._running.get().engine
 
     def __call__(self, files: Iterable[ImageInput]) -> Batch:
         """Preprocess a batch. Safe from several threads, and the result is the caller's to keep.
@@ -43,14 +72,15 @@ class Letterbox:
         `errors` says which and why.
         """
         views = byte_views(files)
-        with self._calls:
+        with self._running.calls:
             return self._engine.with_fallback(functools.partial(self._process, views))
 
     def _process(self, files: list[Source], on_gpu: bool) -> Batch:
-        plan = self._engine.plan(files)
+        engine = self._engine
+        plan = engine.plan(files)
         size = plan.frames[0].size if plan.frames else None
-        outputs = self._engine.allocate(len(files), on_gpu, size=size)
-        with self._engine.submit(plan, outputs) as submission:
+        outputs = engine.allocate(len(files), on_gpu, size=size)
+        with engine.submit(plan, outputs) as submission:
             expected = submission.metadata()
             batch = _as_batch(outputs.images, expected)  # while the GPU works
             submission.collect()
@@ -67,18 +97,16 @@ class Letterbox:
                 crops = pictures.crops(boxes, preset="imagenet", width=224, height=224)
         """
         views = byte_views(files)
-        with self._calls:
-            pictures = Pictures(self._engine, self._engine.plan_to_hold(views), self._style_of)
-            self._pictures.add(pictures)
+        with self._running.calls:
+            running = self._running.get()
+            plan = running.engine.plan_to_hold(views)
+            pictures = Pictures(running.engine, plan, running.style_of)
+            running.pictures.add(pictures)
         return pictures
 
     def close(self) -> None:
         """Wait for the calls in progress, then close any pictures, and free the decoders."""
-        with self._calls.closing():
-            for pictures in [*self._pictures]:
-                pictures.close()
-            self._engine.close()
-        _OPEN.discard(self)
+        self._running.close()
 
     def __enter__(self) -> "Letterbox":
         return self
@@ -91,16 +119,11 @@ def _as_batch(images: object, metadata: BatchMetadata) -> Batch:
     return Batch(images, metadata.shift, metadata.scale, metadata.source_size, metadata.errors)
 
 
-_OPEN: weakref.WeakSet[Letterbox] = weakref.WeakSet()
+def _refuse_to_pickle(pictures: Pictures) -> NoReturn:
+    raise TypeError(
+        "Pictures hold a Letterbox's memory, and cannot be pickled or copied: send the files, or a "
+        "Batch that is rendered from them"
+    )
 
 
-def _after_fork() -> None:
-    """Make each open `Letterbox` usable in a forked child, such as a data loader's worker."""
-    for letterbox in _OPEN:
-        letterbox._calls.reset()
-        letterbox._engine.after_fork()
-        for pictures in letterbox._pictures:
-            pictures._calls.reset()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+copyreg.pickle(Pictures, _refuse_to_pickle)
