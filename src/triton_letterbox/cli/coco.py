@@ -16,6 +16,7 @@ from typing import Any
 
 import orjson
 
+from letterbox_client.datasets import WHOLE
 from triton_letterbox.cli import whole_files
 from triton_letterbox.cli.coco_ids import AnnotatedImage, Annotations, Id, Line, own_ids, place_of
 
@@ -49,7 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--coco-annotations",
         metavar="FILE",
-        type=Path,
         help="COCO annotations, whose image and category ids the --coco file then has",
     )
 
@@ -58,7 +58,7 @@ def export_for(options: argparse.Namespace) -> "Export | None":
     """Return the export that the options ask for, if any. Raises ValueError if it cannot work."""
     if options.coco is not None:
         return Export(options)
-    if options.coco_annotations:
+    if options.coco_annotations is not None:
         raise ValueError("--coco-annotations only gives the ids for --coco FILE: add that")
     return None
 
@@ -150,8 +150,9 @@ class Export:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._options, self._path = options, _writable(options.coco, options.out)
-        self._is_part = bool(vars(options).get("shard"))
-        self._annotations = options.coco_annotations and Annotations(options.coco_annotations)
+        self._is_part = options.shard != WHOLE
+        given = options.coco_annotations
+        self._annotations = None if given is None else Annotations(given)
 
     def check(self, format: str | None, names: Mapping[int, str]) -> None:
         """Raise ValueError unless a model with this format and these classes can fill the file.
@@ -165,7 +166,7 @@ class Export:
                 "give a detector as --model"
             )
         # Only an ONNX file is known to have no names. Its classes are then called by their numbers.
-        if (annotations := self._annotations) and (names or vars(self._options).get("detector")):
+        if (annotations := self._annotations) and (names or self._options.detector):
             labels = [*names.values()] or ["0", "1"]
             if {*map(annotations.category_of, labels)} == {None}:
                 raise ValueError(_no_categories(annotations, labels))
@@ -209,7 +210,7 @@ class Export:
                 else:
                     warnings.add(_NOT_FINITE, place_of(line))
         labels = warnings.examples[_NO_CATEGORY]
-        if labels and not has_category and all(map(str.isdecimal, labels)):
+        if annotations and labels and not has_category and all(map(str.isdecimal, labels)):
             raise ValueError(_no_categories(annotations, labels))
 
     def _annotated(

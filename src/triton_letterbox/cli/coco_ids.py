@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from letterbox_client.datasets.record import IMAGE_SUFFIX
+from letterbox_client.datasets.remote import URL, RemoteFile, redacted
 
 Id = int | float | str
 Line = Mapping[str, Any]  # of results.jsonl
@@ -57,7 +58,7 @@ def own_ids(inputs: Sequence[str]) -> Callable[[Line], Id]:
     A name that is only a number and a suffix gives that number. The id depends on no other image,
     so every part of a job agrees on it.
     """
-    shared = functools.reduce(_shared, map(_parts, inputs))
+    shared = functools.reduce(_shared, map(_parts, map(redacted, inputs)))
 
     def id_of(line: Line) -> Id:
         parts = _parts(place_of(line))
@@ -110,12 +111,14 @@ class Annotations:
         categories: the name and the id of each category.
     """
 
-    def __init__(self, path: Path) -> None:
-        """Read the file. Raises ValueError if it does not hold COCO's annotations."""
+    def __init__(self, given: str) -> None:
+        """Read the file at a path or a URL. Raises ValueError unless it is COCO's annotations."""
+        path = RemoteFile.parse(given) if URL.match(given) else Path(given)
         self.shown = repr(str(path))
         self._used: set[Id] = set()
         try:
-            root = json.loads(path.read_bytes(), object_hook=self._without_objects)
+            with path.open("rb") as file:
+                root = json.load(file, object_hook=self._without_objects)
             for key in ("images", "categories"):
                 if not (isinstance(root, dict) and isinstance(root.get(key), list) and root[key]):
                     raise ValueError(f"it has no list of {key!r}")
@@ -124,7 +127,7 @@ class Annotations:
             names = [str(entry.get("name", "")) for entry in root["categories"]]
             self.categories = [*zip(names, ids, strict=True)]
         except (OSError, ValueError, RecursionError) as error:
-            why = error.strerror if isinstance(error, OSError) else error
+            why = getattr(error, "strerror", None) or error
             raise ValueError(f"{self.shown} cannot be read as COCO annotations: {why}") from None
 
     def _without_objects(self, entry: dict[str, Any]) -> dict[str, Any] | None:
@@ -156,7 +159,10 @@ class Annotations:
         With `exactly`, that ending is the whole of a name. Otherwise it may lack leading folders,
         and the suffix counts only between images that are otherwise alike.
         """
-        parts = _parts(os.path.abspath(place_of(line)))  # noqa: PTH100, since this resolves ".."
+        file = line["input"]
+        # Unlike `Path.absolute`, `abspath` resolves "..".
+        file = RemoteFile.parse(file).path if URL.match(file) else os.path.abspath(file)  # noqa: PTH100
+        parts = _parts(place_of({**line, "input": file}))
         key = parts if exactly else _without_suffix(parts)
         index = self._by_whole_name if exactly else self._by_ending
         for start in range(len(key)):
