@@ -1,28 +1,26 @@
 """`run --save-crops`."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from letterbox_client import Record
-from letterbox_client.model import Model, Reply
+from letterbox_client.model import Model
 from tests.cli.test_run import lines, write
 from tests.support import decoded, encode, noise, onnx_models, opencv_decode
 from tests.support.served.harness import command
-from triton_letterbox.cli import results
-from triton_letterbox.cli.labels import Labels
-from triton_letterbox.core import result_tensors
+from triton_letterbox.cli.job.labels import Labels
+from triton_letterbox.cli.job.layouts import Wanted, layout_for
+from triton_letterbox.cli.job.ledger import Finished, Ledger
+from triton_letterbox.cli.job.model import JobModel, Outcome
+from triton_letterbox.cli.job.writer import Writer
 from triton_letterbox.core.results import Found
 
 PIXELS = noise(90, 60)
 BOX = [10.9, 5.2, 50.7, 40.99]
-
-
-def detect_model(**parameters):
-    outputs = {name: {} for name in ("boxes", "scores", "classes", "count", "labels", "status")}
-    return Model("detect", {}, outputs, {"detector": "any", **parameters}, 1, 1 << 28)
 
 
 def saved(out, files, boxes, labels=None, name="a", **parameters):
@@ -30,13 +28,14 @@ def saved(out, files, boxes, labels=None, name="a", **parameters):
     classes = np.arange(len(boxes), dtype=np.int32)
     labels = labels or ["thing"] * len(boxes)
     found = Found(np.float32(boxes).reshape(-1, 4), np.ones(len(boxes), "f4"), classes, labels)
-    folder = results.folder_for(detect_model(**parameters), out, Labels(None), saves_crops=True)
-    try:
-        arrays = {n: result_tensors.tensor_of(n, [found], 20)[0] for n in folder.outputs}
-        for file in files:
-            folder.add(Record(out / name, data=file), Reply(arrays, None))
-    finally:
-        folder.close()
+    served = Model("detect", {}, {}, {"detector": "any", **parameters}, 1, 1 << 28)
+    known = served.name, served.settings(), served.hides_pixels, served.format
+    model = JobModel(*known, (), {}, served.max_bytes, {}, None)
+    layout = layout_for(model, Wanted(crops=True), Labels(None), threads=2)
+    out.mkdir(exist_ok=True)
+    with closing(Ledger(out, {}, Finished())) as ledger:
+        outcomes = [Outcome(Record(out / name, data=file), None, found) for file in files]
+        Writer(out, layout, ledger, 2, print).write([outcomes])
     return lines(out)
 
 
@@ -120,7 +119,7 @@ def test_a_model_that_cannot_have_crops_is_refused(tmp_path, parameters, reason)
     assert not list(tmp_path.iterdir())
 
 
-def test_with_a_server_of_its_own(tmp_path):
+def test_with_an_onnx_file(tmp_path):
     pixels = noise(160, 160) // 4 + np.uint8([190, 0, 0])
     write(tmp_path, {"a.png": encode(pixels, "PNG"), "b.png": b"not an image"})
     onnx_models.yolo(tmp_path / "a.onnx", "obb")

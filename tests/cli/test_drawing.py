@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from triton_letterbox.cli.decoding import Decoded
-from triton_letterbox.cli.drawing import Painter
+from triton_letterbox.cli.job.drawing import Decoded, draw
 from triton_letterbox.core.masks import Masks, encode
 from triton_letterbox.core.results import Found
 
@@ -15,7 +14,7 @@ def drawn(size_wh, boxes, labels=None, scale=1, **more):
     scores, classes = np.full(count, 0.5, np.float32), np.zeros(count, np.int32)
     found = Found(np.float32(boxes), scores, classes, labels or ["car"] * count, **more)
     black = np.zeros((*size_wh[::-1], 3), np.uint8)
-    picture = np.asarray(Painter().draw(Decoded(black, (scale, scale)), found))
+    picture = np.asarray(draw(Decoded(black, (scale, scale)), found))
     assert not black.any()  # the crops come from the same pixels
     return picture
 

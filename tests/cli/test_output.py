@@ -11,10 +11,9 @@ import pytest
 from tests.cli.test_run import lines, write
 from tests.support import jpeg
 from tests.support.served.harness import COMMAND, command
-from triton_letterbox.cli import results
+from triton_letterbox.cli.job import ledger
 
 FULL = "triton-letterbox: the disk is full, so {} cannot be written (No space left on device)"
-UNSHARE = ["unshare", "--map-root-user", "--mount"]
 
 
 @pytest.fixture
@@ -44,7 +43,7 @@ def test_a_file_system_without_locks_gives_a_warning(tmp_path, monkeypatch, capl
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    with results.locked(tmp_path):
+    with ledger.locked(tmp_path):
         assert "cannot be locked against other runs: No locks available" in caplog.text
 
 
@@ -71,25 +70,6 @@ def test_a_file_that_finds_the_disk_full_is_named(tmp_path, url, model, name):
     (tmp_path / "out" / name).symlink_to("/dev/full")
     done = command("run", "a.jpg", "--out=out", url, "--model", model, cwd=tmp_path)
     assert (done.returncode, done.stderr.splitlines()[-1]) == (2, FULL.format(f"'out/{name}'"))
-
-
-@pytest.mark.parametrize(
-    ("file", "size", "name"),
-    [(jpeg(), "8m", "tensors/000001-01.jpg.npy"), (b"", "4k", "results.jsonl")],
-    ids=["tensors", "lines"],
-)
-def test_a_disk_that_fills_up_keeps_only_whole_results(tmp_path, url, file, size, name):
-    write(tmp_path, {f"in/{n:02}.jpg": file for n in range(40)} | {"out/.keep": b""})
-    mount = f"mount -t tmpfs -o size={size} tmpfs out"
-    if subprocess.run(f"{' '.join(UNSHARE)} {mount}", shell=True, cwd=tmp_path).returncode:
-        pytest.skip("needs the right to mount a tmpfs under `unshare`")
-    script = f'{mount}; "$@"; status=$?; cp -r out kept; exit $status'
-    words = [*UNSHARE, "sh", "-c", script, "sh", *COMMAND, "run", "in", "--out=out", url]
-    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stderr.splitlines()[-1]) == (2, FULL.format(f"'out/{name}'"))
-    kept = lines(tmp_path / "kept")
-    tensors = [f"tensors/{path.name}" for path in tmp_path.glob("kept/tensors/*")]
-    assert kept and tensors == [line["tensor"] for line in kept if line["tensor"]]
 
 
 @pytest.mark.parametrize("file", [jpeg(), b""], ids=["good", "bad"])

@@ -33,7 +33,7 @@ def assert_line(out, line, file):
     np.testing.assert_array_equal(normalised(preview, tensor.dtype), tensor)
 
 
-def test_with_a_server_of_its_own(tmp_path):
+def test_without_a_server(tmp_path):
     good = {"a/1.jpg": jpeg(), "a/1.png": encode(scene(50, 80), "PNG"), "b/1.jpg": jpeg(seed=1)}
     write(tmp_path / "in", {**good, "cut.jpg": half(jpeg()), "notes.txt": b"text"})
     done = command("run", "in", "--out", "out", "--width=96", "--dtype=fp16", cwd=tmp_path)

@@ -50,7 +50,7 @@ def assert_a_bad_image_fails_its_request(triton, **named):
 
 def test_the_files_are_still_those_that_the_release_wrote():
     """A formatter, or a renaming across the whole tree, must not bring them up to date."""
-    paths = (path for name in REPOSITORIES for path in (V1 / name).rglob("*"))
+    paths = (path for name in (*REPOSITORIES, "run") for path in (V1 / name).rglob("*"))
     files = (path for path in paths if path.is_file() and path.suffix != ".pyc")
     sums = [f"{hashlib.sha256(f.read_bytes()).hexdigest()}  {f.relative_to(V1)}" for f in files]
     assert sorted(sums) == sorted((V1 / "SHA256SUMS").read_text().splitlines())

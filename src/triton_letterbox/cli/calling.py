@@ -1,6 +1,7 @@
 """The server that a command calls: the one at --url, or one that is started for it."""
 
 import argparse
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -11,6 +12,8 @@ from triton_letterbox.cli.options import add_settings, chosen_settings
 from triton_letterbox.core.settings import DetectSettings
 from triton_letterbox.deploy.launch import own_server
 from triton_letterbox.modelspec import onnx_detector, repository
+
+log = logging.getLogger(__name__)
 
 
 def _header(text: str) -> tuple[str, str]:
@@ -26,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--url",
         help="grpc://HOST:PORT or http://HOST:PORT, or with TLS grpcs:// or https:// "
-        "(default: start Triton for this run)",
+        "(default: start Triton, unless `run` needs none)",
     )
     add(
         "--model",
@@ -68,6 +71,16 @@ def resolve_model(options: argparse.Namespace) -> None:
         options.model, options.detector = repository.DETECT, file
     elif options.detector and not given and options.model == repository.LETTERBOX:
         options.model = repository.DETECT
+
+
+def warn_of_no_server(options: argparse.Namespace) -> None:
+    """Warn of the options for reaching a server, where a command works without one."""
+    names = "timeout_s", "retries", "header", "ca_cert", "client_cert", "client_key"
+    given = ["in_flight"] * (options.in_flight != IN_FLIGHT)
+    given += [name for name in names if getattr(options, name) is not None]
+    if given:
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in given)
+        log.warning("%s cannot apply without --url or --model-repository", flags)
 
 
 @contextmanager

@@ -125,9 +125,10 @@ class Progress:
         file.flush()
 
     def close(self) -> None:
-        """Show the final count."""
+        """Show the final count, unless there is nothing to count."""
         now = time.monotonic()
         self._total.close()
-        self._show(now, is_last=True)
+        if self._count:
+            self._show(now, is_last=True)
         if self._bar is not None:
             self._bar.close()

@@ -1,28 +1,46 @@
 """Preprocess images, or detect in them, and write the results to a folder."""
 
 import argparse
+import functools
+import itertools
 import logging
+import os
 import sys
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
-from letterbox_client.datasets import Files
+from letterbox_client.datasets import WHOLE, Files, Record, StorageError, read_ahead
 from letterbox_client.datasets.record import printable
-from triton_letterbox.cli import calling, inputs, results
-from triton_letterbox.cli.labels import Labels
-from triton_letterbox.cli.options import make_folder
+from triton_letterbox.cli import calling, coco, inputs
+from triton_letterbox.cli.job import facts, in_process, layouts, ledger, resuming
+from triton_letterbox.cli.job.labels import Labels
+from triton_letterbox.cli.job.model import JobModel, Outcome
+from triton_letterbox.cli.job.served import served_model
+from triton_letterbox.cli.job.writer import Writer
+from triton_letterbox.cli.options import chosen_settings, make_folder
+from triton_letterbox.cli.progress import Progress
 from triton_letterbox.core.selection import PER_REQUEST, as_parameters
+from triton_letterbox.decode.factory import usable_cores
+from triton_letterbox.modelspec import onnx_detector, repository
 
 log = logging.getLogger(__name__)
+
+_MOST_WRITERS = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options of `run` to its parser."""
     inputs.add_inputs(parser)
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to write")
-    parser.add_argument(
-        "--save-crops", action="store_true", help="save each detection's crop as a PNG in DIR/crops"
-    )
+    flag = functools.partial(parser.add_argument, action="store_true")
+    flag("--resume", help="go on from what DIR holds, if it is of the same job")
+    inputs.add_part(parser)
+    flag("--no-previews", help="write no DIR/previews, which is much faster")
+    flag("--no-tensors", help="write no DIR/tensors")
+    flag("--save-crops", help="save each detection's crop as a PNG in DIR/crops")
+    coco.add_arguments(parser)
     calling.add_arguments(parser)
 
 
@@ -41,6 +59,104 @@ def _take_overrides(options: argparse.Namespace) -> dict[str, str]:
     return as_parameters({name: vars(options).pop(name) for name in names})
 
 
+@contextmanager
+def _model(options: argparse.Namespace, overrides: Mapping[str, str]) -> Iterator[JobModel]:
+    """Yield the model to work with. It is in this process unless only a server can have it."""
+    is_here, chosen = not (options.url or options.model_repository), chosen_settings(options)
+    file = options.detector and onnx_detector.file_for(options.detector, None)
+    if is_here and options.model == (repository.DETECT if file else repository.LETTERBOX):
+        calling.warn_of_no_server(options)
+        yield in_process.onnx_model(file, chosen) if file else in_process.letterbox_model(chosen)
+        return
+    with calling.connected(options) as connection:
+        yield served_model(connection, options, overrides)
+
+
+def _require_a_folder_for_the_part(options: argparse.Namespace) -> None:
+    """Raise ValueError if the parts of a job would replace, or read, each other's results."""
+    out, fix = options.out, f"give each part its own, as in --out found/{options.shard.number}"
+    stored = (resuming.stored_manifest(out) or {}).get("facts", {}).get("--shard", str(WHOLE))
+    if stored not in (str(WHOLE), str(options.shard)):
+        raise ValueError(f"{str(out)!r} holds the results of --shard {stored}: {fix}")
+    for given in options.inputs:
+        if os.path.isdir(given) and out.resolve().is_relative_to(Path(given).resolve()):  # noqa: PTH112
+            raise ValueError(
+                f"--out is inside the input {given!r}, where the other parts would take its "
+                "pictures for theirs: give a folder outside it"
+            )
+
+
+def _manifest(options: argparse.Namespace, model: JobModel, labels: Labels) -> dict[str, Any]:
+    """Return what a job must have in common with the one that it resumes."""
+    flags = "no_previews", "no_tensors", "save_crops"
+    own = {f"--{n.replace('_', '-')}": "given" if getattr(options, n) else "none" for n in flags}
+    own["--key"] = "none" if options.key is None else repr(options.key)
+    own |= {"--shard": str(options.shard), "--labels": facts.of_names(labels.names)}
+    own["max_bytes"] = str(inputs.max_bytes(options, model.max_bytes))
+    return {"inputs": [*map(facts.of_input, options.inputs)], "facts": {**model.facts, **own}}
+
+
+def _work_through(
+    model: JobModel, layout: layouts.Layout, records: Iterator[Record], writer: Writer
+) -> None:
+    """Take the records through the model. If the store fails, finish those that were read."""
+    failures = []
+
+    def until_a_failure() -> Iterator[Record]:
+        try:
+            yield from records
+        except StorageError as error:
+            failures.append(error)
+
+    # With nothing left to do, the network is never loaded.
+    if first := [*itertools.islice(readable := until_a_failure(), 1)]:
+        with closing(model.outcomes(itertools.chain(first, readable), layout.arrays)) as runs:
+            writer.write(runs)
+    if failures:
+        raise failures[0]
+
+
+def _run(
+    options: argparse.Namespace, files: Files, model: JobModel, labels: Labels
+) -> ledger.Finished:
+    """Finish the job's lines and files, print the totals, and return them."""
+    out, threads = options.out, min(usable_cores(), _MOST_WRITERS)
+    wanted = layouts.Wanted(not options.no_tensors, not options.no_previews, options.save_crops)
+    manifest = _manifest(options, model, labels)
+    max_bytes = inputs.max_bytes(options, model.max_bytes)
+    read = functools.partial(files.read, key=options.key, max_bytes=max_bytes)
+    rest, is_complete = resuming.Rest(ledger.Finished(), files, read), False
+    with ExitStack() as stack:
+        layout = stack.enter_context(closing(layouts.layout_for(model, wanted, labels, threads)))
+        if options.resume:
+            rest = resuming.rest_of(out, manifest, files, read)
+        if done := rest.finished.records:
+            print(f"Resuming behind {inputs.counted(done, 'finished record')}", file=sys.stderr)
+            if options.url:
+                log.warning("a server does not show its weights, so they are taken to be the same")
+        lines = stack.enter_context(closing(ledger.Ledger(out, manifest, rest.finished)))
+        try:
+            with (
+                closing(Progress(files, done)) as progress,
+                closing(read_ahead(rest.files, rest.read)) as records,
+            ):
+
+                def report(outcome: Outcome) -> None:
+                    if outcome.error:
+                        progress.say(inputs.complaint(outcome.record, outcome.error), sys.stderr)
+                    progress.step(outcome.record)
+
+                _work_through(model, layout, records, Writer(out, layout, lines, threads, report))
+            lines.open()  # There may have been no record left.
+            is_complete = True
+        finally:
+            count, bad, *_ = lines.finished
+            if count or is_complete:
+                totals = inputs.totals_line(f"{count - bad:,} done", bad, files, is_complete)
+                print(f"{totals}: see {printable(out / ledger.LINES)}")
+    return lines.finished
+
+
 def main(options: argparse.Namespace) -> int:
     """Write every image's results to --out. Return 1 if some were bad, and otherwise 0."""
     calling.resolve_model(options)
@@ -48,31 +164,17 @@ def main(options: argparse.Namespace) -> int:
     if not options.detector and any(each.lower().endswith(".onnx") for each in options.inputs):
         log.warning("an ONNX file among the inputs is taken for an image: give it as --model FILE")
     out: Path = options.out
-    written = *results.FOLDERS, *[results.CROPS] * options.save_crops
-    files = Files(options.inputs, excluded=[out / name for name in written])
+    written = layouts.TENSORS, layouts.PREVIEWS, *[layouts.CROPS] * options.save_crops
+    files = Files(options.inputs, [out / name for name in written], options.shard)
+    export = coco.export_for(options)
+    if options.shard != WHOLE:
+        _require_a_folder_for_the_part(options)
     make_folder(out)
-    good, bad, is_complete = 0, 0, False
-    try:
-        with results.locked(out), calling.connected(options) as connection:
-            model = connection.model(options.model)
-            with (
-                closing(results.folder_for(model, out, labels, options.save_crops)) as folder,
-                closing(inputs.Progress(files)) as progress,
-            ):
-                records = inputs.records(files, options, model)
-                replies = connection.ask(model, records, folder.outputs, overrides=overrides)
-                for record, reply in replies:
-                    if reply.error:
-                        folder.add_failure(record, reply.error)
-                        progress.say(inputs.complaint(record, reply.error), sys.stderr)
-                        bad += 1
-                    else:
-                        folder.add(record, reply)
-                        good += 1
-                    progress.step()
-        is_complete = True
-    finally:
-        if good or bad:
-            line = inputs.totals_line(f"{good:,} done", bad, files, is_complete)
-            print(f"{line}: see {printable(out / results.LINES)}")
-    return 1 if bad else 0
+    with ledger.locked(out):
+        with _model(options, overrides) as model:
+            if export:
+                export.check(model.format, labels.names or model.names)
+            finished = _run(options, files, model, labels)
+        if export:
+            export.write(out / ledger.LINES)
+    return 1 if finished.bad else 0

@@ -1,24 +1,34 @@
 """Writing a file so that it appears whole or not at all, however the process ends."""
 
+import hashlib
+import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 
-@contextmanager
-def writing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
-    """Yield a file at `draft`, which takes the place of `path` once the block has succeeded.
-
-    The draft must be on the same file system, and by default is a hidden file beside `path`. A
-    device or a pipe is written directly. An OSError that names no file is given the name `path`.
-    """
-    draft = draft or path.with_name(f".{path.name[-48:]}.part")
-    is_direct = path.exists() and not path.is_file()
+def _can_be_replaced(path: Path) -> bool:
     try:
-        with (path if is_direct else draft).open("wb") as file:
+        return stat.S_ISREG(path.lstat().st_mode)
+    except FileNotFoundError:
+        return True
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """Yield a hidden draft beside `path`, which takes its place once the block has succeeded.
+
+    A draft that a killed process left is used again. A link, a device or a pipe is written
+    directly. An OSError that names no other file is given the name `path`.
+    """
+    name = hashlib.blake2b(os.fsencode(path.name), digest_size=8).hexdigest()
+    draft, is_replaced = path.with_name(f".{name}.part"), _can_be_replaced(path)
+    try:
+        with (draft if is_replaced else path).open("wb") as file:
             yield file
-        if not is_direct:
+        if is_replaced:
             draft.replace(path)
     except BaseException as error:
         with suppress(OSError):

@@ -3,14 +3,13 @@
 import colorsys
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from triton_letterbox.cli.captions import Captions, Colour, Point
-from triton_letterbox.cli.decoding import Decoded
+from triton_letterbox.cli.job.captions import Captions, Colour, Point
 from triton_letterbox.core.masks import Masks
 from triton_letterbox.core.results import Found
 
@@ -26,6 +25,13 @@ _SEEN = 0.5  # a key point with less confidence is not drawn
 _BODY_POINTS = 17
 _CHAINS = ((3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5, 11), (6, 12))
 _LIMBS = [limb for chain in _CHAINS for limb in itertools.pairwise(chain)]
+
+
+class Decoded(NamedTuple):
+    """RGB pixels [height, width, 3], and how many of them span a source pixel, across and down."""
+
+    pixels: NDArray[np.uint8]
+    scale: tuple[float, float]
 
 
 def _outlines(found: Found) -> NDArray[Any]:
@@ -83,38 +89,33 @@ def _texts(found: Found) -> list[str]:
     return texts
 
 
-class Painter:
-    """Draws detections, with the same colour for a class in every picture."""
+def _colour(number: int) -> Colour:
+    """Return a class's colour, which is the same in every job, and pale enough for black text."""
+    hue = number * _GOLDEN_RATIO % 1
+    return tuple(round(255 * value) for value in colorsys.hsv_to_rgb(hue, 0.6, 1))
 
-    def __init__(self) -> None:
-        self._hues: dict[int, float] = {}
 
-    def _colour(self, number: int) -> Colour:
-        """Return a class's colour, pale enough for black text. Hues go in order of first use."""
-        hue = self._hues.setdefault(number, len(self._hues) * _GOLDEN_RATIO % 1)
-        return tuple(round(255 * value) for value in colorsys.hsv_to_rgb(hue, 0.6, 1))
-
-    def draw(self, decoded: Decoded, found: Found) -> Image.Image:
-        """Return a copy of the picture with what was found."""
-        picture, scale, texts = Image.fromarray(decoded.pixels), decoded.scale, _texts(found)
-        colours = [*map(self._colour, found.classes.tolist())]
-        if found.masks:
-            _tint(picture, decoded, found.masks, found.boxes, colours)
-        pen, captions = ImageDraw.Draw(picture), Captions(picture)
-        thickest = max(round(max(picture.size) / _LINES_IN_PICTURE), _THINNEST_LINE)
-        if not len(found.boxes):  # a classifier's
-            captions.list_in_corner(texts[:_CLASSES_SHOWN], colours, thickest)
-            return picture
-        scaled = _outlines(found) * scale
-        in_proportion = np.ptp(scaled, axis=1).max(axis=1) / _LINES_IN_BOX
-        lines = in_proportion.clip(_THINNEST_LINE, thickest).round().astype(int).tolist()
-        outlines = scaled.tolist()
-        for corners, colour, line in zip(outlines, colours, lines, strict=True):
-            # Going round once more rounds the last corner too.
-            pen.line([*map(tuple, corners + corners[:2])], colour, line, "curve")
-        if found.keypoints is not None:
-            for points, colour, line in zip(found.keypoints, colours, lines, strict=True):
-                _mark_points(pen, points, scale, colour, line)
-        for caption in zip(texts, outlines, colours, lines, strict=True):  # the best chooses first
-            captions.add(*caption)
+def draw(decoded: Decoded, found: Found) -> Image.Image:
+    """Return a copy of the picture with what was found."""
+    picture, scale, texts = Image.fromarray(decoded.pixels), decoded.scale, _texts(found)
+    colours = [*map(_colour, found.classes.tolist())]
+    if found.masks:
+        _tint(picture, decoded, found.masks, found.boxes, colours)
+    pen, captions = ImageDraw.Draw(picture), Captions(picture)
+    thickest = max(round(max(picture.size) / _LINES_IN_PICTURE), _THINNEST_LINE)
+    if not len(found.boxes):  # a classifier's
+        captions.list_in_corner(texts[:_CLASSES_SHOWN], colours, thickest)
         return picture
+    scaled = _outlines(found) * scale
+    in_proportion = np.ptp(scaled, axis=1).max(axis=1) / _LINES_IN_BOX
+    lines = in_proportion.clip(_THINNEST_LINE, thickest).round().astype(int).tolist()
+    outlines = scaled.tolist()
+    for corners, colour, line in zip(outlines, colours, lines, strict=True):
+        # Going round once more rounds the last corner too.
+        pen.line([*map(tuple, corners + corners[:2])], colour, line, "curve")
+    if found.keypoints is not None:
+        for points, colour, line in zip(found.keypoints, colours, lines, strict=True):
+            _mark_points(pen, points, scale, colour, line)
+    for caption in zip(texts, outlines, colours, lines, strict=True):  # the best chooses first
+        captions.add(*caption)
+    return picture

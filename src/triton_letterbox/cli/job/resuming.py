@@ -1,0 +1,200 @@
+"""Finding where an earlier run stopped, and making sure that this one is the same job."""
+
+import itertools
+import json
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from letterbox_client.datasets import Location, Record, read_ahead, stamp_of
+from triton_letterbox.cli.job import ledger
+from triton_letterbox.cli.job.ledger import ENTRY, Entry, Finished, checksum
+
+Read = Callable[[Location], Iterator[Record]]
+
+
+class Differs(Exception):
+    """The folder is not that of this job. The message says how."""
+
+
+class _FileDone(NamedTuple):
+    """The finished records of one input file.
+
+    Attributes:
+        first_line: the first one's.
+        contents: a checksum of all of theirs.
+        is_unreadable: whether the file ended with a failure to read it, which need not recur.
+        finished: how far the job is behind them.
+    """
+
+    first_line: bytes
+    stamp: int
+    records: int
+    contents: int
+    is_unreadable: bool
+    finished: Finished
+
+    @property
+    def name(self) -> str:
+        return str(json.loads(self.first_line)["input"])
+
+
+class Rest(NamedTuple):
+    """What is `finished` of a job, and the files that remain, with the function to read them."""
+
+    finished: Finished
+    files: Iterable[Location]
+    read: Read
+
+
+def stored_manifest(folder: Path) -> dict[str, Any] | None:
+    """Return the manifest of the job that has finished lines in `folder`, or None if it has none.
+
+    The manifest is empty if the lines have none that can be read.
+    """
+    lines = folder / ledger.LINES
+    if not lines.is_file():
+        return None
+    with lines.open("rb") as file:
+        if not file.readline().endswith(b"\n"):
+            return None
+    try:
+        return dict(json.loads((folder / ledger.MANIFEST).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+
+
+def _require_the_same(stored: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
+    if not stored:
+        raise Differs(
+            f"it has no {ledger.MANIFEST} to tell its settings and weights. Version 0.1 wrote none"
+        )
+    if stored.get("format") != ledger.FORMAT:
+        raise Differs("a later version wrote it")
+    then, now = stored["facts"], manifest["facts"]
+    # A fact that only one side has follows from another, such as the kind of model, that both have.
+    names = [name for name in now if then.get(name, now[name]) != now[name]]
+    changes = [f"{name}: {then[name]} then, {now[name]} now" for name in names]
+    pairs = enumerate(itertools.zip_longest(stored["inputs"], manifest["inputs"]), start=1)
+    for number, (old, new) in itertools.islice(((n, p) for n, p in pairs if p[0] != p[1]), 1):
+        old, new = ("none" if each is None else repr(each) for each in (old, new))
+        changes.insert(0, f"input {number}: {old} then, {new} now")
+    if changes:
+        raise Differs("; ".join(changes))
+
+
+def _finished_lines(folder: Path) -> Iterator[tuple[bytes, Entry]]:
+    """Yield each finished line with its entry. Raises Differs if someone has changed one."""
+    if not (folder / ledger.JOURNAL).exists():
+        raise Differs(f"it has lost {ledger.JOURNAL}")
+    with (folder / ledger.LINES).open("rb") as lines, (folder / ledger.JOURNAL).open("rb") as file:
+        for number, line in enumerate(lines, start=1):
+            packed = file.read(ENTRY.size)
+            # A kill can cut the last line. A machine that lost power can also leave either file
+            # short, or with zeros in place of what was not on the disk yet.
+            if not line.endswith(b"\n") or len(packed) < ENTRY.size or not any(packed):
+                return
+            entry = Entry._make(ENTRY.unpack(packed))
+            if entry.line != checksum(line):
+                if b"\0" in line:
+                    return
+                raise Differs(f"line {number:,} of {ledger.LINES} is not as it was written")
+            yield line, entry
+
+
+def _joined(contents: int, content: int) -> int:
+    return checksum(content.to_bytes(4, "little"), contents)
+
+
+def _files_done(folder: Path) -> Iterator[_FileDone]:
+    """Yield each input file that has finished records, in order."""
+    done, records, bad, line_bytes = None, 0, 0, 0
+    for line, entry in _finished_lines(folder):
+        if done and entry.starts_file:
+            yield done
+            done = None
+        first_line, stamp, count, contents = done[:4] if done else (line, entry.stamp, 0, 0)
+        records, bad, line_bytes = records + 1, bad + entry.is_bad, line_bytes + len(line)
+        contents, finished = _joined(contents, entry.content), Finished(records, bad, line_bytes)
+        done = _FileDone(first_line, stamp, count + 1, contents, entry.is_unreadable, finished)
+    if done:
+        yield done
+
+
+def _next_file(files: Iterator[Location], done: _FileDone) -> Location:
+    """Return the next of `files`. Raises Differs unless it is the one that was `done`."""
+    file = next(files, None)
+    if file is None or not done.first_line.startswith(b'{"input": %b,' % _quoted(file)):
+        now = "the inputs now end before it" if file is None else f"{str(file)!r} is in its place"
+        number = done.finished.records - done.records + 1
+        raise Differs(f"line {number:,} is of {done.name!r}, and {now}")
+    return file
+
+
+def _quoted(file: Location) -> bytes:
+    return json.dumps(str(file)).encode()
+
+
+def _require_unchanged(records: Iterable[Record], done: _FileDone) -> None:
+    count = contents = 0
+    for record in records:
+        count, contents = count + 1, _joined(contents, ledger.content_of(record))
+    if (count, contents) != (done.records, done.contents):
+        raise Differs(f"{done.name!r} has changed")
+
+
+def _pass_finished_files(folder: Path, files: Iterator[Location], read: Read) -> _FileDone | None:
+    """Take from `files` those that are wholly finished, and return the one that comes next.
+
+    A file is read only if its size or version has changed, as it does when a data set is copied.
+    """
+    in_doubt: deque[_FileDone] = deque()
+    last: _FileDone | None = None
+
+    def files_in_doubt() -> Iterator[Location]:
+        nonlocal last
+        for done in _files_done(folder):
+            if last:
+                file = _next_file(files, last)
+                is_same = last.stamp and last.stamp == ledger.of_stamp(stamp_of(file))
+                if not (is_same or last.is_unreadable):
+                    in_doubt.append(last)
+                    yield file
+            last = done
+
+    with closing(read_ahead(files_in_doubt(), read)) as records:
+        # A file has a record at least, and is alive while its records are, so its id is its own.
+        for _, of_one_file in itertools.groupby(records, lambda each: (id(each.file), each.file)):
+            _require_unchanged(of_one_file, in_doubt.popleft())
+    return last
+
+
+def rest_of(
+    folder: Path, manifest: Mapping[str, Any], files: Iterable[Location], read: Read
+) -> Rest:
+    """Return what remains of the job in `folder`, without changing anything there.
+
+    Raises ValueError, with what differs, if that job had another `manifest` or other `files`.
+    """
+    if (stored := stored_manifest(folder)) is None:
+        return Rest(Finished(), files, read)
+    try:
+        _require_the_same(stored, manifest)
+        if not (last := _pass_finished_files(folder, remaining := iter(files), read)):
+            return Rest(Finished(), remaining, read)
+        begun = _next_file(remaining, last)
+        if last.is_unreadable:
+            return Rest(last.finished, remaining, read)
+        _require_unchanged(itertools.islice(records := read(begun), last.records), last)
+    except Differs as difference:
+        raise ValueError(
+            f"{str(folder)!r} cannot be resumed, since it holds another job ({difference}): give "
+            "what that had, or another --out, or leave out --resume to replace it"
+        ) from None
+    return Rest(
+        last.finished._replace(file=begun),
+        itertools.chain([begun], remaining),
+        lambda file: records if file is begun else read(file),
+    )
