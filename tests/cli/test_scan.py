@@ -3,16 +3,21 @@
 import json
 import lzma
 import re
+import signal
+import subprocess
 
 import pytest
 
 from tests import big_scan
 from tests.cli.test_run import assert_line, lines, write
+from tests.client.datasets.samples import TREE
+from tests.client.datasets.web_server import web_server
 from tests.client.datasets.writers import SETS, needs_writers, tar_bytes, tfrecord, webdataset
 from tests.support import LOSSLESS, bad_files, encode, half, jpeg, lossless, scene
-from tests.support.served.harness import command
+from tests.support.served.harness import COMMAND, command, wait_for
 from tests.support.served.proxy import proxy
 from triton_letterbox import Letterbox
+from triton_letterbox.cli import main
 
 
 @needs_writers
@@ -110,3 +115,53 @@ def test_tars_of_folders_under_xz_and_motion_jpeg(tmp_path, triton):
     assert "Images: 3 in" in done.stderr
     for line, file in zip(lines(tmp_path / "out"), files, strict=True):
         assert_line(tmp_path / "out", line, file)
+
+
+def complaints(stderr):
+    return [line for line in stderr.splitlines() if not line.startswith("Images: ")]
+
+
+def test_the_parts_of_a_scan_over_http(tmp_path, triton):
+    write(tmp_path, TREE)
+
+    def report(*arguments):
+        done = command("scan", *arguments, "--json", "--url", triton.address.url("grpc"))
+        found = json.loads(done.stdout)
+        assert (done.returncode, complaints(done.stderr)) == (bool(found["bad"]), [])
+        bad = [(each["index"], each["offset"], each["code"]) for each in found["bad"]]
+        return found["summary"]["records"], bad
+
+    with web_server(tmp_path) as web:
+        count, bad = report(tmp_path / "shards/damaged-s.tar")
+        parts = [report(f"{web.url}/shards/damaged-s.tar", f"--shard={n}/2") for n in range(2)]
+        assert report(f"{web.url}/a.jpg", "--shard=1/2") == (0, [])
+    assert bad
+    assert (parts[0][0] + parts[1][0], sorted(parts[0][1] + parts[1][1])) == (count, bad)
+
+
+@pytest.mark.parametrize(
+    ("part", "reason"),
+    [("4/4", "give 0/4 to 3/4, not 4/4"), ("1/0", "at least 1"), ("3", "K/N"), ("-1/4", "K/N")],
+)
+def test_a_part_that_does_not_exist(part, reason, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["scan", ".", f"--shard={part}"])
+    assert reason in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("fault", [403, "stall"])
+def test_a_failing_store_or_a_signal_ends_a_scan(tmp_path, triton, fault):
+    write(tmp_path, TREE)
+    with web_server(tmp_path) as web:
+        web.fault = lambda request: fault if request.method == "GET" else None
+        arguments = "scan", f"{web.url}/shards/s.tar", "--url", triton.address.url("grpc")
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen([*COMMAND, *arguments], **pipes) as scan:
+            if fault == "stall":
+                wait_for(lambda: len(web.requests) > 1)
+                scan.send_signal(signal.SIGTERM)
+            out, errors = scan.communicate()
+    assert re.match(r"Stopped after \d+ records?: \d+ good, 0 bad", out)
+    refusal = f"triton-letterbox: cannot read {arguments[1]}: HTTP status 403 Forbidden"
+    expected = (2, [refusal]) if fault == 403 else (130, [])
+    assert (scan.returncode, complaints(errors)) == expected

@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "images",
         metavar="IMAGE",
         nargs="*",
-        help="files, folders or shards with the largest images to expect (default: any images)",
+        help="files, folders, shards or URLs with the largest images to expect (default: any)",
     )
     inputs.add_key(parser)
     parser.add_argument("--model", metavar="FILE", help="an ONNX file, to count its memory too")
