@@ -16,6 +16,7 @@ from benchmarks import (
     crops,
     detect,
     exports,
+    jobs,
     library,
     memory,
     model,
@@ -47,7 +48,7 @@ class Part(NamedTuple):
 
 _LIBRARIES = (
     *("cupy", "numba", "nvidia-dali", "nvidia-nvimgcodec", "onnxruntime", "opencv"),
-    *("sahi", "torchvision", "ultralytics"),
+    *("ray", "sahi", "torchvision", "ultralytics"),
 )
 _CORES = (4, 14)
 _SERVED = ("coco", "1080p")
@@ -78,6 +79,11 @@ _PARTS = {
     "huge": Part(tiles.of_a_huge_picture, (tiles.LARGE,), is_fixed=True, needs_model=True),
     "second": Part(second.beside_the_networks, _SERVED, needs_model=True),
     "crops": Part(crops.beside_the_rivals, (crops.WORKLOAD,), is_fixed=True),
+    "job": Part(jobs.from_disk_to_disk, (jobs.WORKLOAD,), is_fixed=True, needs_model=True),
+    "long-job": Part(
+        jobs.on_ten_times_the_records, (jobs.WORKLOAD,), is_fixed=True, needs_model=True
+    ),
+    "ray": Part(jobs.with_ray, (jobs.WORKLOAD,), is_fixed=True, needs_model=True),
     "outputs": Part(detect.with_and_without_the_flag, _SERVED, needs_gpu=True),
     "baseline": Part(baseline.in_process, (*workloads.BASELINE, *workloads.PNG_OF_CROPS)),
     "baseline-served": Part(baseline.through_triton, _SERVED),
@@ -106,6 +112,12 @@ def _options() -> argparse.Namespace:
         type=Path,
         action="append",
         help="a detector's ONNX file, for the parts that run one, or one of several for exports",
+    )
+    parser.add_argument(
+        "--files",
+        type=int,
+        default=50_000,
+        help="for the parts job, long-job and ray (default: 50,000)",
     )
     parser.add_argument("--second-model", type=Path, help="an ONNX file, for the part second")
     parser.add_argument(
@@ -189,6 +201,7 @@ def main() -> None:
             models=tuple(options.model or ()),
             instances=tuple(options.instances),
             second_model=options.second_model,
+            files=options.files,
         )
         try:
             for table in in_a_new_process(_PARTS[part].function, run):

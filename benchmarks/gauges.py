@@ -26,7 +26,7 @@ _SAMPLE_EVERY_S = 0.005
 
 
 def counters_of(owner: Detector | Letterbox) -> Drain:
-    return owner._engine.counters.drain
+    return (owner._pipeline if isinstance(owner, Detector) else owner)._engine.counters.drain
 
 
 def metrics_at(address: Address) -> Drain:

@@ -27,6 +27,7 @@ class Run(NamedTuple):
     models: tuple[Path, ...] = ()  # ONNX files
     instances: tuple[int, ...] = ()  # the counts to serve the first with, in place of the default
     second_model: Path | None = None  # an ONNX file, for the part `second`
+    files: int = 0  # on disk, for the parts that time a job
 
     @property
     def device(self) -> str:

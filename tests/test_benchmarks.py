@@ -21,6 +21,7 @@ from benchmarks import (
     crop_rivals,
     crops,
     endings,
+    jobs,
     ours,
     png,
     sahi,
@@ -263,6 +264,14 @@ class TestViews:
             assert rows.pop("torchvision") == {FAILED: "ModuleNotFoundError"}
         assert rows.pop("Our tensors") == {"Mean levels off OpenCV": pytest.approx(0, abs=1e-4)}
         assert all(row["Times OpenCV's best"] > 0 for row in rows.values())
+
+
+@pytest.mark.slow
+def test_a_job_from_disk_to_disk(tmp_path):
+    files, model = [jpeg(seed=n) for n in range(4)], onnx_models.yolo(tmp_path / "a.onnx")
+    run = run_of({jobs.WORKLOAD: files}, False, models=(model,), files=1000)
+    (table,) = jobs.from_disk_to_disk(run)
+    assert [row[jobs.RATE] > 0 for row in table.rows.values()] == [True] * 4
 
 
 def test_the_chart_draws_the_table_that_the_benchmark_prints():
