@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 INSTALL_HINT = "install triton-letterbox with the extra cu12 or cu13, to match the driver"
 NVRTC_OPTIONS = ("--std=c++17",)
-_OUT_OF_MEMORY, _NO_DEVICE = 2, 100  # values of CUresult
+_OUT_OF_MEMORY, _NOT_INITIALIZED, _NO_DEVICE = 2, 3, 100  # values of CUresult
 
 
 def read_sources(*paths: str) -> str:
@@ -53,7 +53,8 @@ def gpu_count() -> int:
     count = ctypes.c_int()
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     if status not in (0, _NO_DEVICE):
-        log.warning("the NVIDIA driver is installed but unusable (CUDA error %d)", status)
+        hint = ": after a fork, start the process by spawn" * (status == _NOT_INITIALIZED)
+        log.warning("the NVIDIA driver is installed but unusable (CUDA error %d)%s", status, hint)
     return count.value
 
 

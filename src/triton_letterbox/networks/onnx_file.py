@@ -1,9 +1,10 @@
 """Reading what an ONNX file says about itself, without running it."""
 
+import hashlib
 import importlib
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,13 +82,31 @@ class OnnxFile(NamedTuple):
     data_files: tuple[Path, ...] = ()
 
     @property
+    def paths(self) -> list[Path]:
+        """Its own, and those of its external weights."""
+        return [self.path, *(self.path.parent / each for each in self.data_files)]
+
+    @property
     def is_dynamically_quantised(self) -> bool:
         """Whether it takes scales from a whole batch, so that its images affect each other."""
         return any(operator.startswith("DynamicQuantize") for operator in self.operators)
 
 
+def digest_of(paths: Iterable[Path]) -> str:
+    """Return a short digest of the contents of a model's files."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+    return f"sha256:{digest.hexdigest()[:16]}"
+
+
 def require(package: str) -> Any:
     """Import `onnx` or `onnxruntime`. Raises SetupError, naming the extra, if it is missing."""
+    # ONNX Runtime starts a thread for its telemetry on import, and a forked child that lacks the
+    # thread hangs or crashes as it exits.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         module = importlib.import_module(package)
         if not module.__file__:  # Uninstalling one ONNX Runtime leaves the other an empty folder.

@@ -15,6 +15,10 @@ class Role(NamedTuple):
     noun: str
     renamed: Mapping[str, str]
 
+    def __reduce__(self) -> str:
+        """Pickle a role as the name of its constant, since roles are compared by identity."""
+        return "DETECTOR" if self is DETECTOR else "SECOND"
+
     def who(self, name: str) -> str:
         """Return the words for a model in a message, such as "the detector 'yolo'"."""
         return f"the {self.noun} {name!r}"

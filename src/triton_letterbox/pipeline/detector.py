@@ -1,9 +1,7 @@
 """`Detector`: from files to results with a user's ONNX model, in this process."""
 
 import contextlib
-import copyreg
 import functools
-import hashlib
 import itertools
 import logging
 import os
@@ -14,21 +12,15 @@ from triton_letterbox.core.batch import may_refill, require_many
 from triton_letterbox.core.errors import ImageError, SetupError
 from triton_letterbox.core.results import Detections, Found, alike, joined
 from triton_letterbox.core.selection import IOU_CANNOT_APPLY, PER_REQUEST, selection_of
-from triton_letterbox.core.settings import MB, DetectSettings
+from triton_letterbox.core.settings import DetectSettings
 from triton_letterbox.core.sources import ImageInput, Source, source_of
 from triton_letterbox.networks.inference import Described, describe
-from triton_letterbox.networks.role import DETECTOR, Role
+from triton_letterbox.networks.onnx_file import digest_of
 from triton_letterbox.networks.second import Second, describe_second
 from triton_letterbox.pipeline.detection_pipeline import DetectionPipeline
 from triton_letterbox.pipeline.per_process import PerProcess
 
 log = logging.getLogger(__name__)
-
-# ONNX Runtime starts a thread for its telemetry on import, and a forked child that lacks the thread
-# hangs or crashes as it exits.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-# Roles are compared by identity, so a pickle must refer to them by their names.
-copyreg.pickle(Role, lambda role: "DETECTOR" if role is DETECTOR else "SECOND")
 
 
 def _in_batches(files: Iterable[ImageInput], rows: int) -> Iterator[list[Source]]:
@@ -38,40 +30,31 @@ def _in_batches(files: Iterable[ImageInput], rows: int) -> Iterator[list[Source]
         yield batch
 
 
-def _digest(path: Path) -> bytes:
-    digest = hashlib.sha256()
-    try:
-        with path.open("rb") as file:
-            while block := file.read(MB):
-                digest.update(block)
-    except OSError as error:
-        raise SetupError(
-            f"cannot read {str(path)!r}: {error.strerror}. Every process that uses a Detector "
-            "opens its model at the same path"
-        ) from None
-    return digest.digest()
+def _with_absolute_path(described: Described) -> Described:
+    return described._replace(file=described.file._replace(path=described.file.path.absolute()))
 
 
 class _Models:
-    """The described ONNX files of a `Detector`, with absolute paths and digests of their bytes."""
+    """The described ONNX files of a `Detector`, which any process can open."""
 
     def __init__(self, first: Described, second: Second | None) -> None:
-        self._digests: dict[Path, bytes] = {}
-        self.first = self._pinned(first)
-        self.second = second
+        self.first, self.second = _with_absolute_path(first), second
+        self._files, self._digests = [self.first.file], dict[Path, str]()
         if second and second.described:
-            self.second = second._replace(described=self._pinned(second.described))
-
-    def _pinned(self, described: Described) -> Described:
-        file = described.file._replace(path=described.file.path.absolute())
-        for path in file.path, *(file.path.parent / name for name in file.data_files):
-            self._digests[path] = _digest(path)
-        return described._replace(file=file)
+            self.second = second._replace(described=(its := _with_absolute_path(second.described)))
+            self._files.append(its.file)
 
     def require_unchanged(self) -> None:
-        """Raise SetupError unless each file still has the bytes that it was described with."""
-        for path, digest in self._digests.items():
-            if _digest(path) != digest:
+        """Raise SetupError unless each file has the bytes that it had at the first call."""
+        for path in (path for file in self._files for path in file.paths):
+            try:
+                digest = digest_of([path])
+            except OSError as error:
+                raise SetupError(
+                    f"cannot read {str(path)!r}: {error.strerror}. Every process that uses a "
+                    "Detector opens its model at the same path"
+                ) from None
+            if self._digests.setdefault(path, digest) != digest:
                 raise SetupError(
                     f"{str(path)!r} has changed since this Detector was made: put the old file "
                     "back, or make a new Detector"

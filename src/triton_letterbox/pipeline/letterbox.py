@@ -1,11 +1,9 @@
 """`Letterbox`: the engine as a Python callable."""
 
-import copyreg
 import functools
 import os
 import weakref
 from collections.abc import Iterable
-from typing import NoReturn
 
 from triton_letterbox.core.batch import Batch, byte_views
 from triton_letterbox.core.metadata import BatchMetadata
@@ -30,12 +28,8 @@ class _Running:
         self.style_of = functools.lru_cache(_KEPT_STYLES)(new_style)
 
     def after_fork(self) -> bool:
-        """Go on with the same pictures on the CPU. Those on a GPU count as closed."""
         for pictures in self.pictures:
-            pictures._calls.reset()
-            if self.uses_gpu:
-                with pictures._calls.closing():
-                    pass
+            pictures._after_fork(self.uses_gpu)
         self.engine.after_fork()
         return not self.uses_gpu
 
@@ -117,13 +111,3 @@ class Letterbox:
 
 def _as_batch(images: object, metadata: BatchMetadata) -> Batch:
     return Batch(images, metadata.shift, metadata.scale, metadata.source_size, metadata.errors)
-
-
-def _refuse_to_pickle(pictures: Pictures) -> NoReturn:
-    raise TypeError(
-        "Pictures hold a Letterbox's memory, and cannot be pickled or copied: send the files, or a "
-        "Batch that is rendered from them"
-    )
-
-
-copyreg.pickle(Pictures, _refuse_to_pickle)

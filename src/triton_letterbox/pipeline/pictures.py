@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -187,6 +187,19 @@ class Pictures:
         with np.errstate(over="ignore"):
             shift, scale = shift.astype(np.float32), scale.astype(np.float32)
         return Batch(images, shift, scale, source_size, errors, source_index)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "Pictures hold a Letterbox's memory, and cannot be pickled or copied: send the files, "
+            "or a Batch that is rendered from them"
+        )
+
+    def _after_fork(self, on_gpu: bool) -> None:
+        """Go on in a forked child. On a GPU that is impossible, and they count as closed."""
+        self._calls.reset()
+        if on_gpu:
+            with self._calls.closing():
+                pass
 
     def close(self) -> None:
         """Wait for the calls in progress, then give the memory back. Closing twice is safe."""

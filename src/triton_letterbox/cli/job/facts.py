@@ -10,7 +10,7 @@ from pathlib import Path
 from triton_letterbox.core.selection import Names
 from triton_letterbox.core.settings import SECOND_SETTINGS, Settings
 from triton_letterbox.modelspec import pbtxt, stored
-from triton_letterbox.networks.onnx_file import OnnxFile
+from triton_letterbox.networks.onnx_file import digest_of
 
 # A job may go on with other values of these, on another machine or with less memory.
 _OF_RESOURCES = {
@@ -21,21 +21,6 @@ _OF_RESOURCES = {
 # These name files, or stand for settings, that have facts of their own.
 _INDIRECT = {"detector", "labels", *SECOND_SETTINGS.values()}
 _LOGS_AND_CACHES = {".jsonl", ".log", ".pyc"}  # which a Python model may write beside itself
-_CHUNK = 1 << 20
-
-
-def _digest(chunks: Iterable[bytes]) -> str:
-    digest = hashlib.sha256()
-    for chunk in chunks:
-        digest.update(chunk)
-    return f"sha256:{digest.hexdigest()[:16]}"
-
-
-def _contents(paths: Iterable[Path]) -> Iterable[bytes]:
-    for path in paths:
-        with path.open("rb") as file:
-            while chunk := file.read(_CHUNK):
-                yield chunk
 
 
 def of_input(given: str) -> str:
@@ -60,12 +45,8 @@ def of_parameters(parameters: Mapping[str, str]) -> str:
 
 def of_names(names: Names) -> str:
     """Return a digest of the classes' names."""
-    return _digest([json.dumps(sorted(names.items())).encode()]) if names else "none"
-
-
-def of_weights(file: OnnxFile) -> str:
-    """Return a digest of an ONNX file and of its external weights, wherever they lie."""
-    return _digest(_contents([file.path, *(file.path.parent / each for each in file.data_files)]))
+    digest = hashlib.sha256(json.dumps(sorted(names.items())).encode()).hexdigest()
+    return f"sha256:{digest[:16]}" if names else "none"
 
 
 def of_repository(repository: Path, model: str, others: Iterable[str]) -> dict[str, str]:
@@ -81,7 +62,7 @@ def of_repository(repository: Path, model: str, others: Iterable[str]) -> dict[s
     for each in (each for each in models if each.name in names):
         files = sorted(path for version in each.versions() for path in version.rglob("*"))
         files = [path for path in files if path.is_file() and path.suffix not in _LOGS_AND_CACHES]
-        facts[f"the files of {each.name!r}"] = _digest(_contents(files))
+        facts[f"the files of {each.name!r}"] = digest_of(files)
         if each.name != model:
             facts[f"the parameters of {each.name!r}"] = of_parameters(pbtxt.parameters(each.config))
     return facts

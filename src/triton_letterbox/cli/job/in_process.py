@@ -22,6 +22,7 @@ from triton_letterbox.modelspec import config, repository
 from triton_letterbox.networks import preflight
 from triton_letterbox.networks.inference import Described
 from triton_letterbox.networks.interface import DetectorError
+from triton_letterbox.networks.onnx_file import digest_of
 from triton_letterbox.networks.second import Second, describe_second
 from triton_letterbox.pipeline.detection_pipeline import DetectionPipeline
 from triton_letterbox.pipeline.letterbox import Letterbox
@@ -121,7 +122,7 @@ def onnx_model(file: Path, chosen: Mapping[str, Any]) -> JobModel:
     outputs = [*config.detect_outputs(settings)]
     known = {
         "the model": "an ONNX file",
-        "the weights": facts.of_weights(described.file),
+        "the weights": digest_of(described.file.paths),
         "the classes' names": facts.of_names(described.names),
         "the second model": "none",
         **facts.of_settings(settings),
@@ -133,7 +134,7 @@ def onnx_model(file: Path, chosen: Mapping[str, Any]) -> JobModel:
         print_report(second.report)
         outputs += config.second_outputs(second)
         known |= facts.of_settings(second.settings, "the second model's ") | {
-            "the second model": facts.of_weights(second.described.file),
+            "the second model": digest_of(second.described.file.paths),
             "the second model's classes": facts.of_names(second.names),
         }
     return JobModel(

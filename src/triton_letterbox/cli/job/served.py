@@ -29,7 +29,7 @@ def _facts(
     known["the weights"] = "in a repository"
     for name in chosen.keys() & {"detector", "second_model"}:
         if file := onnx_detector.file_for(chosen[name], repository):
-            known[f"the weights of {name}"] = facts.of_weights(onnx_file.read(file))
+            known[f"the weights of {name}"] = onnx_file.digest_of(onnx_file.read(file).paths)
         else:
             others.append(chosen[name])
     if not model.parameters:  # It is an ensemble, whose steps got the settings.
