@@ -102,16 +102,8 @@ def dropping_proxy(port):
                     server.sendall(data)
                 server.shutdown(socket.SHUT_RDWR)
 
-    class Server(socketserver.ThreadingTCPServer):
-        daemon_threads, request_queue_size = True, 256
-
-    with Server(("127.0.0.1", 0), Handler) as proxy:
-        state.url = f"http://127.0.0.1:{proxy.server_address[1]}"
-        threading.Thread(target=proxy.serve_forever, args=[0.02], daemon=True).start()
-        try:
-            yield state
-        finally:
-            proxy.shutdown()
+    with serving(Handler) as state.url:
+        yield state
 
 
 @contextmanager
