@@ -269,7 +269,7 @@ class TestViews:
 @pytest.mark.slow
 def test_a_job_from_disk_to_disk(tmp_path):
     files, model = [jpeg(seed=n) for n in range(4)], onnx_models.yolo(tmp_path / "a.onnx")
-    run = run_of({jobs.WORKLOAD: files}, False, models=(model,), files=1000)
+    run = run_of({jobs.WORKLOAD: files}, False, models=(model,))._replace(files=1000)
     (table,) = jobs.from_disk_to_disk(run)
     assert [row[jobs.RATE] > 0 for row in table.rows.values()] == [True] * 4
 
