@@ -8,13 +8,11 @@ Both have the same Ray, cores, network and NMS, and both return the same columns
 import argparse
 import contextlib
 import functools
-import os
 import runpy
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import cv2
 import numpy as np
@@ -31,7 +29,6 @@ STEADY, WHOLE = "Steady images per second", "Whole time, s"
 _WARM_UP = 0.2  # the share of the results that the steady rate leaves out
 _SECONDS = 35.0  # from a side's first result until it is cut off
 _GREY = 114
-_ROOT = Path(__file__).resolve().parents[1]
 
 
 class Calls(NamedTuple):
@@ -95,7 +92,7 @@ def with_detect(
     """Return the data set that the example writes."""
     from triton_letterbox.ray import read_records, share_model
 
-    detect = runpy.run_path(str(_ROOT / "examples/ray_job.py"))["detect"]
+    detect = runpy.run_path(str(local_ray.ROOT / "examples/ray_job.py"))["detect"]
     return detect(read_records(folder), share_model(model, **settings), *calls)
 
 
@@ -114,6 +111,7 @@ def with_read_images(folder: Path, model: Path, settings: Mapping[str, Any], cal
             size=1, max_concurrent_calls_per_actor=calls.calls, enable_true_multi_threading=True
         ),
         num_gpus=gpus,
+        num_cpus=None if gpus else 0.5,  # With a task's needs, it would be given the letterboxing.
     )
 
 
@@ -165,8 +163,7 @@ def beside_read_images(
     sides: list[tuple[str, Any, Sequence[int]]] = [("Detect", with_detect, n) for n in ours]
     sides += [("read_images", with_read_images, each) for each in rivals]
     rows: Rows = {}
-    paths = filter(None, (str(_ROOT), os.environ.get("PYTHONPATH")))
-    with local_ray.isolated(), mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):
+    with local_ray.isolated():
         import ray
 
         ray.init(num_cpus=usable_cores(), num_gpus=int(on_gpu), include_dashboard=False)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from benchmarks import local_ray
-from tests.support import HAS_GPU, ROOT
+from tests.support import HAS_GPU
 from triton_letterbox.core.masks import Masks
 
 with mock.patch.dict(os.environ, local_ray.ENVIRONMENT):
@@ -33,8 +33,8 @@ ON_THE_DEVICE = {"num_gpus": int(HAS_GPU)}
 @contextlib.contextmanager
 def two_nodes():
     """Give a connected `Cluster`. Its workers start in another folder than any test's."""
-    with local_ray.isolated(), mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
-        cluster = Cluster(shutdown_at_exit=False, enable_token_auth=False)
+    with local_ray.isolated():
+        cluster = Cluster(shutdown_at_exit=False)
         try:
             cluster.add_node(**NODE, include_dashboard=False)
             cluster.add_node(**NODE)

@@ -258,7 +258,8 @@ def test_small_files_share_a_task_and_a_large_shard_has_its_own(tmp_path):
     for name in "a.tar", "b.tar":
         (tmp_path / name).write_bytes(tar_bytes([("0.jpg", b"x" * 120_000)]))
     tasks = tasks_for(tmp_path, parallelism=6)
-    assert [sum(map(len, task())) for task in tasks] == [50, 50, 1, 1]
+    *of_images, first, second = (sum(map(len, task())) for task in tasks)
+    assert (sum(of_images), first, second) == (100, 1, 1) and len(of_images) <= 3
 
 
 def test_a_shard_is_read_in_blocks_of_bounded_size(tmp_path):

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from benchmarks import ray_data
 from tests.jobs.ray_cluster import as_on_this_device, plain_error, ray, rows_of
 from tests.support import encode, jpeg, onnx_models, scenes
 from triton_letterbox import Detector, Letterbox
@@ -193,6 +194,16 @@ def test_preprocess_gives_what_letterbox_gives_for_each_image_alone(settings, fo
                     expected = expected.get() if hasattr(expected, "get") else expected
                     np.testing.assert_array_equal(got[name][row], expected, strict=True)
     assert len(schemas) == 1
+
+
+def test_the_benchmarks_rival_finds_the_same_boxes(tmp_path):
+    model, wide = onnx_models.finder(tmp_path / "a.onnx"), scenes.with_objects()
+    pictures = [wide, wide.swapaxes(0, 1), np.zeros((9, 9, 3), np.uint8)]
+    canvases = ray_data.letterboxed({"image": pictures, "path": [*"abc"]}, 64, 64)
+    rival = ray_data.OnCanvases(model, {"device": "cpu"})(canvases)
+    with Detector(model, device="cpu") as detector:
+        for boxes, expected in zip(rival["boxes"], detector(pictures).boxes, strict=True):
+            np.testing.assert_allclose(np.reshape(boxes.as_py(), (-1, 4)), expected, atol=0.01)
 
 
 def test_without_ray_the_import_says_what_to_install():

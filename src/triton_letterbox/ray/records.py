@@ -101,7 +101,8 @@ class RecordsDatasource(Datasource):  # type: ignore[misc]
         return int(self._sizes.sum())
 
     def get_read_tasks(self, parallelism: int, *_: object, **__: object) -> list[Any]:
-        tasks = (self._sizes.cumsum() - self._sizes) // -(-self._sizes.sum() // parallelism)
+        middles = self._sizes.cumsum() - self._sizes / 2
+        tasks = middles // (self._sizes.sum() / parallelism)
         edges = 0, *(np.flatnonzero(np.diff(tasks)) + 1).tolist(), len(tasks)
         return [
             self._reader.task(self._files[start:stop], int(self._sizes[start:stop].sum()))
