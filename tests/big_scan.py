@@ -21,6 +21,7 @@ from tests.client.datasets.writers import SETS, packed
 from tests.support import encode, half, jpeg, scene
 
 _SHARDS, _BAD_SHARE, _WORKER_MB = 8, 0.003, 100
+_AHEAD_MB = 16  # What has been read ahead rises and falls by one shard's share.
 
 
 def write_set(folder, suffix, count):
@@ -95,7 +96,7 @@ def main():
         print(f"  peak MB of scan {ours}, of the server {theirs} in {processes}", flush=True)
         # The server starts its few workers on first need, which can be late.
         late_mb = _WORKER_MB * (processes[-1] - processes[:3].max())
-        assert ours[-1] <= 1.05 * ours[:3].max(), "the command's memory grew"
+        assert ours[-1] <= ours[:3].max() + _AHEAD_MB, "the command's memory grew"
         assert theirs[-1] <= 1.05 * theirs[:3].max() + late_mb, "the server's memory grew"
 
 

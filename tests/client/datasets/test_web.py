@@ -95,11 +95,13 @@ def test_a_lasting_error_never_hides_a_file(web, impatient, given, failing):
 @pytest.mark.parametrize("lacks", ["nothing", "has_range", "has_version"])
 def test_two_versions_are_never_joined(web, tmp_path, lacks):
     setattr(web, lacks, False)
-    gets = itertools.count()
+    # aiohttp discards what it still holds of a response that is cut, so this is more than it holds.
+    gets, web.cut_at = itertools.count(), 4_000_000
+    write(tmp_path, {"shards/s.mjpeg": b"".join(IMAGES) * 60})
 
     def fault(request):
         if request.method == "GET" and next(gets):
-            return write(tmp_path, {"shards/s.mjpeg": b"".join(reversed(IMAGES))})
+            return write(tmp_path, {"shards/s.mjpeg": b"".join(reversed(IMAGES)) * 60})
         return "cut"
 
     web.fault = fault
