@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
 
+from letterbox_client.datasets.remote import URL, redacted
 from triton_letterbox.core.selection import Names
 from triton_letterbox.core.settings import SECOND_SETTINGS, Settings
 from triton_letterbox.modelspec import pbtxt, stored
@@ -24,12 +24,8 @@ _LOGS_AND_CACHES = {".jsonl", ".log", ".pyc"}  # which a Python model may write 
 
 
 def of_input(given: str) -> str:
-    """Return an INPUT argument in one spelling, and a URL without any password or query."""
-    return (
-        re.sub(r"(?<=://)[^/]*@|\?.*=.*", "", given).rstrip("/")
-        if "://" in given
-        else str(Path(given))
-    )
+    """Return an INPUT argument in one spelling, and a URL without its secrets."""
+    return redacted(given).rstrip("/") if URL.match(given) else str(Path(given))
 
 
 def of_settings(settings: Settings, prefix: str = "") -> dict[str, str]:
