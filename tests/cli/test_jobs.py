@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from letterbox_client import Record
+from letterbox_client.datasets import Record, Stamp
 from tests.cli.jobs import contents, pictures, results, run, write_set
 from tests.cli.test_run import lines
 from tests.client.datasets.writers import SETS
@@ -154,9 +154,25 @@ def test_a_part_neither_replaces_another_nor_writes_among_its_inputs():
     before = contents("out")
     with pytest.raises(ValueError, match="holds the results of --shard 0/2: give each part its"):
         run("in", *SMALL, "--shard=1/2", "--out=out")
-    with pytest.raises(ValueError, match="--out is inside the input 'in'"):
-        run("in", *SMALL, "--shard=1/2", "--out=in/found/1")
+    for given in "in", "**/*.jpg", "i*/*", "{in,out}", ".":
+        with pytest.raises(ValueError, match="--out is inside the input"):
+            run(given, *SMALL, "--shard=1/2", "--out=in/found/1")
     assert contents("out") == before and not Path("in/found").exists()
+    for words in ["in/*.jpg"], ["**/*.tar"], ["in", "--no-previews"]:
+        assert run(*words, *SMALL, "--shard=1/2", "--out=in/found/1") == 0
+
+
+def test_every_part_that_shares_a_file_reports_its_failure_to_read_it():
+    Path("a.tar").symlink_to("nowhere")
+    for number in range(2):
+        assert run("a.tar", *SMALL, f"--shard={number}/2", f"--out={number}") == 1
+        assert [line["error"]["code"] for line in lines(Path(str(number)))] == ["unreadable"]
+
+
+def test_a_slow_pipe_does_not_wait_for_a_full_batch(monkeypatch):
+    monkeypatch.setattr(in_process, "_PIPE_WAIT_S", -1)
+    piped, stored = Record(Path("a")), Record(Path("a"), stamp=Stamp(0, "1"))
+    assert [len(batch) for batch in in_process._batches([piped] * 2 + [stored] * 3, 3)] == [1, 1, 3]
 
 
 def test_large_files_make_smaller_batches(monkeypatch):

@@ -1,5 +1,6 @@
 """`run --resume`."""
 
+import errno
 import io
 import os
 import random
@@ -13,10 +14,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from letterbox_client.datasets import Files
+from letterbox_client.datasets import Files, StorageError, ahead
 from tests.cli.jobs import contents, pictures, results, run, tar_of, write_set
 from tests.cli.test_output import FULL
 from tests.cli.test_run import lines
+from tests.client.datasets.web_server import web_server
 from tests.release.stored import V1
 from tests.support import onnx_models
 from tests.support.served.harness import COMMAND, command
@@ -162,7 +164,7 @@ def test_another_spelling_other_resources_and_a_moved_model_are_the_same_job():
     assert results("out") == unbroken
 
 
-def test_a_file_that_could_not_be_read_keeps_its_line():
+def test_a_file_that_could_not_be_read_keeps_its_line_until_that_is_deleted(caplog):
     write_set("in", 6, 2)
     Path("in/a0001.jpg").symlink_to("../late.jpg")
     run(*QUICK, "--out=out")
@@ -170,8 +172,57 @@ def test_a_file_that_could_not_be_read_keeps_its_line():
     Path("late.jpg").write_bytes(pictures(1)[0])
     for count in 2, 5:
         stop_behind(count)
+        caplog.clear()
         run(*QUICK, "--out=out", "--resume")
         assert contents("out") == unbroken
+        assert "The first is 'in/a0001.jpg': delete line 2 of results.jsonl" in caplog.text
+    stop_behind(1)
+    assert run(*QUICK, "--out=out", "--resume") == 0
+
+
+@pytest.mark.parametrize("loss", ["folder", "mount"])
+def test_a_lost_disk_stops_the_job_and_makes_no_bad_image(monkeypatch, loss):
+    write_set("in", 6, 2)
+    run(*QUICK, "--out=unbroken")
+    real_open = os.open
+
+    def losing(path, *arguments):
+        if Path(path).name == "d.tar":
+            if loss == "mount":
+                raise OSError(errno.ESTALE, "Stale file handle", str(path))
+            Path("in").rename("away")
+        return real_open(path, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match="'in"):
+        patch.setattr(ahead, "_LOCAL_THREADS", 1)
+        patch.setattr(os, "open", losing)
+        run(*QUICK, "--out=out")
+    assert lines(Path("out")) == lines(Path("unbroken"))[:6]
+    if loss == "folder":
+        Path("away").rename("in")
+    run(*QUICK, "--out=out", "--resume")
+    assert contents("out") == contents("unbroken")
+
+
+def test_a_web_folder_and_a_url_that_is_given_twice():
+    write_set("in", 6, 2)
+    with web_server(Path("in").resolve()) as web:
+        words = f"{web.url}/b.tar", f"{web.url}/b.tar", f"{web.url}/", *QUICK[1:], "--out=out"
+        run(*words)
+        unbroken = contents("out")
+        stop_behind(13)
+        web.requests.clear()
+        run(*words, "--resume")
+    assert contents("out") == unbroken and finished() == 14
+    assert not [each for each in web.requests if each.method == "HEAD" and "jpg" in each.name]
+
+
+def test_a_deleted_folder_of_results_is_warned_of(caplog):
+    write_set("in", 2, 1)
+    run("in", *SMALL, "--out=out")
+    shutil.rmtree("out/tensors")
+    run("in", *SMALL, "--out=out", "--resume")
+    assert "tensors/ is gone" in caplog.text
 
 
 def change_a_byte(path):
@@ -291,14 +342,18 @@ def test_with_a_url(triton):
 def test_with_a_repository_whose_weights_change():
     write_set("in", 6, 5)
     command("init", "models", "--detector=a.onnx")
+    Path("names.txt").write_text("x\ny\nz\n")
+    second = f"--second-model={onnx_models.yolo(Path('c.onnx'), 'classify', (32, 32))}"
     words = "in", "--model=detect", "--model-repository=models", "--no-previews", "--out=out"
+    words += second, "--second-labels=names.txt"
     run(*words)
     unbroken = contents("out")
     stop_behind(5)
     run(*words, "--resume")
     assert contents("out") == unbroken
     onnx_models.yolo(Path("models/detect/1/a.onnx"))
-    with pytest.raises(ValueError, match="the files of 'detect': sha256"):
+    Path("names.txt").write_text("u\nv\nw\n")
+    with pytest.raises(ValueError, match=r"--second-labels: sha256.*the files of 'detect': sha256"):
         run(*words, "--resume")
 
 

@@ -10,6 +10,7 @@ from letterbox_client.datasets.location import Location
 from letterbox_client.datasets.record import IMAGE_SUFFIX, Record
 
 Read = Callable[[Location], Iterator[Record]]
+ReadRun = Callable[[list[Location]], Iterator[Record]]
 
 # Each task reserves a share of the budget, and pauses while it holds that much.
 _BUDGET = 64 << 20
@@ -65,8 +66,8 @@ class _Task:
 class _Readers:
     """Threads that each take the next task. So the oldest task always has a thread, or is done."""
 
-    def __init__(self, files: Iterable[Location], read: Read) -> None:
-        self._runs, self._read = _runs(files), read
+    def __init__(self, files: Iterable[Location], read: Read, read_run: ReadRun | None) -> None:
+        self._runs, self._read, self._read_run = _runs(files), read, read_run
         self._lock, self._taking = threading.Lock(), threading.Lock()
         self._ready, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
         self._tasks: deque[_Task] = deque()
@@ -103,10 +104,11 @@ class _Readers:
 
     def _fill(self, task: _Task) -> None:
         is_run = len(task.files) > 1
-        for file in task.files:
+        whole = self._read_run if is_run else None
+        for records in [whole(task.files)] if whole else map(self._read, task.files):
             if self._is_closed:
                 return
-            for record in self._read(file):
+            for record in records:
                 with self._lock:
                     task.records.append(record)
                     task.held += len(record.data) + _RECORD_BYTES
@@ -167,8 +169,12 @@ class _Readers:
             self._lock.release()
 
 
-def read_ahead(files: Iterable[Location], read: Read) -> Generator[Record, None, None]:
+def read_ahead(
+    files: Iterable[Location], read: Read, read_run: ReadRun | None = None
+) -> Generator[Record, None, None]:
     """Yield the records that `read` gives for each file, in order, while threads read further.
+
+    If there is a `read_run`, it takes the place of `read` for several local image files in a row.
 
     Nothing is read before the first record is asked for. An exception comes after the records
     before it. Closing the generator stops the threads, and does not wait for them.
@@ -176,4 +182,4 @@ def read_ahead(files: Iterable[Location], read: Read) -> Generator[Record, None,
     # Once glibc has seen a block this large freed, it keeps twice as much for reuse. Otherwise it
     # returns each task's memory to the system, and the page faults cost as much as the reading.
     bytes(_SHARD_SHARE)
-    yield from _Readers(files, read).records()
+    yield from _Readers(files, read, read_run).records()

@@ -4,6 +4,7 @@ import itertools
 import os
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from letterbox_client.datasets import remote_inputs, shards
@@ -12,7 +13,7 @@ from letterbox_client.datasets.local_inputs import LocalInputs
 from letterbox_client.datasets.location import Location
 from letterbox_client.datasets.parts import WHOLE, Part
 from letterbox_client.datasets.record import Record
-from letterbox_client.datasets.remote import URL, redacted
+from letterbox_client.datasets.remote import URL, RemoteFile, StorageError, redacted
 
 _MOST_SUFFIXES = 100
 
@@ -64,9 +65,19 @@ class Files:
         return itertools.islice(self._all(), self._of_files.number, None, self._of_files.count)
 
     def read(self, file: Location, key: str | None, max_bytes: int) -> Iterator[Record]:
-        """Return this part's records of one of its files."""
-        (number, count), records = self.of_records, shards.records_in(file, key, max_bytes)
-        return records if count == 1 else itertools.islice(records, number, None, count)
+        """Return this part's records of one of its files.
+
+        Raises StorageError if a store fails, or if a local file's whole folder has gone.
+        """
+        number, count = self.of_records
+        for turn, record in enumerate(shards.records_in(file, key, max_bytes)):
+            # The other parts may be able to read the file, so each reports its own failure.
+            if record.error and record.error.code == "unreadable":
+                if isinstance(file, Path) and not os.path.lexists(file.parent):
+                    raise StorageError(f"the folder {str(file.parent)!r} is no longer there")
+                yield record
+            elif turn % count == number:
+                yield record
 
     def _all(self) -> Iterator[Location]:
         skipped = Counter[str]()
@@ -81,4 +92,5 @@ class Files:
                     if self._skipped is not skipped and skipped.total() >= self._skipped.total():
                         self._skipped = skipped
                 else:
-                    yield each
+                    # A URL can be given twice, and only their identity tells the two apart.
+                    yield replace(each) if isinstance(each, RemoteFile) else each

@@ -20,8 +20,8 @@ def _holds_images(path: Path) -> bool:
     named_so = shards.is_named_so(path.name)
     try:
         return stat.S_ISREG(path.stat().st_mode) and (named_so or shards.starts_so(path))
-    except OSError:
-        return named_so
+    except OSError:  # If its folder has gone too, it may itself have been a folder of images.
+        return named_so or not _is_folder(path.parent)
 
 
 def _is_an_idx(path: Path) -> bool:

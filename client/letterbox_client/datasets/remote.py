@@ -12,15 +12,17 @@ if TYPE_CHECKING:
 
 _SCHEME = r"[a-z][a-z0-9+_.-]+://"
 URL = re.compile(rf"(?:\w+::)*{_SCHEME}", re.I)
-_WEB = re.compile(r"https?://", re.I)
+_WEB = re.compile(r"(?:\w+::)*https?://", re.I)
 _QUERY, _CHAIN = re.compile(r"[?#]"), re.compile(rf"::(?:\w+::)*{_SCHEME}", re.I)
 # A token can stand in place of a user's name, but Azure has its container there.
 _LOGIN = re.compile(r"(https?://)[^/\s?]*@|(://[^/:@\s]*):[^/\s]*(?=@)", re.I)
 # The time and the scope of a signature go with it, so a URL that is signed anew keeps its name.
 _SECRET = re.compile(
-    r"(?<=[?&])([\w.-]*(x-(amz|goog|oss)-|signature|token|secret|passw|credential|auth|hmac)[\w.-]*"
-    r"|[\w.-]*key(-pair-|_)?(id)?|sig|jwt|pass|pwd|code|policy|expires|googleaccessid"
-    r"|s[eprtv]|s[pd]r|sk(oid|tid|[estv]))=[^&\s]*&?",
+    r"(?<=[?&])([\w.-]*(x-(amz|goog|oss)-|signature|token|secret|passw|credential|hmac)[\w.-]*"
+    r"|[\w.-]*auth(?!or(?!i[sz]))[\w.-]*|[\w.-]+key(_?id)?|key(-pair-|_)?id"
+    r"|sig|jwt|pass|pwd|policy|expires|googleaccessid|s[eprtv]|s[pd]r|sk(oid|tid|[estv])"
+    # These two can also be all that tells one file from another, and a secret is long.
+    r"|(key|code)(?==[^&\s.]{16,}(&|\s|$)))=[^&\s]*&?",
     re.I,
 )
 
@@ -82,7 +84,9 @@ class RemoteFile:
 
     @property
     def name(self) -> str:
-        return self.path.rpartition("/")[2]
+        """The last part of its path, or else its host without any login."""
+        before, _, name = self.path.rpartition("/")
+        return name.rpartition("@")[2] if before.endswith(":/") else name
 
     @property
     def suffix(self) -> str:

@@ -1,5 +1,6 @@
 """Reading a shard once from start to end, with look-ahead to find the next record after damage."""
 
+import errno
 import gzip
 import io
 import re
@@ -12,6 +13,11 @@ from triton_letterbox.core.errors import ImageError
 from triton_letterbox.formats import mistakes
 
 CHUNK = 1 << 20
+_NOT_OF_THE_FILE = {
+    *(errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.ECONNABORTED, errno.ECONNRESET),
+    *(errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH),
+    *(errno.EMFILE, errno.ENFILE),
+}
 
 
 class Header(NamedTuple):
@@ -137,7 +143,12 @@ class Stream:
 
 
 def unreadable(error: OSError) -> ImageError:
-    """Return an operating system error as a record's `unreadable` error."""
+    """Return an operating system error as a record's `unreadable` error.
+
+    Raises StorageError for one that is no fault of the file, as when a network's disk is lost.
+    """
+    if error.errno in _NOT_OF_THE_FILE:
+        raise StorageError(error.errno, error.strerror, error.filename) from None
     return ImageError("unreadable", error.strerror or str(error))
 
 

@@ -13,6 +13,7 @@ from contextlib import suppress
 from triton_letterbox import __version__
 from triton_letterbox.core.errors import SetupError
 
+LOG_FORMAT = "triton-letterbox: %(message)s"
 _COMMANDS = ("serve", "run", "scan", "perf", "init", "plan", "doctor", "health")
 
 
@@ -73,7 +74,7 @@ def _run(arguments: Sequence[str]) -> int:
     from letterbox_client.datasets.record import printable
 
     options = _options(arguments)
-    logging.basicConfig(format="triton-letterbox: %(message)s")
+    logging.basicConfig(format=LOG_FORMAT)
     for stop in (signal.SIGTERM, signal.SIGHUP):  # unwind as for Ctrl-C, to stop what we started
         if signal.getsignal(stop) != signal.SIG_IGN:
             signal.signal(stop, signal.default_int_handler)

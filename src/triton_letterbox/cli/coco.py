@@ -19,6 +19,7 @@ import orjson
 from letterbox_client.datasets import WHOLE
 from triton_letterbox.cli import whole_files
 from triton_letterbox.cli.coco_ids import AnnotatedImage, Annotations, Id, Line, own_ids, place_of
+from triton_letterbox.cli.job.model import require_boxes
 
 log = logging.getLogger(__name__)
 
@@ -159,12 +160,7 @@ class Export:
 
         `format` is None for a model that only preprocesses, and `names` is empty if not known.
         """
-        if format in (None, "classify", "raw"):
-            why = f"its format is {format}" if format else "it only preprocesses"
-            raise ValueError(
-                f"--coco needs boxes, and the model gives none, since {why}: "
-                "give a detector as --model"
-            )
+        require_boxes("--coco", format)
         # Only an ONNX file is known to have no names. Its classes are then called by their numbers.
         if (annotations := self._annotations) and (names or self._options.detector):
             labels = [*names.values()] or ["0", "1"]

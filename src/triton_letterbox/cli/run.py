@@ -4,7 +4,6 @@ import argparse
 import functools
 import itertools
 import logging
-import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -14,9 +13,10 @@ from typing import Any
 from letterbox_client.datasets import WHOLE, Files, Record, StorageError, read_ahead
 from letterbox_client.datasets.record import printable
 from triton_letterbox.cli import calling, coco, inputs
-from triton_letterbox.cli.job import facts, in_process, layouts, ledger, resuming
+from triton_letterbox.cli.job import facts, in_process, layouts, ledger, parts, resuming
 from triton_letterbox.cli.job.labels import Labels
 from triton_letterbox.cli.job.model import JobModel, Outcome
+from triton_letterbox.cli.job.readers import Readers
 from triton_letterbox.cli.job.served import served_model
 from triton_letterbox.cli.job.writer import Writer
 from triton_letterbox.cli.options import chosen_settings, make_folder
@@ -72,20 +72,6 @@ def _model(options: argparse.Namespace, overrides: Mapping[str, str]) -> Iterato
         yield served_model(connection, options, overrides)
 
 
-def _require_a_folder_for_the_part(options: argparse.Namespace) -> None:
-    """Raise ValueError if the parts of a job would replace, or read, each other's results."""
-    out, fix = options.out, f"give each part its own, as in --out found/{options.shard.number}"
-    stored = (resuming.stored_manifest(out) or {}).get("facts", {}).get("--shard", str(WHOLE))
-    if stored not in (str(WHOLE), str(options.shard)):
-        raise ValueError(f"{str(out)!r} holds the results of --shard {stored}: {fix}")
-    for given in options.inputs:
-        if os.path.isdir(given) and out.resolve().is_relative_to(Path(given).resolve()):  # noqa: PTH112
-            raise ValueError(
-                f"--out is inside the input {given!r}, where the other parts would take its "
-                "pictures for theirs: give a folder outside it"
-            )
-
-
 def _manifest(options: argparse.Namespace, model: JobModel, labels: Labels) -> dict[str, Any]:
     """Return what a job must have in common with the one that it resumes."""
     flags = "no_previews", "no_tensors", "save_crops"
@@ -125,20 +111,25 @@ def _run(
     manifest = _manifest(options, model, labels)
     max_bytes = inputs.max_bytes(options, model.max_bytes)
     read = functools.partial(files.read, key=options.key, max_bytes=max_bytes)
-    rest, is_complete = resuming.Rest(ledger.Finished(), files, read), False
+    rest, is_complete = resuming.Rest(ledger.Finished(), files), False
     with ExitStack() as stack:
         layout = stack.enter_context(closing(layouts.layout_for(model, wanted, labels, threads)))
+        readers = stack.enter_context(closing(Readers(read)))
         if options.resume:
-            rest = resuming.rest_of(out, manifest, files, read)
+            rest = resuming.rest_of(out, manifest, files, readers.read)
         if done := rest.finished.records:
             print(f"Resuming behind {inputs.counted(done, 'finished record')}", file=sys.stderr)
+            if gone := [name for name in layout.folders if not (out / name).is_dir()]:
+                log.warning(
+                    "%s/ is gone, and the finished records' files are not made again", gone[0]
+                )
             if options.url:
                 log.warning("a server does not show its weights, so they are taken to be the same")
         lines = stack.enter_context(closing(ledger.Ledger(out, manifest, rest.finished)))
         try:
             with (
                 closing(Progress(files, done)) as progress,
-                closing(read_ahead(rest.files, rest.read)) as records,
+                closing(read_ahead(rest.files, readers.read, readers.read_run)) as ahead,
             ):
 
                 def report(outcome: Outcome) -> None:
@@ -146,6 +137,7 @@ def _run(
                         progress.say(inputs.complaint(outcome.record, outcome.error), sys.stderr)
                     progress.step(outcome.record)
 
+                records = itertools.chain(rest.begun, ahead)
                 _work_through(model, layout, records, Writer(out, layout, lines, threads, report))
             lines.open()  # There may have been no record left.
             is_complete = True
@@ -168,7 +160,8 @@ def main(options: argparse.Namespace) -> int:
     files = Files(options.inputs, [out / name for name in written], options.shard)
     export = coco.export_for(options)
     if options.shard != WHOLE:
-        _require_a_folder_for_the_part(options)
+        has_pictures = options.save_crops or not options.no_previews
+        parts.require_its_own_folder(out, options.shard, options.inputs if has_pictures else ())
     make_folder(out)
     with ledger.locked(out):
         with _model(options, overrides) as model:

@@ -127,6 +127,20 @@ def test_a_file_that_is_gone_is_unreadable(web, tmp_path):
     assert (facts(records), records[0].error.code) == (facts(local), "unreadable")
 
 
+@pytest.mark.parametrize(
+    ("url", "shown", "name"),
+    [
+        ("http://me:hush@cam/?action=snapshot", "http://cam/?action=snapshot", "cam"),
+        ("simplecache::http://host/a.jpg?token=hush", "simplecache::http://host/a.jpg", "a.jpg"),
+        ("http://host/a@2x.jpg?api_key=hush&auth=hush", "http://host/a@2x.jpg", "a@2x.jpg"),
+        (f"http://host/get?key={'hush' * 8}&code=7", "http://host/get?code=7", "get"),
+        ("http://host/get?author=x&key=a_long_name_of_a_file.jpg", None, "get"),
+    ],
+)
+def test_a_name_keeps_what_tells_files_apart_and_no_secret(url, shown, name):
+    assert (str(file := RemoteFile.parse(url)), file.name) == (shown or url, name)
+
+
 def test_secrets_are_sent_and_never_shown(web, caplog):
     query = "?id=7&X-Amz-Signature=hush%2F&token=hush"
     url = web.url.replace("//", "//me:hush@") + "/shards/s.rec" + query

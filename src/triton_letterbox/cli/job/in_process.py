@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import time
 from collections import deque
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -30,17 +31,20 @@ from triton_letterbox.postprocess.candidates import to_host
 
 # Several batches are under way, so large files or canvases make smaller ones.
 _BATCH_BYTES, _MOST_ROWS = 128 * MB, 32
+_PIPE_WAIT_S = 0.2
 
 
 def _batches(records: Iterable[Record], rows: int) -> Iterator[list[Record]]:
     batch: list[Record] = []
-    size = 0
+    size, start = 0, time.monotonic()
     for record in records:
         batch.append(record)
         size += len(record.data)
-        if len(batch) == rows or size >= _BATCH_BYTES:
+        # A camera's frames must not wait for a full batch. Files are batched alike in every run.
+        is_late = not record.stamp and not record.error and time.monotonic() > start + _PIPE_WAIT_S
+        if len(batch) == rows or size >= _BATCH_BYTES or is_late:
             yield batch
-            batch, size = [], 0
+            batch, size, start = [], 0, time.monotonic()
     if batch:
         yield batch
 

@@ -19,7 +19,7 @@ from letterbox_client.model import PLAIN_VALUES
 from letterbox_client.results import BATCH_OUTPUTS
 from triton_letterbox.cli import whole_files
 from triton_letterbox.cli.job.labels import Labels
-from triton_letterbox.cli.job.model import JobModel, Outcome
+from triton_letterbox.cli.job.model import JobModel, Outcome, require_boxes
 from triton_letterbox.cli.job.pictures import PictureMaker, encoded
 from triton_letterbox.core import colours
 from triton_letterbox.core.result_tensors import SECOND
@@ -220,12 +220,7 @@ class _Detections(Layout):
 
 def _require_crops(model: JobModel) -> None:
     """Raise ValueError unless the model gives boxes, in a frame that is known here."""
-    if model.format in (None, "classify", "raw"):
-        why = f"its format is {model.format}" if model.format else "it only preprocesses"
-        raise ValueError(
-            f"--save-crops needs boxes, and the model {model.name!r} gives none, since {why}: "
-            "give a detector as --model"
-        )
+    require_boxes("--save-crops", model.format)
     if model.hides_pixels:
         raise ValueError(
             f"--save-crops must decode as the model {model.name!r} does, whose rules are in a "

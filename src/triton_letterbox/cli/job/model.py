@@ -23,6 +23,16 @@ class Outcome(NamedTuple):
     arrays: Mapping[str, NDArray[Any]] = {}
 
 
+def require_boxes(option: str, format: str | None) -> None:
+    """Raise ValueError, for this `option`, unless a model of this `format` gives boxes."""
+    if format in (None, "classify", "raw"):
+        why = f"its format is {format}" if format else "it only preprocesses"
+        raise ValueError(
+            f"{option} needs boxes, and the model gives none, since {why}: "
+            "give a detector as --model"
+        )
+
+
 class JobModel(NamedTuple):
     """A model that is ready to be started.
 

@@ -2,17 +2,20 @@
 
 import itertools
 import json
+import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from letterbox_client.datasets import Location, Record, read_ahead, stamp_of
+from letterbox_client.datasets import Location, Record, RemoteFile, read_ahead, stamp_of
+from letterbox_client.datasets.ahead import Read
+from letterbox_client.datasets.record import IMAGE_SUFFIX
 from triton_letterbox.cli.job import ledger
 from triton_letterbox.cli.job.ledger import ENTRY, Entry, Finished, checksum
 
-Read = Callable[[Location], Iterator[Record]]
+log = logging.getLogger(__name__)
 
 
 class Differs(Exception):
@@ -42,11 +45,11 @@ class _FileDone(NamedTuple):
 
 
 class Rest(NamedTuple):
-    """What is `finished` of a job, and the files that remain, with the function to read them."""
+    """What is `finished` of a job, the records left in its last file, and the `files` behind it."""
 
     finished: Finished
     files: Iterable[Location]
-    read: Read
+    begun: Iterator[Record] = iter(())
 
 
 def stored_manifest(folder: Path) -> dict[str, Any] | None:
@@ -145,7 +148,38 @@ def _require_unchanged(records: Iterable[Record], done: _FileDone) -> None:
         raise Differs(f"{done.name!r} has changed")
 
 
-def _pass_finished_files(folder: Path, files: Iterator[Location], read: Read) -> _FileDone | None:
+def _has_its_stamp(file: Location, done: _FileDone) -> bool:
+    # A web folder lists no versions. Many threads read its images sooner than one asks for those.
+    if isinstance(file, RemoteFile) and not file.version and IMAGE_SUFFIX.search(file.name):
+        return False
+    return bool(done.stamp) and done.stamp == ledger.of_stamp(stamp_of(file))
+
+
+class _Unreadable:
+    """The files that the earlier run could not read, and that are there now."""
+
+    def __init__(self) -> None:
+        self._count, self._first = 0, ("", 0)
+
+    def add(self, file: Location, done: _FileDone) -> None:
+        if stamp_of(file):
+            self._first = self._first if self._count else (done.name, done.finished.records)
+            self._count += 1
+
+    def warn(self) -> None:
+        if self._count:
+            log.warning(
+                "%s of the files that were unreadable are there now, and keep their errors. The "
+                "first is %r: delete line %d of %s and all behind it to do them again",
+                f"{self._count:,}",
+                *self._first,
+                ledger.LINES,
+            )
+
+
+def _pass_finished_files(
+    folder: Path, files: Iterator[Location], read: Read, unreadable: _Unreadable
+) -> _FileDone | None:
     """Take from `files` those that are wholly finished, and return the one that comes next.
 
     A file is read only if its size or version has changed, as it does when a data set is copied.
@@ -158,8 +192,9 @@ def _pass_finished_files(folder: Path, files: Iterator[Location], read: Read) ->
         for done in _files_done(folder):
             if last:
                 file = _next_file(files, last)
-                is_same = last.stamp and last.stamp == ledger.of_stamp(stamp_of(file))
-                if not (is_same or last.is_unreadable):
+                if last.is_unreadable:
+                    unreadable.add(file, last)
+                elif not _has_its_stamp(file, last):
                     in_doubt.append(last)
                     yield file
             last = done
@@ -179,22 +214,22 @@ def rest_of(
     Raises ValueError, with what differs, if that job had another `manifest` or other `files`.
     """
     if (stored := stored_manifest(folder)) is None:
-        return Rest(Finished(), files, read)
+        return Rest(Finished(), files)
     try:
         _require_the_same(stored, manifest)
-        if not (last := _pass_finished_files(folder, remaining := iter(files), read)):
-            return Rest(Finished(), remaining, read)
+        remaining, unreadable = iter(files), _Unreadable()
+        if not (last := _pass_finished_files(folder, remaining, read, unreadable)):
+            return Rest(Finished(), remaining)
         begun = _next_file(remaining, last)
+        records = iter(()) if last.is_unreadable else read(begun)
         if last.is_unreadable:
-            return Rest(last.finished, remaining, read)
-        _require_unchanged(itertools.islice(records := read(begun), last.records), last)
+            unreadable.add(begun, last)
+        else:
+            _require_unchanged(itertools.islice(records, last.records), last)
     except Differs as difference:
         raise ValueError(
             f"{str(folder)!r} cannot be resumed, since it holds another job ({difference}): give "
             "what that had, or another --out, or leave out --resume to replace it"
         ) from None
-    return Rest(
-        last.finished._replace(file=begun),
-        itertools.chain([begun], remaining),
-        lambda file: records if file is begun else read(file),
-    )
+    unreadable.warn()
+    return Rest(last.finished._replace(file=begun), remaining, records)

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Collection, Generator, Iterable, Mapping
+from pathlib import Path
 
 from letterbox_client import Record
 from letterbox_client.connection import Connection
@@ -10,6 +11,7 @@ from letterbox_client.results import BATCH_OUTPUTS, detection_outputs, found_in
 from triton_letterbox.cli.job import facts
 from triton_letterbox.cli.job.model import JobModel, Outcome
 from triton_letterbox.cli.options import chosen_settings
+from triton_letterbox.core.labels import read_labels
 from triton_letterbox.core.settings import DetectSettings
 from triton_letterbox.modelspec import onnx_detector
 from triton_letterbox.networks import onnx_file
@@ -32,6 +34,8 @@ def _facts(
             known[f"the weights of {name}"] = onnx_file.digest_of(onnx_file.read(file).paths)
         else:
             others.append(chosen[name])
+    if labels := DetectSettings.parse_one("second_labels", chosen.get("second_labels")):
+        known["--second-labels"] = facts.of_names(read_labels(Path(labels)))
     if not model.parameters:  # It is an ensemble, whose steps got the settings.
         known["the settings given"] = facts.of_parameters(chosen)
     return known | facts.of_repository(repository, model.name, others)

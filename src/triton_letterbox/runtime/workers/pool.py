@@ -81,7 +81,7 @@ class WorkerPool:
         """Stop all workers, busy ones too, and start no more."""
         self._next_start, self._reason = float("inf"), "the decoder is closed"
         for worker in self._workers:
-            worker.kill()
+            worker.close()
         with self._returned:
             self._returned.wait_for(lambda: len(self._idle) == len(self._workers))
         for worker in self._workers:

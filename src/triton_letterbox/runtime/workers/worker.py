@@ -28,7 +28,7 @@ class WorkerFailure(Exception):
 
 
 class Worker:
-    """A service in a process of its own. It is for one thread at a time, but any may `kill` it."""
+    """A service in a process of its own. It is for one thread at a time, but any may end it."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Worker:
         self._name, self._counters = name, counters
         self._start_message, self._descriptors = (service, arguments), descriptors
         self._process: Process | None = None
-        self._idle_bytes = 0
+        self._idle_bytes, self._is_closed = 0, False
 
     @property
     def alive(self) -> bool:
@@ -89,7 +89,8 @@ class Worker:
         try:
             return self._exchange((method, arguments), seconds, limit, into)
         except WorkerFailure as failure:
-            log.warning("%s, and will be replaced", failure)
+            if not self._is_closed:
+                log.warning("%s, and will be replaced", failure)
             raise
 
     def _exchange(
@@ -118,6 +119,11 @@ class Worker:
         """End the process. A call that is waiting for it raises WorkerFailure."""
         if process := self._process:
             process.stop()
+
+    def close(self) -> None:
+        """`kill` the process when its work is no longer wanted, so that no warning is logged."""
+        self._is_closed = True
+        self.kill()
 
     def stop(self) -> None:
         """End the process, so that starting another does not count as a restart."""
