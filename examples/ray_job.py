@@ -16,7 +16,7 @@ import ray
 from triton_letterbox.ray import Detect, read_records, share_model
 
 
-def detect(records: Any, model: Any, batch_size: int = 256, calls: int = 3) -> Any:
+def detect(records: Any, model: Any, batch_size: int = 1024, calls: int = 2) -> Any:
     """Return the results, from an actor on each GPU, or else from as many as the cores allow."""
     if gpus := int(ray.cluster_resources().get("GPU", 0)):
         # While one call's results are packed and the next is fetched, another keeps the GPU busy.

@@ -13,6 +13,7 @@ from letterbox_client.datasets import Files, Part, StorageError, read_ahead
 from tests.cli.jobs import contents, pictures, run, tar_of, write_set
 from tests.cli.test_resume import stop_behind
 from triton_letterbox.cli.job import readers
+from triton_letterbox.cli.job.ledger import content_of
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +24,7 @@ def every_input_is_large(tmp_path, monkeypatch):
 
 
 def facts(records):
-    return [(str(r), r.data, r.stamp, r.error and (r.error.code, r.error.message)) for r in records]
+    return [(str(r), r.data, r.stamp, str(r.error), content_of(r)) for r in records]
 
 
 def reading(*inputs, part=None):
@@ -50,6 +51,16 @@ def test_workers_give_what_this_process_reads(inputs):
     assert facts(records) == facts(itertools.chain(*map(read, given)))
     assert {id(record.file) for record in records} == {*map(id, given)}
     assert started and not any(map(psutil.pid_exists, started))
+
+
+def test_a_buffer_is_used_again_only_when_its_records_are_gone():
+    write_set("in", 0, 3000)
+    (shard,), read = reading("in/b.tar")
+    with closing(readers.Readers(read)) as pool:
+        kept = list(itertools.islice(pool.read(shard), 0, None, 1000))
+        assert facts(kept) == facts(itertools.islice(read(shard), 0, None, 1000))
+        del kept
+        assert 3 < len(pool._free_buffers) < 7  # There were twelve answers.
 
 
 def test_a_worker_that_is_killed_loses_no_record(caplog):

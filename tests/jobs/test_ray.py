@@ -31,6 +31,7 @@ from tests.jobs.ray_cluster import (
 from tests.support import ROOT, encode, jpeg, onnx_models, scenes
 from tests.support.served.harness import wait_for
 from triton_letterbox import Detector, Letterbox
+from triton_letterbox.postprocess.candidates import to_host
 from triton_letterbox.ray import Detect, Preprocess, read_records, records, share_model
 
 pytestmark = pytest.mark.timeout(600)
@@ -125,12 +126,13 @@ def test_preprocess_equals_letterbox_through_parquet(cluster, folder, tmp_path, 
     tensors.write_parquet(str(out := tmp_path / "out"))
     (got,) = ray.data.read_parquet(str(out)).iter_batches(batch_size=4)
     assert sorted(got["path"]) == sorted(paths)
-    with Letterbox(device="cpu", **settings) as letterbox:
+    with Letterbox(device=DEVICE, **settings) as letterbox:
         for row, path in enumerate(got["path"]):
             batch = letterbox([Path(path).read_bytes()])
             assert got["error"][row] == plain_error(batch.errors[0])
             for name in "images", "shift", "scale", "source_size":
-                np.testing.assert_array_equal(got[name][row], getattr(batch, name)[0], strict=True)
+                expected = to_host(getattr(batch, name))[0]
+                np.testing.assert_array_equal(got[name][row], expected, strict=True)
 
 
 def test_an_actor_keeps_to_the_cores_and_the_gpus_that_it_was_given(cluster, model):

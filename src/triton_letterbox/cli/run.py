@@ -82,6 +82,13 @@ def _manifest(options: argparse.Namespace, model: JobModel, labels: Labels) -> d
     return {"inputs": [*map(facts.of_input, options.inputs)], "facts": {**model.facts, **own}}
 
 
+def _report(progress: Progress, outcomes: list[Outcome]) -> None:
+    for record, error, _, _ in outcomes:
+        if error:
+            progress.say(inputs.complaint(record, error), sys.stderr)
+        progress.step(record)
+
+
 def _work_through(
     model: JobModel, layout: layouts.Layout, records: Iterator[Record], writer: Writer
 ) -> None:
@@ -131,12 +138,7 @@ def _run(
                 closing(Progress(files, done)) as progress,
                 closing(read_ahead(rest.files, readers.read, readers.read_run)) as ahead,
             ):
-
-                def report(outcome: Outcome) -> None:
-                    if outcome.error:
-                        progress.say(inputs.complaint(outcome.record, outcome.error), sys.stderr)
-                    progress.step(outcome.record)
-
+                report = functools.partial(_report, progress)
                 records = itertools.chain(rest.begun, ahead)
                 _work_through(model, layout, records, Writer(out, layout, lines, threads, report))
             lines.open()  # There may have been no record left.

@@ -56,7 +56,7 @@ class Detect:
     takes the settings of `Detector`, keeps the other columns, and adds `error`, which is null for a
     good image.
 
-        data.map_batches(Detect, fn_constructor_args=[share_model("yolo11n.onnx")], batch_size=256)
+        data.map_batches(Detect, fn_constructor_args=[share_model("yolo11n.onnx")], batch_size=1024)
     """
 
     def __init__(

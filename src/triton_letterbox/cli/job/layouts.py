@@ -59,11 +59,15 @@ def _as_json(value: Any) -> str:
 
 
 class ImageFiles:
-    """The files of one record. The number of its line keeps their names apart from all others."""
+    """The files of one record. The number of its line keeps their names apart from all others.
+
+    Attributes:
+        written: the names of those that exist, relative to `folder`.
+    """
 
     def __init__(self, folder: Path, number: int, record: Record) -> None:
-        self._folder, self._number, self._record = folder, number, record
-        self._written: list[str] = []
+        self.folder, self._number, self._record = folder, number, record
+        self.written: list[str] = []
 
     @property
     def stem(self) -> str:
@@ -72,7 +76,7 @@ class ImageFiles:
 
     def write(self, name: str, content: bytes | NDArray[Any]) -> str:
         """Write a file whole or not at all, an array as .npy, and return its `name`."""
-        with whole_files.writing(self._folder / name) as file:
+        with whole_files.writing(self.folder / name) as file:
             if isinstance(content, np.ndarray):
                 # Objects would be pickled, and NumPy's own writes do not say why they failed.
                 array = np.asarray(content, "S" if content.dtype.hasobject else None, order="C")
@@ -81,7 +85,7 @@ class ImageFiles:
                 file.write(array.data)
             else:
                 file.write(content)
-        self._written.append(name)
+        self.written.append(name)
         return name
 
     def write_arrays(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, str]:
@@ -96,7 +100,7 @@ class ImageFiles:
         # The number keeps apart classes whose names are alike, and makes even ".." a plain name.
         folder = f"{CROPS}/{found.classes[row]}-{_as_file_name(found.labels[row])}"
         try:
-            (self._folder / folder).mkdir(exist_ok=True)
+            (self.folder / folder).mkdir(exist_ok=True)
             return self.write(f"{folder}/{self.stem}.{row}.png", content)
         except (OSError, UnicodeError) as error:
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -106,9 +110,9 @@ class ImageFiles:
 
     def remove(self) -> None:
         """Delete what was written, since no line will name it."""
-        for name in self._written:
+        for name in self.written:
             with suppress(OSError):
-                (self._folder / name).unlink()
+                (self.folder / name).unlink()
 
 
 class Layout:
@@ -188,7 +192,7 @@ class _Detections(Layout):
         folders = [PREVIEWS] * wanted.previews + [CROPS] * wanted.crops
         self._labels, own, self._pictures = labels, model.settings, None
         if folders:
-            self._pictures = PictureMaker(own, threads, wanted.previews, wanted.crops)
+            self._pictures = PictureMaker(own, threads, wanted.crops)
         super().__init__(keys, [], folders + [TENSORS] * (has_arrays and wanted.tensors))
         # With tiles, it warns once if a picture has this many results.
         self._most = own.max_detections if isinstance(own, DetectSettings) and own.tile_size else -1
@@ -207,10 +211,14 @@ class _Detections(Layout):
         if found.second and TENSORS in self.folders:
             values["second"] = files.write_arrays(found.second)
         if self._pictures:
-            preview, crops = self._pictures.make(record, found)
-            values["preview"] = preview and files.write(f"{PREVIEWS}/{files.stem}.jpg", preview)
+            preview = f"{PREVIEWS}/{files.stem}.jpg" if PREVIEWS in self.folders else None
+            crops = self._pictures.make(record, found, preview and str(files.folder / preview))
+            if preview and crops is not None:
+                values["preview"] = preview
+                files.written.append(preview)
             if CROPS in self.folders:
-                values["crops"] = [c and files.write_crop(found, n, c) for n, c in enumerate(crops)]
+                rows = enumerate(crops or [None] * len(found.boxes))
+                values["crops"] = [crop and files.write_crop(found, n, crop) for n, crop in rows]
         return values
 
     def close(self) -> None:

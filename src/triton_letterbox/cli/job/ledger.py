@@ -12,6 +12,7 @@ import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,8 +53,17 @@ def checksum(data: bytes, before: int = 0) -> int:
     return int(google_crc32c.extend(before, data))
 
 
+@dataclass(frozen=True, slots=True)
+class CheckedRecord(Record):
+    """A record whose `content_of` was found as it was read. Its `data` may be a memoryview."""
+
+    content: int = 0
+
+
 def content_of(record: Record) -> int:
     """Return a checksum of a record's bytes and of its place in its file."""
+    if isinstance(record, CheckedRecord):
+        return record.content
     place = record.index, record.offset, record.name, record.error and record.error.code
     return checksum(record.data, checksum(ascii(place).encode()))
 

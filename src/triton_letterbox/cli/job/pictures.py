@@ -4,13 +4,14 @@ import io
 import logging
 import os
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from letterbox_client import ImageError, Record
+from triton_letterbox.cli import whole_files
 from triton_letterbox.cli.job.drawing import Decoded, draw
 from triton_letterbox.core.pictures import HostPicture
 from triton_letterbox.core.regions import rectangles_in
@@ -32,12 +33,7 @@ _LONGEST_SIDE = 16384  # of a preview
 _DRAWING_BYTES = 12  # for each pixel, besides those of decoding
 _DRAWING_S = 120  # besides `decode_timeout_s`
 
-
-class Encoded(NamedTuple):
-    """One image's files: a JPEG preview, and a PNG for each box. An empty box has None."""
-
-    preview: bytes | None
-    crops: list[bytes | None]
+Crops = list[bytes | None]  # a PNG file for each box, or None for an empty one
 
 
 def encoded(picture: Image.Image, format: str) -> bytes:
@@ -65,29 +61,34 @@ class PictureService:
         header: Fields,
         resize_to: Fields | None,
         found: Found,
-        scale: tuple[float, float] | None,
+        scale: tuple[float, float],
+        preview: str | None,
         has_crops: bool,
-    ) -> Encoded | str:
-        """Return a packed image's files, or why it has none. A preview needs a `scale`."""
-        preview, pixels = None, None
+    ) -> Crops | str | OSError:
+        """Write any `preview` of a packed image and return its crops, or else what went wrong."""
+        pixels = None
         try:
-            if scale:
+            if preview:
                 pixels = self._pixels(file, header, resize_to)
-                preview = encoded(draw(Decoded(pixels, scale), found), "JPEG")
+                content = encoded(draw(Decoded(pixels, scale), found), "JPEG")
+                with whole_files.writing(Path(preview)) as out:
+                    out.write(content)
             if not has_crops:
-                return Encoded(preview, [])
+                return []
             if pixels is None or resize_to:
                 pixels = self._pixels(file, header, None)
         except ImageError as error:
             return error.message
+        except OSError as error:
+            return error
         height, width, _ = pixels.shape
-        crops: list[bytes | None] = [None] * len(found.boxes)
+        crops: Crops = [None] * len(found.boxes)
         for row, rectangle in enumerate(rectangles_in(found.boxes, (width, height))):
             if not isinstance(rectangle, ImageError):
                 left, top, across, down = rectangle
                 crop = Image.fromarray(pixels[top : top + down, left : left + across])
                 crops[row] = encoded(crop, "PNG")
-        return Encoded(preview, crops)
+        return crops
 
 
 class PictureMaker:
@@ -96,7 +97,7 @@ class PictureMaker:
     As many threads may call it at once as it has `workers`. They share one `host_memory_mb`.
     """
 
-    def __init__(self, model: Settings, workers: int, previews: bool, crops: bool) -> None:
+    def __init__(self, model: Settings, workers: int, crops: bool) -> None:
         whole = Settings(width=_LONGEST_SIDE, height=_LONGEST_SIDE, enlarge=False)
         self._settings = settings = replace(
             whole,
@@ -107,35 +108,42 @@ class PictureMaker:
             host_memory_mb=max(whole.host_memory_mb, model.host_memory_mb),
             decode_timeout_s=max(whole.decode_timeout_s, model.decode_timeout_s),
         )
-        self._previews, self._crops = previews, crops
+        self._crops = crops
         self._budget = HostBudget(settings.host_memory_mb * MB, os.getpid(), ALONE)
         arguments = "drawing", Counters(), f"{__name__}:{PictureService.__name__}", (settings,)
         self._workers = WorkerPool([Worker(*arguments) for _ in range(workers)])
 
-    def make(self, record: Record, found: Found) -> Encoded:
-        """Return an image's preview and crops. If it does not decode here, warn and give none."""
-        has_crops = self._crops and len(found.boxes) > 0
-        result = self._ask(record, found, has_crops) if self._previews or has_crops else None
-        if isinstance(result, str):
-            losses = ["is not drawn"] * self._previews + ["gets no crops"] * has_crops
-            log.warning("%s %s: %s", record, " and ".join(losses), result)
-        return result if isinstance(result, Encoded) else Encoded(None, [None] * len(found.boxes))
+    def make(self, record: Record, found: Found, preview: str | None) -> Crops | None:
+        """Write an image's `preview`, if that path is given, and return any crops.
 
-    def _ask(self, record: Record, found: Found, has_crops: bool) -> Encoded | str:
+        If it does not decode here, warn and return None. Raises OSError if writing fails.
+        """
+        has_crops = self._crops and len(found.boxes) > 0
+        result = self._ask(record, found, preview, has_crops) if preview or has_crops else []
+        if isinstance(result, OSError):
+            raise result
+        if isinstance(result, str):
+            losses = ["is not drawn"] * bool(preview) + ["gets no crops"] * has_crops
+            log.warning("%s %s: %s", record, " and ".join(losses), result)
+            return None
+        return result
+
+    def _ask(
+        self, record: Record, found: Found, preview: str | None, has_crops: bool
+    ) -> Crops | str | OSError:
         settings, budget = self._settings, self._budget
         plan = plan_letterbox([memoryview(record.data)], settings)
         if error := plan.errors[0]:
             return error.message
         (image,), at = plan.images, plan.views[0].placement
-        scale = (at.scale_x, at.scale_y) if self._previews else None
         drawing = _DRAWING_BYTES * image.header.width * image.header.height
         need = min(need_of(image, settings) + drawing, budget.limit)
         with budget.reserve(need), self._workers.borrowed() as running_worker:
             for _ in range(2):  # Something else may have killed the worker.
                 try:
-                    result: Encoded | str = running_worker().call(
+                    result: Crops | str | OSError = running_worker().call(
                         "make",
-                        *(*pack_image(image), found, scale, has_crops),
+                        *(*pack_image(image), found, (at.scale_x, at.scale_y), preview, has_crops),
                         seconds=settings.decode_timeout_s + _DRAWING_S,
                         most_bytes=budget.limit + drawing,
                     )

@@ -1,23 +1,29 @@
 """Reading a large job's inputs in worker processes.
 
 The detector's threads hold the GIL for half of the time. Beside them, a thread that makes four
-system calls for each file, or that parses a shard, supplies only half of what the GPU can take.
+system calls for each file, or that parses a shard, supplies only half of what the GPU can take. So
+does one that only copies each file, so here a record is a view of the buffer that it arrived in.
 """
 
 import itertools
 import logging
 import math
 import pickle
+import weakref
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from letterbox_client.datasets import Location, Record, read_ahead
 from letterbox_client.datasets.ahead import Read
 from letterbox_client.datasets.location import size_of
 from letterbox_client.datasets.shards import format_by_name
 from triton_letterbox.cli import LOG_FORMAT
+from triton_letterbox.cli.job.ledger import CheckedRecord, content_of
 from triton_letterbox.core.errors import SetupError
 from triton_letterbox.core.settings import MB
 from triton_letterbox.runtime.counters import Counters
@@ -61,8 +67,12 @@ class ReaderService:
         except (StopIteration, OSError) as error:
             end = error
         fields = [
-            (self._numbers[id(r.file)], r.index, r.offset, r.name, len(r.data), r.error, r.stamp)
-            for r in taken
+            (
+                self._numbers[id(each.file)],
+                len(each.data),
+                *(each.index, each.offset, each.name, each.error, each.stamp, content_of(each)),
+            )
+            for each in taken
         ]
         return pickle.PickleBuffer(b"".join(record.data for record in taken)), fields, end
 
@@ -74,6 +84,7 @@ class Readers:
         self._read, self._images, self._is_closed = read, 0, False
         self._workers: list[Worker] = []
         self._idle: deque[Worker] = deque()
+        self._free_buffers: deque[NDArray[np.uint8]] = deque()
 
     def read(self, file: Location) -> Iterator[Record]:
         """Return the records of one file."""
@@ -95,22 +106,32 @@ class Readers:
         self._workers.append(worker := Worker("reading", Counters(), service, (self._read,)))
         return worker
 
+    def _ask(self, worker: Worker, *call: Any) -> _Answer:
+        """Return a worker's answer, in a buffer that is used again once its records are gone."""
+        try:
+            buffer = self._free_buffers.pop()
+        except IndexError:
+            buffer = np.empty(SHARED_BYTES, np.uint8)
+        weakref.finalize(lent := buffer[:], self._free_buffers.append, buffer)
+        answer: _Answer = worker.call(*call, seconds=math.inf, into=lent.data)
+        return answer
+
     def _by_a_worker(self, files: list[Location]) -> Generator[Record, None, None]:
         worker, count = self._take_worker(), 0
         try:
             worker.start()
-            data, fields, end = worker.call("begin", files, seconds=math.inf)
+            data, fields, end = self._ask(worker, "begin", files)
             while True:
                 start = 0
-                for number, index, offset, name, size, error, stamp in fields:
-                    content, start = bytes(data[start : start + size]), start + size
-                    yield Record(files[number], index, offset, name, content, error, stamp)
+                for number, size, index, offset, name, *others in fields:
+                    content, start = data[start : start + size], start + size
+                    yield CheckedRecord(files[number], index, offset, name, content, *others)
                 count += len(fields)
                 if isinstance(end, StopIteration):
                     return
                 if end:
                     raise end
-                data, fields, end = worker.call("more", seconds=math.inf)
+                data, fields, end = self._ask(worker, "more")
         except (WorkerFailure, SetupError):
             if not self._is_closed:
                 yield from itertools.islice(self._here(files), count, None)

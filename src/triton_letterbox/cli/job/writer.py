@@ -1,5 +1,6 @@
 """Writing the files of many images at once, and then their lines in order."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -28,7 +29,7 @@ def _weight(outcome: Outcome) -> int:
 
 
 class Writer:
-    """Keeps a job's outcomes in `folder`, and tells `on_finished` of each in order."""
+    """Keeps a job's outcomes in `folder`, and tells `on_finished` of them in order."""
 
     def __init__(
         self,
@@ -36,7 +37,7 @@ class Writer:
         layout: Layout,
         ledger: Ledger,
         threads: int,
-        on_finished: Callable[[Outcome], None],
+        on_finished: Callable[[list[Outcome]], None],
     ) -> None:
         self._folder, self._layout, self._ledger = folder, layout, ledger
         self._pool, self._on_finished = ThreadPoolExecutor(threads, "writer"), on_finished
@@ -62,8 +63,7 @@ class Writer:
         files = [ImageFiles(self._folder, n, o.record) for n, o in enumerate(outcomes, first)]
         if not self._layout.folders:
             self._ledger.add(outcomes, [*map(line_of, outcomes, files)])
-            for outcome in outcomes:
-                self._on_finished(outcome)
+            self._on_finished(outcomes)
             return
         for outcome, its_files in zip(outcomes, files, strict=True):
             line = self._pool.submit(line_of, outcome, its_files)
@@ -75,25 +75,30 @@ class Writer:
         """Finish the first outcomes whose files are written, and wait for any above a limit."""
         waiting = self._waiting
         while waiting and (self._waiting_bytes > leave_bytes or waiting[0].line.done()):
+            # Many lines are added together, since each system call passes the GIL to and fro.
+            first = [*itertools.islice(waiting, len(waiting) // 4 + 1)]
+            if self._waiting_bytes <= leave_bytes:
+                first = [*itertools.takewhile(lambda each: each.line.done(), waiting)]
             try:
-                outcome = self._finish_first(waiting[0].line.result())
+                outcomes = self._finish_first([each.line.result() for each in first])
             except OSError:  # The files of later images may have taken the last of the disk.
                 self._remove_waiting_files()
                 while waiting:
-                    self._on_finished(self._finish_first(self._layout.line(*waiting[0][:2])))
+                    self._on_finished(self._finish_first([self._layout.line(*waiting[0][:2])]))
             else:
-                self._on_finished(outcome)
+                self._on_finished(outcomes)
 
-    def _finish_first(self, line: bytes) -> Outcome:
-        # It stops waiting first, so that a signal cannot have the files of a whole line removed.
-        first = self._waiting.popleft()
+    def _finish_first(self, lines: list[bytes]) -> list[Outcome]:
+        # They stop waiting first, so that a signal cannot have the files of a whole line removed.
+        first = [self._waiting.popleft() for _ in lines]
+        outcomes = [each.outcome for each in first]
         try:
-            self._ledger.add([first.outcome], [line])
+            self._ledger.add(outcomes, lines)
         except OSError:
-            self._waiting.appendleft(first)
+            self._waiting.extendleft(reversed(first))
             raise
-        self._waiting_bytes -= _weight(first.outcome)
-        return first.outcome
+        self._waiting_bytes -= sum(map(_weight, outcomes))
+        return outcomes
 
     def _remove_waiting_files(self) -> None:
         wait([each.line for each in self._waiting if not each.line.cancel()])
