@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from letterbox_client.datasets import Files, StorageError, ahead
+from letterbox_client.datasets import Part, StorageError, ahead
 from tests.cli.jobs import contents, pictures, results, run, tar_of, write_set
 from tests.cli.test_output import FULL
 from tests.cli.test_run import lines
@@ -129,9 +129,9 @@ def test_a_finished_job_loads_no_network_and_keeps_its_status(monkeypatch, capsy
 def test_finished_files_are_read_again_only_if_they_were_touched(monkeypatch):
     write_set("in", 6, 5)
     run(*QUICK, "--out=out")
-    unbroken, opened, read = contents("out"), [], Files.read
+    unbroken, opened, read = contents("out"), [], Part.read
     monkeypatch.setattr(
-        Files, "read", lambda self, f, **how: opened.append(f.name) or read(self, f, **how)
+        Part, "read", lambda self, f, **how: opened.append(f.name) or read(self, f, **how)
     )
     stop_behind(11)
     os.utime("in/b.tar")

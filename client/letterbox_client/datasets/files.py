@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from letterbox_client.datasets import remote_inputs, shards
+from letterbox_client.datasets import remote_inputs
 from letterbox_client.datasets.listings import Listings
 from letterbox_client.datasets.local_inputs import LocalInputs
 from letterbox_client.datasets.location import Location
 from letterbox_client.datasets.parts import WHOLE, Part
 from letterbox_client.datasets.record import Record
-from letterbox_client.datasets.remote import URL, RemoteFile, StorageError, redacted
+from letterbox_client.datasets.remote import URL, RemoteFile, redacted
 
 _MOST_SUFFIXES = 100
 
@@ -65,19 +65,8 @@ class Files:
         return itertools.islice(self._all(), self._of_files.number, None, self._of_files.count)
 
     def read(self, file: Location, key: str | None, max_bytes: int) -> Iterator[Record]:
-        """Return this part's records of one of its files.
-
-        Raises StorageError if a store fails, or if a local file's whole folder has gone.
-        """
-        number, count = self.of_records
-        for turn, record in enumerate(shards.records_in(file, key, max_bytes)):
-            # The other parts may be able to read the file, so each reports its own failure.
-            if record.error and record.error.code == "unreadable":
-                if isinstance(file, Path) and not os.path.lexists(file.parent):
-                    raise StorageError(f"the folder {str(file.parent)!r} is no longer there")
-                yield record
-            elif turn % count == number:
-                yield record
+        """Return this part's records of one of its files."""
+        return self.of_records.read(file, key, max_bytes)
 
     def _all(self) -> Iterator[Location]:
         skipped = Counter[str]()

@@ -1,6 +1,14 @@
 """Dividing a data set among the jobs of an array."""
 
+import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
+
+from letterbox_client.datasets.location import Location
+from letterbox_client.datasets.record import Record
+from letterbox_client.datasets.remote import StorageError
+from letterbox_client.datasets.shards import records_in
 
 
 class Part(NamedTuple):
@@ -18,6 +26,20 @@ class Part(NamedTuple):
             return self, WHOLE
         turn, file = divmod(self.number, files)
         return Part(file, files), Part(turn, len(range(file, self.count, files)))
+
+    def read(self, file: Location, key: str | None, max_bytes: int) -> Iterator[Record]:
+        """Yield this part of one file's records.
+
+        Raises StorageError if a store fails, or if a local file's whole folder has gone.
+        """
+        for turn, record in enumerate(records_in(file, key, max_bytes)):
+            # The other parts may be able to read the file, so each reports its own failure.
+            if record.error and record.error.code == "unreadable":
+                if isinstance(file, Path) and not os.path.lexists(file.parent):
+                    raise StorageError(f"the folder {str(file.parent)!r} is no longer there")
+                yield record
+            elif turn % self.count == self.number:
+                yield record
 
 
 WHOLE = Part(0, 1)

@@ -117,7 +117,8 @@ def _run(
     wanted = layouts.Wanted(not options.no_tensors, not options.no_previews, options.save_crops)
     manifest = _manifest(options, model, labels)
     max_bytes = inputs.max_bytes(options, model.max_bytes)
-    read = functools.partial(files.read, key=options.key, max_bytes=max_bytes)
+    # Each reading worker gets a copy of this, and `files` may hold a million names.
+    read = functools.partial(files.of_records.read, key=options.key, max_bytes=max_bytes)
     rest, is_complete = resuming.Rest(ledger.Finished(), files), False
     with ExitStack() as stack:
         layout = stack.enter_context(closing(layouts.layout_for(model, wanted, labels, threads)))

@@ -1,8 +1,8 @@
 """Reading a large job's inputs in worker processes.
 
-The detector's threads hold the GIL for half of the time. Beside them, a thread that makes four
-system calls for each file, or that parses a shard, supplies only half of what the GPU can take. So
-does one that only copies each file, so here a record is a view of the buffer that it arrived in.
+The detector's threads need the GIL to keep the GPU busy. Reading files beside them halves their
+rate, and even copying each file costs a quarter of it. So a record here is a view of the buffer in
+which a worker sent it.
 """
 
 import itertools

@@ -71,9 +71,7 @@ def stored_manifest(folder: Path) -> dict[str, Any] | None:
 
 def _require_the_same(stored: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
     if not stored:
-        raise Differs(
-            f"it has no {ledger.MANIFEST} to tell its settings and weights. Version 0.1 wrote none"
-        )
+        raise Differs(f"it has no {ledger.MANIFEST} to tell its settings and weights")
     if stored.get("format") != ledger.FORMAT:
         raise Differs("a later version wrote it")
     then, now = stored["facts"], manifest["facts"]
@@ -81,9 +79,11 @@ def _require_the_same(stored: Mapping[str, Any], manifest: Mapping[str, Any]) ->
     names = [name for name in now if then.get(name, now[name]) != now[name]]
     changes = [f"{name}: {then[name]} then, {now[name]} now" for name in names]
     pairs = enumerate(itertools.zip_longest(stored["inputs"], manifest["inputs"]), start=1)
-    for number, (old, new) in itertools.islice(((n, p) for n, p in pairs if p[0] != p[1]), 1):
-        old, new = ("none" if each is None else repr(each) for each in (old, new))
-        changes.insert(0, f"input {number}: {old} then, {new} now")
+    for number, pair in pairs:
+        if pair[0] != pair[1]:
+            old, new = ("none" if each is None else repr(each) for each in pair)
+            changes.insert(0, f"input {number}: {old} then, {new} now")
+            break
     if changes:
         raise Differs("; ".join(changes))
 
@@ -228,8 +228,8 @@ def rest_of(
             _require_unchanged(itertools.islice(records, last.records), last)
     except Differs as difference:
         raise ValueError(
-            f"{str(folder)!r} cannot be resumed, since it holds another job ({difference}): give "
-            "what that had, or another --out, or leave out --resume to replace it"
+            f"{str(folder)!r} cannot be resumed by this job ({difference}): give another --out, "
+            "or leave out --resume to start again"
         ) from None
     unreadable.warn()
     return Rest(last.finished._replace(file=begun), remaining, records)
