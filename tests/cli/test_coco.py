@@ -115,8 +115,8 @@ def test_the_parts_of_shards_on_a_server_together_score_one():
             urls = {"input": f"{web.url}/{{0..1}}.tar?v=2", "annotations": f"{web.url}/truth.json"}
             ended = run("--shard", f"{number}/2", out=f"found/{number}", **urls)
             assert ended.returncode == 0, ended.stderr
-            assert ("each --shard needs a --coco of its own" in ended.stderr) == bool(number)
             results += written()
+            Path("coco.json").unlink()
     assert len(results) == 12
     assert precision("bbox", results) == pytest.approx(1)
 
@@ -131,7 +131,7 @@ def test_resuming_writes_the_file_that_other_annotations_had_prevented():
     assert (ended.returncode, Path("coco.json").exists()) == (2, False)
     assert "no image is in 'truth.json': it has 'other.png'" in ended.stderr
     Path("right.json").replace("truth.json")
-    assert "Resuming behind 5" in run("--resume").stderr
+    assert "Resuming after 5" in run("--resume").stderr
     assert precision("bbox") == pytest.approx(1)
 
 

@@ -112,6 +112,26 @@ def test_raw_outputs_cannot_be_left_out():
         run("a.jpg", "--model=a.onnx", "--detector-format=raw", "--no-tensors", "--out=out")
 
 
+@pytest.mark.parametrize("option", ["--out=s3://bucket/out", "--model=gs://bucket/a.onnx"])
+def test_only_the_inputs_can_be_urls(option):
+    Path("a.jpg").write_bytes(jpeg())
+    with pytest.raises(ValueError, match=r"must be a local .*, and not a URL"):
+        run("a.jpg", "--out=out", option)
+    assert sorted(path.name for path in Path().iterdir()) == ["a.jpg", "a.onnx"]
+
+
+def test_a_part_never_replaces_anothers_coco_file():
+    write_set("in", 2, 1)
+    words = "in", "--model=a.onnx", "--no-previews", "--resume"
+    run(*words, "--shard=0/2", "--out=a", "--coco=all.json")
+    first = Path("all.json").read_bytes()
+    with pytest.raises(ValueError, match="may be another part's"):
+        run(*words, "--shard=1/2", "--out=b", "--coco=all.json")
+    for name in ["part-01.json", "b/all.json"] * 2:
+        run(*words, "--shard=1/2", "--out=b", f"--coco={name}")
+    assert Path("all.json").read_bytes() == first != Path("part-01.json").read_bytes()
+
+
 def test_an_option_for_a_server_is_warned_of(caplog):
     Path("a.jpg").write_bytes(jpeg())
     assert run("a.jpg", *SMALL, "--retries=0", "--in-flight=3", "--out=out") == 0
@@ -154,6 +174,8 @@ def test_a_part_neither_replaces_another_nor_writes_among_its_inputs():
     before = contents("out")
     with pytest.raises(ValueError, match="holds the results of --shard 0/2: give each part its"):
         run("in", *SMALL, "--shard=1/2", "--out=out")
+    with pytest.raises(ValueError, match="--shard 0/2: 3 parts divide the inputs in another way"):
+        run("in", *SMALL, "--shard=0/3", "--out=out")
     for given in "in", "**/*.jpg", "i*/*", "{in,out}", ".":
         with pytest.raises(ValueError, match="--out is inside the input"):
             run(given, *SMALL, "--shard=1/2", "--out=in/found/1")

@@ -246,7 +246,7 @@ def edit_the_lines():
         (None, [*QUICK, "--labels=names.txt"], "the classes' names: sha256"),
         (None, [*QUICK, "--key=png"], "--key: none then, 'png' now"),
         (None, [*QUICK, "--shard=0/2"], "--shard: 0/1 then, 0/2 now"),
-        (None, QUICK[:2], "--no-previews: given then, none now"),
+        (None, QUICK[:2], "--no-previews: given then, absent now"),
         (None, ["in", "--no-previews"], "the model: an ONNX file then, letterbox now"),
         (None, ["in/b.tar", *QUICK[1:]], "input 1: 'in' then, 'in/b.tar' now"),
         (None, ["in", *QUICK], "input 2: none then, 'in' now"),

@@ -13,10 +13,10 @@ from tests.support import onnx_models
 
 
 def test_a_job_outlives_dropped_connections_and_is_resumed_after_an_outage(
-    s3, tmp_path, monkeypatch
+    s3, tmp_path, monkeypatch, caplog
 ):
     assert not importlib.util.find_spec("pytriton")
-    monkeypatch.setattr(store, "_PATIENCE_S", 3)
+    monkeypatch.setattr(store, "_PATIENCE_S", 20)
     s3.put({f"shard-{n}.tar": tar_of(pictures(40, seed=n)) for n in range(4)})
     model, out = onnx_models.finder(tmp_path / "a.onnx"), tmp_path / "out"
     words = f"{s3.bucket}/shard-{{0..3}}.tar", f"--model={model}", "--no-previews"
@@ -32,6 +32,7 @@ def test_a_job_outlives_dropped_connections_and_is_resumed_after_an_outage(
     s3.cut = cut
     with pytest.raises(StorageError, match=f"cannot read {s3.bucket}/shard-2.tar"):
         run(*words, "--out", out)
+    assert f"trying {s3.bucket}/shard-2.tar again" in caplog.text
     assert lines(out) == lines(tmp_path / "unbroken")[:80]
 
     s3.cut = lambda request: None

@@ -63,6 +63,8 @@ def resolve_model(options: argparse.Namespace) -> None:
     if options.url:  # Only the server knows its models' names, and none has a slash.
         if "/" in options.model:
             raise ValueError("with --url, --model is the name of a model there, such as detect")
+    elif "://" in options.model:
+        raise ValueError("--model must be a local file or a name, and not a URL: download it first")
     elif options.model != repository.LETTERBOX and (
         file := onnx_detector.file_for(options.model, given)
     ):

@@ -154,6 +154,18 @@ class Export:
         self._is_part = options.shard != WHOLE
         given = options.coco_annotations
         self._annotations = None if given is None else Annotations(given)
+        self._require_its_own_file()
+
+    def _require_its_own_file(self) -> None:
+        """Raise ValueError if a part would replace a file that can be another part's."""
+        path, out, part = self._path, self._options.out, self._options.shard
+        has_its_number = part.number in map(int, re.findall(r"[0-9]+", str(path)))
+        is_its_own = has_its_number or path.resolve().is_relative_to(out.resolve())
+        if self._is_part and path.is_file() and not is_its_own:
+            raise ValueError(
+                f"--coco would replace {str(path)!r}, which may be another part's: give each "
+                f"--shard its own, such as {str(out / 'coco.json')!r}, {_AGAIN}"
+            )
 
     def check(self, format: str | None, names: Mapping[int, str]) -> None:
         """Raise ValueError unless a model with this format and these classes can fill the file.
@@ -170,9 +182,7 @@ class Export:
     def write(self, lines: Path) -> None:
         """Write the file from a finished results.jsonl. Raises ValueError if an id is in doubt."""
         warnings, separator = _Warnings(), b"\n"
-        is_in_out = self._path.resolve().is_relative_to(self._options.out.resolve())
-        if self._is_part and self._path.is_file() and not is_in_out:
-            log.warning("replacing %r: each --shard needs a --coco of its own", str(self._path))
+        self._require_its_own_file()  # Another part may have written it meanwhile.
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with whole_files.writing(self._path) as file:
             file.write(b"[")
@@ -181,7 +191,7 @@ class Export:
                 separator = b",\n"
             file.write(b"\n]\n")
         warnings.log(self._annotations.shown if self._annotations else "")
-        if separator == b"\n":
+        if separator == b"\n" and not self._is_part:
             log.warning("%r is an empty list, which pycocotools cannot load", str(self._path))
 
     def _results(self, lines: Path, warnings: _Warnings) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Settings as command-line options, and the checks of options that several commands share."""
 
 import argparse
+import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,9 @@ def count(text: str) -> int:
 
 
 def make_folder(out: Path) -> None:
-    """Create the folder for --out if need be. Raises ValueError if it is a file."""
+    """Create the folder for --out if need be. Raises ValueError if it is a file or a URL."""
+    if re.match(r"[A-Za-z][\w+.-]+:/", str(out)):  # A Path has made one slash of the two.
+        raise ValueError("--out must be a local folder, and not a URL: copy it there afterwards")
     if out.exists() and not out.is_dir():
         raise ValueError(f"--out must be a folder, and {str(out)!r} is a file")
     out.mkdir(parents=True, exist_ok=True)

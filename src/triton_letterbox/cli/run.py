@@ -75,7 +75,7 @@ def _model(options: argparse.Namespace, overrides: Mapping[str, str]) -> Iterato
 def _manifest(options: argparse.Namespace, model: JobModel, labels: Labels) -> dict[str, Any]:
     """Return what a job must have in common with the one that it resumes."""
     flags = "no_previews", "no_tensors", "save_crops"
-    own = {f"--{n.replace('_', '-')}": "given" if getattr(options, n) else "none" for n in flags}
+    own = {f"--{n.replace('_', '-')}": "given" if getattr(options, n) else "absent" for n in flags}
     own["--key"] = "none" if options.key is None else repr(options.key)
     own |= {"--shard": str(options.shard), "--labels": facts.of_names(labels.names)}
     own["max_bytes"] = str(inputs.max_bytes(options, model.max_bytes))
@@ -126,7 +126,7 @@ def _run(
         if options.resume:
             rest = resuming.rest_of(out, manifest, files, readers.read)
         if done := rest.finished.records:
-            print(f"Resuming behind {inputs.counted(done, 'finished record')}", file=sys.stderr)
+            print(f"Resuming after {inputs.counted(done, 'finished record')}", file=sys.stderr)
             if gone := [name for name in layout.folders if not (out / name).is_dir()]:
                 log.warning(
                     "%s/ is gone, and the finished records' files are not made again", gone[0]

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import logging
 import os
 import random
 import re
@@ -12,7 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from fsspec.asyn import sync
 
+from letterbox_client.datasets.record import printable
 from letterbox_client.datasets.remote import Refused, RemoteFile, StorageError, redacted
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -20,6 +24,7 @@ STALL_S = 30.0
 # A store that has never answered is more likely a mistake in the URL than an outage.
 _PATIENCE_AT_FIRST_S, _PATIENCE_S = 4.0, 60.0
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.1, 8.0
+_ATTEMPTS_IN_SILENCE = 6  # which take about two seconds
 _BLOCK = 8 << 20
 _VERSIONS = ("generation", "ETag", "etag", "blob_id", "CRC", "mtime", "modify", "created")
 _OF_CREDENTIALS = re.compile("Credential|Authentication|Refresh|Profile|Token")
@@ -117,6 +122,8 @@ class Store:
                 if (count := next(attempts)) > 1 and time.monotonic() > first_failure + patience_s:
                     what = f"cannot read {file}, after {count} attempts: {cause_of(error)}"
                     raise StorageError(what) from None
+                if count == _ATTEMPTS_IN_SILENCE and self._has_answered:
+                    log.warning("%s", printable(f"trying {file} again: {cause_of(error)}"))
             else:
                 self._has_answered = True
                 return result

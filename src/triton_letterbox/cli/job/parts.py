@@ -34,6 +34,8 @@ def require_its_own_folder(out: Path, part: Part, inputs: Iterable[str]) -> None
     stored = (stored_manifest(out) or {}).get("facts", {}).get("--shard", str(WHOLE))
     if stored not in (str(WHOLE), str(part)):
         fix = f"give each part its own, as in --out found/{part.number}"
+        if not stored.endswith(f"/{part.count}"):
+            fix = f"{part.count} parts divide the inputs in another way, so give them new folders"
         raise ValueError(f"{str(out)!r} holds the results of --shard {stored}: {fix}")
     pictures = out.resolve() / PREVIEWS
     for given in (each for each in inputs if not URL.match(each)):

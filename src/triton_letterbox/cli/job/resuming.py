@@ -170,7 +170,7 @@ class _Unreadable:
         if self._count:
             log.warning(
                 "%s of the files that were unreadable are there now, and keep their errors. The "
-                "first is %r: delete line %d of %s and all behind it to do them again",
+                "first is %r: delete line %d of %s and all after it to do them again",
                 f"{self._count:,}",
                 *self._first,
                 ledger.LINES,
@@ -228,8 +228,8 @@ def rest_of(
             _require_unchanged(itertools.islice(records, last.records), last)
     except Differs as difference:
         raise ValueError(
-            f"{str(folder)!r} cannot be resumed by this job ({difference}): give another --out, "
-            "or leave out --resume to start again"
+            f"{str(folder)!r} cannot be resumed by this job ({difference}): put that back as it "
+            "was, give another --out, or leave out --resume to start again"
         ) from None
     unreadable.warn()
     return Rest(last.finished._replace(file=begun), remaining, records)
