@@ -95,3 +95,13 @@ def test_a_job_is_resumed_inside_a_shard_that_a_worker_reads():
     stop_behind(290)
     run(*words, "--resume")
     assert contents("out") == unbroken
+
+
+def test_a_server_gets_the_same_bytes_from_a_worker(triton, monkeypatch):
+    write_set("in", 9, 9)
+    words = "in", "--model=detect", "--url", triton.address.url("grpc")
+    run(*words, "--out=workers")
+    monkeypatch.setattr(readers, "_FEW_IMAGES", 99)
+    monkeypatch.setattr(readers, "_SMALL_SHARD", 1 << 30)
+    run(*words, "--out=threads")
+    assert contents("workers") == contents("threads")
