@@ -128,8 +128,9 @@ def test_start_answer_health_check_and_stop(built):
 def test_an_onnx_file_is_served(built):
     onnx_models.yolo(built.ours.root / "tmp/tiny.onnx")
     Image.new("RGB", (64, 64), "red").save(built.ours.root / "tmp/red.png")
-    words = "run", "/tmp/red.png", "--model=/tmp/tiny.onnx", "--out=/tmp/found"
-    built.ours.run("triton-letterbox", *words)
+    built.ours.run("triton-letterbox", "init", "/tmp/models", "--detector=/tmp/tiny.onnx")
+    words = "run", "/tmp/red.png", "--model=detect", "--model-repository=/tmp/models"
+    built.ours.run("triton-letterbox", *words, "--out=/tmp/found")
     line = json.loads((built.ours.root / "tmp/found/results.jsonl").read_text())
     assert (line["labels"], line["boxes"]) == (["red"], onnx_models.boxes()[:1].tolist())
 

@@ -99,7 +99,7 @@ def test_the_model_refuses_numpy_2_on_a_backend_that_it_corrupts(tmp_path):
     ours = "".join(f"import site; site.addsitedir({p!r})\n" for p in site.getsitepackages())
     (packages / "numpy2.pth").write_text(f"{NUMPY_2}\n{ours}")
     (tmp_path / "a.jpg").write_bytes(jpeg())
-    command = [tmp_path / "bin" / "python", "-m", "triton_letterbox", "run", "a.jpg", "--out", "o"]
+    command = [tmp_path / "bin" / "python", "-m", "triton_letterbox", "scan", "a.jpg"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2
     assert "silently corrupts tensors with numpy 2." in done.stderr
