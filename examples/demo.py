@@ -1,4 +1,4 @@
-"""Run pictures and one broken file through a real Triton, and draw a contact sheet."""
+"""Run pictures and one broken file through `triton-letterbox run`, and draw a contact sheet."""
 
 import argparse
 import io

@@ -73,7 +73,7 @@ def main() -> None:
             print(f"{line['input']}: skipped, as Pillow cannot read it: {error}")
             continue
         if line["error"]:
-            agrees, figures = False, f"read by Pillow, but NOT by the server: {line['error']}"
+            agrees, figures = False, f"read by Pillow, but NOT by `run`: {line['error']}"
         else:
             agrees, figures = _compare(reference, picture, line)
         print(f"{line['input']}: {figures}", flush=True)

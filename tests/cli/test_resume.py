@@ -345,7 +345,8 @@ def test_with_a_repository_whose_weights_change():
     Path("names.txt").write_text("x\ny\nz\n")
     second = f"--second-model={onnx_models.yolo(Path('c.onnx'), 'classify', (32, 32))}"
     words = "in", "--model=detect", "--model-repository=models", "--no-previews", "--out=out"
-    words += second, "--second-labels=names.txt"
+    # On a GPU, the second model's outputs depend on the batches that the server happens to form.
+    words += second, "--second-labels=names.txt", "--device=cpu"
     run(*words)
     unbroken = contents("out")
     stop_behind(5)
