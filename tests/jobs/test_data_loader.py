@@ -9,7 +9,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-from ray import cloudpickle
 
 from tests.pipeline.test_pickling import FILES, each_class, plain, users_folder
 from tests.support import ROOT
@@ -83,6 +82,8 @@ def test_workers_give_the_same_results_and_leave_nothing_behind(device, method, 
 
 @each_class
 def test_cloudpickle_carries_one_inside_a_closure(make):
+    from ray import cloudpickle  # not before ray_cluster.py has set Ray's environment
+
     with make("cpu") as original, pickle.loads(cloudpickle.dumps(lambda: original))() as again:
         assert again is not original
         assert plain(again(FILES)) == plain(original(FILES))
