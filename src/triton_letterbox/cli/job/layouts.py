@@ -49,7 +49,7 @@ def _as_file_name(text: str) -> str:
 def _as_json(value: Any) -> str:
     """Return a value as JSON, in which a number that is not finite is null.
 
-    Most of a line is the numbers of arrays, which orjson writes ten times as fast as `json`. Text
+    Most of a line is the numbers of arrays, which orjson writes far faster than `json`. Text
     is left to `json`, which keeps a line ASCII and can escape a file name that is not UTF-8.
     """
     if not isinstance(value, np.ndarray):

@@ -89,14 +89,6 @@ class CpuDecoder(Decoder):
             decoded.on_close = lambda _: self._free_buffers.append(buffer)
         return decoded
 
-    def decode_one(self, image: EncodedImage) -> HostPicture | Declined | ImageError:
-        """Return an image's finished picture, which is the caller's to keep, or why it has none."""
-        result = self._decode(
-            replace(image, is_for_gpu=False), need_of(image, self._settings), None
-        )
-        assert not isinstance(result, StoredPicture)
-        return result
-
     def _take_buffer(self) -> memoryview:
         try:
             return self._free_buffers.pop()
