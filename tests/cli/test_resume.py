@@ -374,6 +374,9 @@ def test_a_disk_that_fills_up_keeps_whole_results_to_go_on_from(options, size, n
     done = subprocess.run(words, capture_output=True, text=True)
     assert done.returncode == 2
     assert done.stderr.splitlines()[-1].startswith(FULL.split("{}")[0] + f"'{name}")
+    first = f"{finished('kept'):06}-"  # No later image's file may take the blame.
+    culprits = f"tensors/{first}", f"previews/{first}", ledger.LINES, ledger.JOURNAL
+    assert any(f"'out/{each}" in done.stderr.splitlines()[-1] for each in culprits)
     named = {line.get(key) for line in lines(Path("kept")) for key in ("tensor", "preview")}
     assert 0 < finished("kept") < total and {*results("kept")} == named - {None} | {ledger.LINES}
     run(*options, "--out=kept", "--resume")
